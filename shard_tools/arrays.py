@@ -1,0 +1,74 @@
+"""Between MLX arrays and plain bytes, without a second copy."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .tensorfile import DTYPES, Spec
+
+_NAMES = {getattr(mx, mlx_name): name for name, (mlx_name, _) in reversed(DTYPES.items())}
+
+
+def dtype_of(spec: Spec) -> mx.Dtype:
+    return getattr(mx, DTYPES[spec.dtype][0])
+
+
+def spec_of(name: str, array: mx.array) -> Spec:
+    return Spec(name, _NAMES[array.dtype], tuple(array.shape))
+
+
+def placeholder(spec: Spec) -> mx.array:
+    """Has the shape and type, and costs nothing unless it is evaluated."""
+    return mx.zeros(spec.shape, dtype_of(spec))
+
+
+def as_bytes(array: mx.array) -> memoryview:
+    return memoryview(mx.contiguous(array).reshape(-1)).cast("B") if array.size else memoryview(b"")
+
+
+class _ArrayFile(io.RawIOBase):
+    """Looks like an .npy file to `mx.load`, and hands the array's memory to `fill`."""
+
+    def __init__(self, spec: Spec, fill: Callable[[memoryview], object]):
+        header = io.BytesIO()
+        kind = {"descr": f"<u{DTYPES[spec.dtype][1]}", "fortran_order": False, "shape": spec.shape}
+        np.lib.format.write_array_header_1_0(header, kind)
+        self._header, self._position, self._fill = header.getvalue(), 0, fill
+        self.error: BaseException | None = None
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        if self._position < len(self._header):
+            view[:] = self._header[self._position : self._position + len(view)]
+        else:
+            try:
+                self._fill(view)
+            except BaseException as error:  # This is one of MLX's threads, which would abort.
+                self.error = error
+        self._position += len(view)
+        return len(view)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (self._position if whence else 0)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+def filled(spec: Spec, fill: Callable[[memoryview], object] = len) -> mx.array:
+    """An evaluated array whose memory `fill` writes. By default its pages stay untouched.
+
+    `mx.empty` writes zeros, which takes seconds a gigabyte on some machines.
+    """
+    if not spec.nbytes:
+        return placeholder(spec)
+    file = _ArrayFile(spec, fill)
+    array = mx.load(file, format="npy").view(dtype_of(spec))
+    mx.eval(array)
+    if file.error:
+        raise file.error
+    return array

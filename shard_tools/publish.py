@@ -1,0 +1,170 @@
+"""Uploading shards so that an interrupted upload resumes and is never taken for a whole one."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, utils
+from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundError
+
+from . import card, manifest, report
+from .errors import ShardError, explain
+from .hub import ANONYMOUS_QUOTA
+from .manifest import Manifest
+from .reading import LocalFiles
+from .source import Source
+
+MAX_PER_FOLDER, MAX_PER_REPO = 10_000, 100_000
+# Few enough commits for the hub's hourly limit, each small enough not to time out.
+BATCH_FILES, BATCH_BYTES = 200, 4 * 10**9
+
+
+@contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = getattr(getattr(error, "response", None), "status_code", status)
+        if isinstance(error, LocalTokenNotFoundError) or status in (401, 403):
+            message = f"Publishing {repo} needs a token that may write to it. Run `hf auth login`."
+        elif isinstance(error, OSError) and error.errno:
+            message = explain(error)
+        else:
+            why = f"HTTP {status}" if status else type(error).__name__
+            message = f"Publishing {repo} stopped ({why}). Run the same command again to resume."
+        raise ShardError(message) from error
+
+
+def check_login(repo: str) -> None:
+    try:
+        utils.validate_repo_id(repo)
+        owner, _ = repo.split("/")
+    except ValueError:
+        raise ShardError(f"{repo!r} is not a repository name. Write it as you/name.") from None
+    with _hub_errors(repo):
+        user = HfApi().whoami()
+    owners = [user["name"], *(org["name"] for org in user.get("orgs", []))]
+    if owner.lower() not in map(str.lower, owners):
+        raise ShardError(f"You can't publish under {owner}. Use {' or '.join(owners)}.")
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise ShardError("Your token can only read. Run `hf auth login` with a write token.")
+
+
+def check_limits(files_per_layer: list[int]) -> None:
+    """Refuse what the hub would, and say what so many files mean for whoever downloads them."""
+    total, most = sum(files_per_layer), max(files_per_layer)
+    if most > MAX_PER_FOLDER or total > MAX_PER_REPO:
+        raise ShardError(
+            f"{total} shards, up to {most} a folder, are too many: the hub takes {MAX_PER_FOLDER} "
+            f"a folder and advises under {MAX_PER_REPO} in all. Raise --experts-per-shard."
+        )
+    quota, window = ANONYMOUS_QUOTA
+    if total > quota // 2:
+        report.note(
+            f"Each of the {total} shards costs its users one hub request, and they get {quota} in "
+            f"{window // 60} minutes: about {quota // window} shards a second, and half that in the "
+            "background. That suits people who fetch on demand. If most will download it all, "
+            "--experts-per-shard 32 or more serves them better; mep still reads one expert at a time."
+        )
+
+
+def push(folder: str | os.PathLike[str], repo: str, *, private: bool = False) -> str:
+    """Publish a sharded folder as the hub repository `repo`, and return its address."""
+    check_login(repo)
+    with _hub_errors(repo):
+        source = Source(Path(folder).expanduser())
+        if not source.sharded:
+            raise ShardError(f"{folder} is not sharded. Run `mep shard` on it first.")
+        model = Manifest.load(source.folder)
+        shards = Counter(str(PurePosixPath(file).parent) for file in model.files()[1:])
+        check_limits(list(shards.values()))
+        _verify(source, model)
+        quiet = utils.are_progress_bars_disabled()
+        utils.disable_progress_bars()  # One for each of ten thousand files would bury ours.
+        try:
+            return _upload(source, model, repo, private)
+        finally:
+            if not quiet:
+                utils.enable_progress_bars()
+
+
+def _verify(source: Source, model: Manifest) -> None:
+    files = LocalFiles(source, keep_open=False)
+    blobs = model.trunk_blocks + [model.expert(*pair) for pair in model.experts()]
+    for done, blob in enumerate(blobs, 1):
+        files.read(blob, [memoryview(bytearray(blob.nbytes))])
+        report.progress("Checking", done, len(blobs))
+
+
+def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
+    api = HfApi()
+    try:
+        info = api.model_info(repo, files_metadata=True)
+        present = {file.rfilename: file for file in info.siblings or []}
+        if private and not info.private:
+            raise ShardError(f"{repo} exists and is public. Make it private, or name another.")
+    except RepositoryNotFoundError:
+        present = {}
+    if any(name.startswith("model") and name.endswith(".safetensors") for name in present):
+        raise ShardError(f"{repo} already holds a checkpoint that is not sharded. Name another.")
+    url = str(api.create_repo(repo, private=private or None, exist_ok=True))
+
+    small = [name for name in source.small_files() if name != manifest.NAME]
+    content: dict[str, Path | bytes] = {n: source.folder / n for n in [*small, *model.files()]}
+    if "README.md" in content:
+        text = (source.folder / "README.md").read_bytes()
+        content["README.md"] = text.replace(card.PLACEHOLDER.encode(), repo.encode())
+    changed = [name for name, data in content.items() if not _same(data, present.get(name))]
+    last = source.folder / manifest.NAME
+    if not changed and _same(last, present.get(manifest.NAME)):
+        return url
+
+    def commit(message: str, operations: list[Any]) -> None:
+        api.create_commit(repo, operations, commit_message=message)
+
+    if manifest.NAME in present and not _same(last, present[manifest.NAME]):
+        commit("Withdraw the manifest while shards change", [CommitOperationDelete(manifest.NAME)])
+    sizes = {name: source.size(name) for name in changed}
+    done, total = 0, sum(sizes.values())
+    for batch in _batches(sizes):
+        report.progress("Uploading", done, total, "bytes")
+        commit("Add shards", [CommitOperationAdd(name, content[name]) for name in batch])
+        done += sum(sizes[name] for name in batch)
+    stale = [name for name in present if name.startswith("experts/") and name not in content]
+    for batch in _batches(dict.fromkeys(stale, 0)):
+        commit("Remove unused shards", [CommitOperationDelete(name) for name in batch])
+    if not _same(last, present.get(manifest.NAME)):
+        commit("Add the manifest", [CommitOperationAdd(manifest.NAME, last)])
+    report.progress("Uploading", total, total, "bytes")
+    return url
+
+
+def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    held = 0
+    for name, size in sizes.items():
+        if batch and (len(batch) == BATCH_FILES or held + size > BATCH_BYTES):
+            yield batch
+            batch, held = [], 0
+        batch.append(name)
+        held += size
+    if batch:
+        yield batch
+
+
+def _same(data: Path | bytes, remote: Any) -> bool:
+    if remote is None:
+        return False
+    if remote.lfs and isinstance(data, Path):
+        with data.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == remote.lfs.sha256
+    data = data.read_bytes() if isinstance(data, Path) else data
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() == remote.blob_id

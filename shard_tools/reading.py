@@ -1,0 +1,119 @@
+"""Reading a blob's bytes from local files into given buffers."""
+
+import contextlib
+import fcntl
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+from .catalog import Blob, Extent
+from .errors import Damaged
+from .files import checksum
+from .source import Source
+
+MAX_OPEN = 64  # Of macOS's 256.
+
+
+def scatter(extents: list[Extent], views: list[memoryview]) -> Iterator[tuple[Extent, list]]:
+    """Each extent with the pieces of `views` that it fills; both are laid end to end."""
+    if len(extents) == 1:
+        yield extents[0], views
+        return
+    rest = views[::-1]
+    for extent in extents:
+        pieces, wanted = [], extent.length
+        while wanted:
+            view = rest.pop()
+            if len(view) > wanted:
+                rest.append(view[wanted:])
+                view = view[:wanted]
+            pieces.append(view)
+            wanted -= len(view)
+        yield extent, pieces
+
+
+def read_fully(fd: int, views: list[memoryview], offset: int, length: int) -> bool:
+    """False if the file ends first. Network file systems may return less than was asked."""
+    while (count := os.preadv(fd, views, offset)) < length:
+        if not count:
+            return False
+        _, (_, views) = scatter([Extent("", 0, count), Extent("", 0, length - count)], views)
+        offset, length = offset + count, length - count
+    return True
+
+
+class LocalFiles:
+    """Safe to use from many threads. A few files stay open; the rest are opened for each read."""
+
+    def __init__(self, source: Source, keep_open: bool = True, bypass_cache: bool = False):
+        self.source, self.bypass_cache = source, bypass_cache
+        self._room = MAX_OPEN if keep_open else 0
+        self._open: dict[str, int] = {}
+        self._paths: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def path(self, file: str) -> str | None:
+        if file not in self._paths and (path := self.source.local(file)):
+            self._paths[file] = str(path)
+        return self._paths.get(file)
+
+    def has(self, blob: Blob) -> bool:
+        return all(self.path(extent.file) for extent in blob.extents)
+
+    def read(self, blob: Blob, views: list[memoryview], check: bool = True) -> None:
+        for extent, pieces in scatter(blob.extents, views):
+            try:
+                whole = self._read(extent, pieces)
+            except OSError as error:
+                raise Damaged(
+                    f"Can't read {self.path(extent.file)}: {error.strerror}. Reconnect its drive "
+                    "or restore the file, then try again."
+                ) from error
+            if not whole:
+                raise self._damaged(extent.file, "is truncated")
+        if check and blob.checksum and checksum(views) != blob.checksum:
+            raise self._damaged(blob.extents[0].file, "is damaged: it does not match its checksum")
+
+    def close(self) -> None:
+        with self._lock:
+            self._room = 0
+            while self._open:
+                os.close(self._open.popitem()[1])
+
+    def _damaged(self, file: str, how: str) -> Damaged:
+        return Damaged(
+            f"{self.path(file)} {how}. Download it again, or repeat the `mep shard` command that "
+            "made it; `mep verify` lists every damaged file."
+        )
+
+    def _read(self, extent: Extent, views: list[memoryview]) -> bool:
+        fd, kept = self._open.get(extent.file), True
+        if fd is None:
+            fd = os.open(self.path(extent.file) or "", os.O_RDONLY)
+            if sys.platform == "darwin" and self.bypass_cache:
+                _no_cache(fd)
+            with self._lock:
+                kept = len(self._open) < self._room and self._open.setdefault(extent.file, fd) == fd
+        try:
+            whole = read_fully(fd, views, extent.offset, extent.length)
+            if sys.platform == "linux" and self.bypass_cache:
+                # O_DIRECT needs aligned memory, which slots are not.
+                os.posix_fadvise(fd, extent.offset, extent.length, os.POSIX_FADV_DONTNEED)
+            return whole
+        except OSError:
+            # A drive that comes back needs new descriptors. Other threads may hold this one, so
+            # it is set aside until close().
+            with self._lock:
+                if kept and self._open.get(extent.file) == fd:
+                    self._open[f"\0{fd}"] = self._open.pop(extent.file)
+            raise
+        finally:
+            if not kept:
+                os.close(fd)
+
+
+def _no_cache(fd: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, 48, 1)  # F_NOCACHE
+        fcntl.fcntl(fd, 45, 0)  # F_RDAHEAD

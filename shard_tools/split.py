@@ -1,0 +1,261 @@
+"""Writing the shard format, a layer at a time, so that a kill costs at most one layer."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+import xxhash
+from filelock import FileLock, Timeout
+
+from . import card, manifest, mlxlm, report
+from .arrays import as_bytes, filled, placeholder
+from .catalog import BLOCK, Blob, Extent, Layer
+from .checkpoint import Checkpoint
+from .counts import Counts
+from .errors import Damaged, ShardError, explain
+from .files import (
+    PARTIAL,
+    atomic,
+    checksum,
+    folder_size,
+    read_state,
+    require_disk,
+    write_bytes,
+    write_json,
+)
+from .manifest import Manifest, Place, TrunkFile
+from .reading import LocalFiles
+from .recipe import Blueprint, Recipe, convert
+from .source import INDEX, JOURNAL, PROFILE, Source
+from .tensorfile import PAGE, Spec, make_header
+from .trunk import read_trunk
+
+# The source's copies of these describe the source.
+_NOT_COPIED = {INDEX, manifest.NAME, "config.json", "README.md", "hf_quant_config.json", PROFILE}
+
+
+def shard(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    bits: int | None = None,
+    experts_per_shard: int = 1,
+    *,
+    revision: str | None = None,
+    expert_bits: int | None = None,
+    cold_bits: int | None = None,
+    cold_share: float = 0.5,
+    bake: str | None = None,
+    keep: float = 0.5,
+    profile: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Split `source`, a folder or hub repository, into the folder `out`, and return that.
+
+    Calling it again resumes an interrupted split, and repairs a damaged one. `profile` names a
+    profile file to ship and to choose experts by; the source's own is the default.
+    """
+    try:
+        recipe = Recipe(bits, experts_per_shard, expert_bits, cold_bits, cold_share, bake, keep)
+        checkpoint = Checkpoint(source, revision, trust_remote_code)
+        path = Path(profile).expanduser() if profile else checkpoint.source.folder / PROFILE
+        counts = None
+        if profile or path.exists():
+            shape = Blueprint(checkpoint, Recipe())
+            counts = Counts.load(path, shape.structure, shape.shape)
+        return split(checkpoint, Path(out).expanduser(), recipe, counts)
+    except OSError as error:
+        raise ShardError(explain(error)) from error
+
+
+def split(checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None = None) -> Path:
+    plan = Blueprint(checkpoint, recipe, counts)
+    _check_folder(out, plan.recipe)
+    headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
+    require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
+    checkpoint.source.download(checkpoint.files)
+    journal = out / JOURNAL
+    journal.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(journal / "lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ShardError(f"Another process is writing {out}. Wait for it to finish.") from None
+    previous = mx.set_cache_limit(0)
+    try:
+        write_json(journal / "recipe.json", {"version": 1, "recipe": plan.recipe})
+        for leftover in out.rglob(f".*{PARTIAL}"):
+            leftover.unlink()
+        _Splitter(checkpoint, out, recipe, counts).run()
+        shutil.rmtree(journal)
+    finally:
+        mx.set_cache_limit(previous)
+        lock.release()
+    return out
+
+
+def _check_folder(out: Path, recipe: str) -> None:
+    if out.is_file():
+        raise ShardError(f"{out} is a file. Name a new or empty folder for the shards.")
+    state = read_state(out / JOURNAL / "recipe.json") or read_state(out / manifest.NAME)
+    if state and state.get("recipe") != recipe:
+        raise ShardError(
+            f"{out} holds shards of another model, or made with other options. "
+            "Name another folder, or remove that one."
+        )
+    names = sorted(os.listdir(out)) if out.exists() else []
+    others = [n for n in names if n not in (JOURNAL, ".DS_Store") and not n.startswith("._")]
+    if others and not state:
+        raise ShardError(f"{out} holds other files, such as {others[0]}. Name an empty folder.")
+
+
+class _Splitter:
+    def __init__(self, checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None):
+        self.checkpoint, self.out, self.counts = checkpoint, out, counts
+        self.per_shard = recipe.experts_per_shard
+        self.inputs = LocalFiles(checkpoint.source, keep_open=False)
+        self.outputs = LocalFiles(Source(out), keep_open=False)
+        self.plan = Blueprint(checkpoint, recipe, counts, self._source_weights())
+        # From here on each array has one owner, so that it is freed once it is written.
+        self.trunk = mlxlm.parameters(self.plan.model)
+        self.trunk = {spec.name: self.trunk[spec.name] for spec in self.plan.trunk}
+        del self.plan.model
+        try:
+            self.finished = Manifest.load(out) if (out / manifest.NAME).exists() else None
+        except ShardError:
+            self.finished = None
+
+    def _source_weights(self) -> mlxlm.Weights:
+        if self.checkpoint.manifest:
+            return read_trunk(self.checkpoint.manifest, self.inputs.read)
+        weights: mlxlm.Weights = {}
+        for file in self.checkpoint.files:
+            weights.update(mx.load(self.inputs.path(file), format="safetensors"))
+        return weights
+
+    def run(self) -> None:
+        plan, source = self.plan, self.checkpoint.source
+        total, done = plan.trunk_bytes + plan.expert_bytes, 0
+        places = []
+        for index, layer in enumerate(plan.layers):
+            report.progress("Sharding", done, total, "bytes")
+            row = self._resume(index)
+            if row is None:
+                row = self._write_layer(index, layer)
+                write_json(self.out / JOURNAL / f"{index}.json", {"version": 1, "places": row})
+            plan.stacks[index] = {}
+            places.append(row)
+            done += sum(layout.nbytes for layout in layer.layouts if layout)
+        trunk = self._write_trunk()
+        origin = {"name": source.short_name, "revision": source.revision}
+        if self.checkpoint.manifest:
+            origin = self.checkpoint.manifest.source
+        result = Manifest(origin, plan.recipe, plan.trunk, trunk, plan.layers, places, plan.lossy)
+        for name in set(source.small_files()) - _NOT_COPIED:
+            if (source.folder / name).is_file():
+                write_bytes(self.out / name, (source.folder / name).read_bytes())
+        write_bytes(self.out / "config.json", mlxlm.config_bytes(plan.config))
+        write_bytes(self.out / "README.md", card.render(result, source.folder).encode())
+        if self.counts and self.counts.uses:
+            self.counts.save(self.out / PROFILE)
+        result.save(self.out)
+        report.progress("Sharding", total, total, "bytes")
+
+    def _resume(self, index: int) -> list[Place | None] | None:
+        """The layer's places, if an earlier run wrote it and it is still sound."""
+        if state := read_state(self.out / JOURNAL / f"{index}.json"):
+            row = [Place(*place) if place else None for place in state["places"]]
+        elif self.finished:
+            row = self.finished.places[index]
+        else:
+            return None
+        try:
+            for place, layout in zip(row, self.plan.layers[index].layouts):
+                if place and layout:
+                    blob = Blob([Extent(place.file, place.offset, layout.nbytes)], place.checksum)
+                    self.outputs.read(blob, [memoryview(bytearray(layout.nbytes))])
+        except Damaged:
+            return None
+        return row
+
+    def _expert(self, index: int, expert: int) -> mlxlm.Weights:
+        old, new = self.plan.originals[index][expert], self.plan.layers[index].layouts[expert]
+        assert old and new
+        if self.checkpoint.manifest:
+            data = memoryview(bytearray(old.nbytes))
+            self.inputs.read(self.checkpoint.manifest.expert(index, expert), [data])
+            arrays, offset = {}, 0
+            for spec in old.tensors:
+                arrays[spec.name] = filled(spec, _copier(data[offset : offset + spec.nbytes]))
+                offset += spec.nbytes
+                if self.plan.quantizes:
+                    arrays[spec.name] = arrays[spec.name].astype(
+                        self.plan.stacks[index][spec.name].dtype
+                    )
+        else:
+            arrays = {name: stack[expert] for name, stack in self.plan.stacks[index].items()}
+        return convert(arrays, old, new)
+
+    def _write_layer(self, index: int, layer: Layer) -> list[Place | None]:
+        if not self.checkpoint.manifest:
+            for stack in self.plan.stacks[index].values():
+                mx.eval(stack)
+        present = [(e, layout) for e, layout in enumerate(layer.layouts) if layout]
+        places: list[Place | None] = [None] * layer.num_experts
+        for start in range(0, len(present), self.per_shard):
+            group = present[start : start + self.per_shard]
+            name = f"experts/{self._number(index)}/{group[0][0]}.safetensors"
+            with atomic(self.out / name, durable=False) as file:
+                file.write(
+                    make_header(
+                        Spec(f"{expert}.{spec.name}", spec.dtype, spec.shape)
+                        for expert, layout in group
+                        for spec in layout.tensors
+                    )
+                )
+                for expert, layout in group:
+                    arrays = self._expert(index, expert)
+                    parts = [_checked_bytes(arrays[spec.name], spec) for spec in layout.tensors]
+                    places[expert] = Place(name, file.tell(), checksum(parts))
+                    file.writelines(parts)
+        return places
+
+    def _number(self, index: int) -> int:
+        """The model's own number for the layer, where every MoE layer has a different one."""
+        numbers = [re.findall(r"\.(\d+)(?:\.|$)", layer.path)[:1] for layer in self.plan.layers]
+        unique = len({number[0] for number in numbers if number}) == len(numbers)
+        return int(numbers[index][0]) if unique else index
+
+    def _write_trunk(self) -> TrunkFile:
+        header = make_header(self.plan.trunk)
+        digests: list[xxhash.xxh3_64] = []
+        with atomic(self.out / manifest.TRUNK) as file:
+
+            def write(data: memoryview) -> None:
+                while data:
+                    room = BLOCK - file.tell() % BLOCK
+                    if room == BLOCK:
+                        digests.append(xxhash.xxh3_64())
+                    digests[-1].update(data[:room])
+                    file.write(data[:room])
+                    data = data[room:]
+
+            write(memoryview(header))
+            for spec in self.plan.trunk:
+                write(_checked_bytes(self.trunk.pop(spec.name), spec))
+        return TrunkFile(manifest.TRUNK, len(header), [digest.hexdigest() for digest in digests])
+
+
+def _checked_bytes(array: mx.array, spec: Spec) -> memoryview:
+    wanted = placeholder(spec)
+    assert (array.shape, array.dtype) == (wanted.shape, wanted.dtype), spec
+    return as_bytes(array)
+
+
+def _copier(data: memoryview) -> Callable[[memoryview], None]:
+    def copy(view: memoryview) -> None:
+        view[:] = data
+
+    return copy
