@@ -70,7 +70,14 @@ def shard(
         raise ShardError(explain(error)) from error
 
 
-def split(checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None = None) -> Path:
+def split(
+    checkpoint: Checkpoint,
+    out: Path,
+    recipe: Recipe,
+    counts: Counts | None = None,
+    wait: bool = False,
+) -> Path:
+    """With `wait`, another process that is writing the same shards is waited for."""
     plan = Blueprint(checkpoint, recipe, counts)
     _check_folder(out, plan.recipe)
     headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
@@ -82,7 +89,10 @@ def split(checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | No
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        raise ShardError(f"Another process is writing {out}. Wait for it to finish.") from None
+        if not wait:
+            raise ShardError(f"Another process is writing {out}. Wait for it to finish.") from None
+        report.note("Waiting for another process that is sharding the same model.")
+        lock.acquire()
     previous = mx.set_cache_limit(0)
     try:
         write_json(journal / "recipe.json", {"version": 1, "recipe": plan.recipe})

@@ -1,0 +1,1 @@
+"""Conversations: Session, prompt reuse, tools and speculation."""

@@ -1,0 +1,1 @@
+"""The `mep` command: parse, call, print."""

@@ -1,0 +1,144 @@
+"""What each expert is worth keeping, and so which are evicted and which are prefetched."""
+
+import numpy as np
+
+from .slots import SlotTable
+
+# Reuse has no one time scale, and a single half-life loses to plain LRU when there is no profile.
+HALF_LIVES = np.array([[2], [16]])  # Tokens.
+DECAYS = 0.5 ** (1 / HALF_LIVES)
+FRESH = float((1 - DECAYS).sum())  # What a use is worth at first.
+EVIDENCE_DECAY = 0.5 ** (1 / 4)
+PROFILE_SHARE = 0.75
+TRUST = 8.0  # The evidence that the classifier's word is worth: that of a few tokens.
+MAX_PREFETCH = 32  # Experts a token.
+# A prefetch costs a read for certain, so it must beat its victim by half a use in the long run.
+MARGIN = float(1 - DECAYS.max()) / 2
+
+
+class Lru:
+    """Plain least-recently-used."""
+
+    def __init__(self, layers: int, experts: int):
+        self.worth = np.zeros(layers * experts + 1)
+        self.worth[-1] = -1  # An empty slot.
+        self.task: str | None = None
+        self._clock = 0
+
+    def used(self, keys: np.ndarray) -> None:
+        """One layer's choices, `[tokens, top_k]`."""
+        flat = keys.ravel()
+        self.worth[flat] = np.arange(self._clock + 1, self._clock + 1 + len(flat))
+        self._clock += len(flat)
+
+    def tick(self, tokens: int) -> np.ndarray | None:
+        """End a forward pass; returns its uses of each key, if the policy counts them."""
+        return None
+
+    def set_profiles(self, rates: dict[str, np.ndarray]) -> None:
+        pass
+
+    def expect(self, task: str | None, fixed: bool = False) -> None:
+        pass
+
+    def wanted(self, tables: list[SlotTable], limit: int, idle: bool = False) -> list[int]:
+        """Keys to prefetch, best first."""
+        return []
+
+
+class TaskPolicy(Lru):
+    """Recent use, plus how often the task at hand uses the expert. The routing tells the task.
+
+    One more hypothesis stands beside the profiles: that all experts are equally likely. It wins
+    when none of them fits, which is why a wrong profile does no harm.
+    """
+
+    def __init__(self, layers: int, experts: int):
+        super().__init__(layers, experts)
+        self._size = layers * experts
+        self._recent = np.zeros((len(DECAYS), self._size))
+        self._steps: list[np.ndarray] = []
+        self._tasks: list[str] = []
+        self._evidence = np.zeros(1)
+        self._fixed: str | None = None
+        self.set_profiles({})
+
+    def set_profiles(self, rates: dict[str, np.ndarray]) -> None:
+        evidence = dict(zip(self._tasks, self._evidence))
+        self._tasks = list(rates)
+        self._rates = np.array([r.ravel() for r in rates.values()]).reshape(-1, self._size)
+        even = self._rates.mean(axis=1, keepdims=True) + 1e-9
+        self._odds = np.log(0.9 * self._rates / even + 0.1)  # Smoothed: unseen is not impossible.
+        self._evidence = np.array([evidence.get(task, 0.0) for task in self._tasks] + [0.0])
+        self._revalue()
+
+    def expect(self, task: str | None, fixed: bool = False) -> None:
+        """Believe `task` until the routing says otherwise or, if `fixed`, whatever it says."""
+        self._fixed = task if fixed else None
+        if task in self._tasks:
+            self._evidence[:] = -TRUST
+            self._evidence[self._tasks.index(task)] = 0
+        self._revalue()
+
+    def used(self, keys: np.ndarray) -> None:
+        self._steps.append(keys)
+        if len(keys) == 1:
+            self.worth[keys] += FRESH
+        else:
+            # Valued now by what is left of each use when the prompt ends, so that the experts
+            # that pass through early are the first to make room for the rest.
+            np.add.at(self.worth, keys, _left(DECAYS, len(keys)).sum(axis=0)[:, None])
+
+    def tick(self, tokens: int) -> np.ndarray | None:
+        steps, self._steps = [step for step in self._steps if len(step) == tokens], []
+        if not steps:
+            return None
+        keys = np.concatenate(steps, axis=1)
+        self._recent *= DECAYS**tokens
+        for recent, left in zip(self._recent, _left(DECAYS, tokens)):
+            np.add.at(recent, keys, left[:, None])
+        if self._tasks:
+            # Layers choose alike, so a token counts as one layer's worth of evidence.
+            last = keys[-32:]
+            weights = EVIDENCE_DECAY ** np.arange(len(last) - 1, -1, -1) / len(steps)
+            self._evidence *= EVIDENCE_DECAY**tokens
+            self._evidence[:-1] += self._odds[:, last].sum(axis=2) @ weights
+        self._revalue()
+        return np.bincount(keys.ravel(), minlength=self._size)
+
+    def wanted(self, tables: list[SlotTable], limit: int, idle: bool = False) -> list[int]:
+        if self.task is None and not idle:
+            return []
+        found: list[tuple[float, int]] = []
+        for table in tables:
+            if table.whole:
+                continue
+            outside = self.worth.copy()
+            outside[table.key_in] = -1
+            gains = outside[table.members]
+            # While nothing waits, an empty slot is worth filling with any expert that is in use.
+            held = np.maximum(self.worth[table.key_in], -MARGIN if idle else 0)
+            if gains.max() <= held.min() + MARGIN:
+                continue
+            best = np.argsort(-gains)[: min(limit, table.slots - 1)]
+            gains = gains[best] - np.sort(held)[: len(best)]
+            pays = gains > MARGIN
+            found += zip(gains[pays].tolist(), table.members[best[pays]].tolist())
+        return [key for _, key in sorted(found, reverse=True)[:limit]]
+
+    def _revalue(self) -> None:
+        self.worth[:-1] = self._recent.sum(axis=0)
+        self.task = None
+        if self._tasks:
+            belief = np.exp(self._evidence - self._evidence.max())
+            if self._fixed in self._tasks:
+                belief = np.array([float(task == self._fixed) for task in [*self._tasks, ""]])
+            self.task = [*self._tasks, None][int(belief.argmax())]
+            # A profile that fits takes over most of the long memory's part.
+            belief = PROFILE_SHARE * belief[:-1] / belief.sum()
+            self.worth[:-1] += belief @ self._rates - belief.sum() * self._recent[-1]
+
+
+def _left(decays: np.ndarray, tokens: int) -> np.ndarray:
+    """What remains of each token's use after the last, at each time scale."""
+    return (1 - decays) * decays ** np.arange(tokens - 1, -1, -1)

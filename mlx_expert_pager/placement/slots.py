@@ -1,0 +1,69 @@
+"""Which expert is in which slot of one pool. An expert's key is layer × experts + expert."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+EMPTY = -1
+
+
+class SlotTable:
+    def __init__(self, members: np.ndarray, slots: int):
+        self.members = members
+        self.slots = slots
+        self.key_in = np.full(slots, EMPTY)
+        self.slot_of: dict[int, int] = {}
+        self.loading: set[int] = set()
+        # With a slot for everyone, each has its own, and the router's ids can index the pool.
+        self.whole = slots == len(members)
+
+    @property
+    def full(self) -> bool:
+        return len(self.slot_of) == self.slots
+
+    def claim(self, keys: list[int], worth: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
+        """Slots for as many of `keys` as fit, taken from the experts that are worth least.
+
+        `worth` is indexed by key, and ends with the worth of an empty slot. Slots that are
+        loading or in `keep` are never taken. The new slots count as loading.
+        """
+        if self.whole:
+            slots = np.searchsorted(self.members, keys).tolist()
+        else:
+            slots = self.victims(len(keys), worth, keep)
+        for key, slot in zip(keys, slots):
+            self.slot_of.pop(self.key_in[slot], None)
+            self.key_in[slot] = key
+            self.slot_of[key] = slot
+        self.loading.update(slots)
+        return slots
+
+    def victims(self, count: int, worth: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
+        """The slots that `claim` would take, cheapest first."""
+        cost = worth[self.key_in]
+        barred = self.loading.union(keep)
+        cost[list(barred)] = np.inf
+        count = min(count, self.slots - len(barred))
+        if count == 1:
+            return [int(cost.argmin())]
+        return cost.argsort()[:count].tolist()
+
+    def release(self, slot: int) -> None:
+        """Forget what the slot was to hold: its read failed or was called off."""
+        self.slot_of.pop(self.key_in[slot], None)
+        self.key_in[slot] = EMPTY
+        self.loading.discard(slot)
+
+    def restore(self, contents: list[int]) -> None:
+        """Start again from what the slots are known to hold."""
+        self.loading.clear()
+        self.slot_of = {key: slot for slot, key in enumerate(contents) if key != EMPTY}
+        self.key_in[:] = EMPTY
+        self.key_in[list(self.slot_of.values())] = list(self.slot_of)
+
+    def check(self) -> None:
+        held = {int(key): slot for slot, key in enumerate(self.key_in) if key != EMPTY}
+        assert held == self.slot_of
+        assert len(held) + np.count_nonzero(self.key_in == EMPTY) == self.slots
+        assert set(held) <= set(self.members.tolist())
+        assert self.loading <= set(held.values())

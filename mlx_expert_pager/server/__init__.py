@@ -1,0 +1,1 @@
+"""OpenAI- and Anthropic-compatible HTTP routes over a Session."""

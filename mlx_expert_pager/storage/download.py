@@ -1,0 +1,127 @@
+"""Fetching ahead of need: all at once for `mep pull`, or politely behind a running model."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import numpy as np
+
+from shard_tools import report
+from shard_tools.catalog import Blob
+from shard_tools.errors import ShardError, explain
+from shard_tools.files import require_disk
+from shard_tools.hub import Aborted
+
+from .fetched import OVERHEAD, disk_cost
+from .store import Store
+
+PARALLEL = 8
+BACKGROUND_PARALLEL = 4
+BUFFER_BYTES = 48 * 2**20  # Held by one batch of parallel fetches, at most.
+QUIET = 0.25  # Seconds without a demand fetch before the background resumes.
+RETRY = 30.0
+
+
+def by_popularity(store: Store, popularity: np.ndarray | None) -> list[Blob]:
+    pairs = list(store.catalog.experts())
+    # With nothing to go by, every layer gets its share before any gets more.
+    pairs.sort(key=lambda pair: pair[1] if popularity is None else -popularity[pair])
+    return [store.catalog.expert(*pair) for pair in pairs]
+
+
+def within_budget(store: Store, experts: list[Blob]) -> list[Blob]:
+    """As many of `experts`, from the front, as the disk budget holds beside the trunk."""
+    if store.fetched.budget is None:
+        return experts
+    ours = [blob for blob in store.catalog.trunk_blocks if not store.files.has(blob)]
+    room = store.fetched.budget - OVERHEAD - sum(disk_cost(blob.nbytes) for blob in ours)
+    costs = np.cumsum([0 if store.files.has(b) else disk_cost(b.nbytes) for b in experts])
+    return experts[: np.count_nonzero(costs <= room)]
+
+
+def pull(store: Store, blobs: list[Blob], label: str, trunk: bool = False) -> int:
+    """Store those of `blobs` that are not here yet, and return how many bytes that was."""
+    wanted = []
+    for blob in blobs:
+        if not store.is_local(blob):
+            wanted.append(blob)
+        elif store.hub and not store.files.has(blob):
+            store.fetched.touch(store.entry(blob))  # Or the rest might evict it.
+    total, done = sum(blob.nbytes for blob in wanted), 0
+    if not total:
+        return 0
+    require_disk(store.fetched.folder, total)
+    stop = threading.Event()
+    parallel = max(1, min(PARALLEL, BUFFER_BYTES // max(blob.nbytes for blob in wanted)))
+    with ThreadPoolExecutor(parallel, "mep-pull") as pool:
+        try:
+            report.progress(label, 0, total, "bytes")
+            for task in as_completed([pool.submit(_save, store, b, stop, trunk) for b in wanted]):
+                done += task.result()
+                report.progress(label, done, total, "bytes")
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+    return total
+
+
+def _save(store: Store, blob: Blob, abort: threading.Event, trunk: bool = False) -> int:
+    views = [memoryview(bytearray(blob.nbytes))]
+    store.fetch(blob, views, abort)
+    store.fetched.write(store.entry(blob), views, store.source.name, trunk)
+    return blob.nbytes
+
+
+class Downloader:
+    """Fetches `blobs` in order, only while no token waits on the hub and half its quota is left."""
+
+    def __init__(self, store: Store, blobs: list[Blob]):
+        self._store, self._blobs = store, blobs[::-1]
+        self._stop = threading.Event()
+        self._complained = False
+        self._threads = [
+            threading.Thread(target=self._run, name="mep-download", daemon=True)
+            for _ in range(BACKGROUND_PARALLEL)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._store.demanded.set()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _run(self) -> None:
+        while not self._stop.is_set():
+            try:
+                blob = self._blobs.pop()
+            except IndexError:
+                return
+            try:
+                if self._wait_for_turn(blob):
+                    _save(self._store, blob, self._store.demanded)
+            except Aborted:
+                self._blobs.append(blob)
+                self._stop.wait(QUIET)
+            except (ShardError, OSError) as error:
+                self._blobs.insert(0, blob)
+                if not self._complained:
+                    self._complained = True
+                    why = explain(error) if isinstance(error, OSError) else error
+                    report.inform(f"The background download is paused. {why}")
+                self._stop.wait(RETRY)
+
+    def _wait_for_turn(self, blob: Blob) -> bool:
+        assert self._store.hub
+        client = self._store.hub.client
+        while not self._store.is_local(blob):
+            if self._store.demanded.is_set():
+                delay = QUIET
+            else:
+                requests = sum(client.cost(extent.file) for extent in blob.extents)
+                if not (delay := client.quota.delay(requests) if requests else 0):
+                    return True
+            if self._stop.wait(delay):
+                break
+        return False

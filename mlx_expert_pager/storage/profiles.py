@@ -1,0 +1,108 @@
+"""Each model's profile on this machine: learned from use, faded with age, shared by processes."""
+
+import re
+import threading
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from shard_tools import report
+from shard_tools.catalog import Catalog
+from shard_tools.counts import Counts
+from shard_tools.errors import ShardError, explain
+from shard_tools.files import data_home
+from shard_tools.manifest import Manifest
+from shard_tools.source import PROFILE, Source
+
+HALF_LIFE = 20_000  # A task's counts halve over so many further tokens of that task.
+MIN_TOKENS = 32  # Fewer say more about one sentence than about a task.
+
+
+def model_key(source: Source, catalog: Catalog) -> str:
+    """The same for a checkpoint and every build made from it, since they route alike."""
+    name = catalog.source["name"] if isinstance(catalog, Manifest) else source.short_name
+    plain = re.sub(r"[^\w.-]+", "--", str(name))[-120:].lstrip(".")
+    return f"{plain}-{catalog.structure[:8]}"
+
+
+class Profiles:
+    def __init__(self, source: Source, catalog: Catalog):
+        self.path = data_home() / "profiles" / f"{model_key(source, catalog)}.npz"
+        self._shipped: Path | None = source.folder / PROFILE
+        self._structure, self._shape = catalog.structure, catalog.shape
+        self._unsaved = Counts(self._structure)
+        self._lock = threading.Lock()
+        self.counts = self._read()
+
+    def learn(self, task: str, uses: np.ndarray, tokens: int) -> None:
+        with self._lock:
+            self._unsaved.uses[task] = self._unsaved.uses.get(task, 0) + uses.reshape(self._shape)
+            self._unsaved.tokens[task] = self._unsaved.tokens.get(task, 0) + tokens
+
+    @property
+    def unsaved_tokens(self) -> float:
+        with self._lock:
+            return sum(self._unsaved.tokens.values())
+
+    def rates(self) -> dict[str, np.ndarray]:
+        counts = self.counts
+        return {t: rate for t, rate in counts.rates().items() if counts.tokens[t] >= MIN_TOKENS}
+
+    def save(self) -> None:
+        """Add what was learned to the file as it is now, which another process may have changed."""
+        with self._lock:
+            new, self._unsaved = self._unsaved, Counts(self._structure)
+        if new.tokens:
+            try:
+                self.merge(new)
+            except OSError as error:
+                self.counts = _merged(self.counts, new)
+                report.note(f"The profile was not saved. {explain(error)}")
+
+    def merge(self, new: Counts) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock")):
+            counts = _merged(self._read(), new)
+            counts.save(self.path)
+        self.counts = counts
+
+    def load(self, path: Path) -> Counts:
+        return Counts.load(path, self._structure, self._shape)
+
+    def _read(self) -> Counts:
+        counts = Counts(self._structure)
+        if self.path.exists():
+            try:
+                counts = self.load(self.path)
+            except ShardError as error:
+                aside = next(
+                    path
+                    for n in range(10**6)
+                    if not (path := self.path.with_suffix(f".set-aside-{n}")).exists()
+                )
+                self.path.replace(aside)
+                report.note(f"{error} It is set aside as {aside.name}, and a new one begins.")
+        if self._shipped and self._shipped.exists():
+            try:
+                shipped = self.load(self._shipped)
+                counts.uses, counts.tokens = shipped.uses | counts.uses, shipped.tokens | counts.tokens
+            except ShardError as error:
+                self._shipped = None
+                report.note(f"{error} It is ignored.")
+        return counts
+
+
+def _merged(old: Counts, new: Counts) -> Counts:
+    merged = Counts(old.structure, dict(old.uses), dict(old.tokens))
+    for task, tokens in new.tokens.items():
+        uses = new.uses[task].astype(np.float32)
+        # Whole layers don't report their routing; they keep the rates they had.
+        unseen = ~uses.any(axis=1)
+        if unseen.any() and not unseen.all():
+            before = old.popularity(task)
+            uses[unseen] = uses[~unseen].mean() if before is None else tokens * before[unseen]
+        fade = 0.5 ** (tokens / HALF_LIFE)
+        merged.uses[task] = old.uses.get(task, 0) * fade + uses
+        merged.tokens[task] = old.tokens.get(task, 0) * fade + tokens
+    return merged

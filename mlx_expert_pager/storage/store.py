@@ -1,0 +1,180 @@
+"""One model's bytes, from wherever they are: a folder, the HF cache, the fetched store, the hub."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from shard_tools import hub, report
+from shard_tools.catalog import Blob, Catalog, Extent
+from shard_tools.errors import Damaged, explain
+from shard_tools.files import checksum, fingerprint
+from shard_tools.hub_source import HubSource
+from shard_tools.reading import LocalFiles, scatter
+from shard_tools.source import Source
+
+from ..errors import PagerError
+from ..sizes import spell_up
+from .fetched import OVERHEAD, FetchedStore, disk_cost
+
+CONNECTIONS = 16
+
+
+class Throttle:
+    """Makes reads take as long as they would on a slower disk, which serves one at a time."""
+
+    def __init__(self, rate: float, latency: float = 0.0):
+        self.rate, self.latency = rate, latency
+        self._free = 0.0
+        self._lock = threading.Lock()
+
+    def book(self, nbytes: int) -> float:
+        with self._lock:
+            self._free = max(self._free, time.perf_counter() + self.latency) + nbytes / self.rate
+            return self._free
+
+
+class Store:
+    """Safe to use from many threads."""
+
+    def __init__(
+        self,
+        source: Source,
+        catalog: Catalog,
+        disk_budget: int | None = None,
+        bypass_cache: bool = False,
+    ):
+        self.source, self.catalog = source, catalog
+        self.hub = source if isinstance(source, HubSource) else None
+        first = catalog.expert(*next(catalog.experts()))
+        self.files = LocalFiles(source, len(first.extents) > 1, bypass_cache)
+        self.fetched = FetchedStore(disk_budget)
+        self.throttle: Throttle | None = None
+        self.abort = threading.Event()  # Ends demand fetches' waits.
+        self.demanded = threading.Event()  # Set while one runs; ends background fetches.
+        self.bytes_read = 0
+        self._demands = 0
+        self._verified: set[tuple[int, int]] = set()
+        self._lock = threading.Lock()
+        self._ranges = ThreadPoolExecutor(CONNECTIONS, "mep-fetch")
+        self._unsaved = False
+        self._before = self.hub.client.bytes_fetched if self.hub else 0
+        self._since = (0.0, 0)
+
+    @property
+    def bytes_fetched(self) -> int:
+        return self.hub.client.bytes_fetched - self._before if self.hub else 0
+
+    def start_counting(self) -> None:
+        """The counters are about experts, so the trunk is left out."""
+        self._before += self.bytes_fetched
+
+    def is_local(self, blob: Blob) -> bool:
+        return not self.hub or self.files.has(blob) or self.fetched.has(self.entry(blob))
+
+    def has_expert(self, layer: int, expert: int) -> bool:
+        return not self.hub or self.is_local(self.catalog.expert(layer, expert))
+
+    def missing(self, blobs: list[Blob]) -> int:
+        return sum(blob.nbytes for blob in blobs if not self.is_local(blob))
+
+    def entry(self, blob: Blob) -> str:
+        """Named by content, so that repositories and revisions share what they have in common."""
+        if blob.checksum:
+            return fingerprint([blob.checksum, blob.nbytes])
+        return fingerprint([(self.source.identity(file), *span) for file, *span in blob.extents])
+
+    def check_disk_budget(self) -> None:
+        budget = self.fetched.budget
+        if budget is None or not self.hub:
+            return
+        blocks = [block for block in self.catalog.trunk_blocks if not self.files.has(block)]
+        largest = max(layer.layout.nbytes for layer in self.catalog.layers)
+        least = OVERHEAD + disk_cost(largest) + sum(disk_cost(block.nbytes) for block in blocks)
+        if budget < least:
+            raise PagerError(
+                f"A disk budget of {report.size(budget)} can't hold the trunk and one expert. "
+                f"Use at least --disk-budget {spell_up(least)}."
+            )
+        self.fetched.enforce(self.source.name)
+
+    def read_expert(self, layer: int, expert: int, views: list[memoryview]) -> None:
+        blob = self.catalog.expert(layer, expert)
+        due = self.throttle.book(blob.nbytes) if self.throttle else 0
+        if self._read_local(blob, views, check=(layer, expert) not in self._verified):
+            with self._lock:
+                self.bytes_read += blob.nbytes
+        else:
+            self._fetch_now(blob, views, f"Fetching expert {expert} of layer {layer}")
+            self.keep(blob, views)
+        self._verified.add((layer, expert))
+        if due and (delay := due - time.perf_counter()) > 0:
+            time.sleep(delay)
+
+    def read_block(self, blob: Blob, views: list[memoryview]) -> None:
+        if not self._read_local(blob, views, check=True):
+            self.fetch(blob, views, self.abort)
+            self.keep(blob, views, trunk=True)
+
+    def fetch(self, blob: Blob, views: list[memoryview], abort: threading.Event) -> None:
+        for _ in range(hub.ATTEMPTS):
+            (first, pieces), *rest = scatter(blob.extents, views)
+            others = [self._ranges.submit(self._fetch_range, *pair, abort) for pair in rest]
+            try:
+                self._fetch_range(first, pieces, abort)
+            finally:
+                wait(others)  # They write into `views`, which the caller is about to reuse.
+            for other in others:
+                other.result()
+            if not blob.checksum or checksum(views) == blob.checksum:
+                return
+        raise Damaged(
+            f"{blob.extents[0].file} of {self.source.name} on the hub does not match its checksum. "
+            "Ask its publisher to push it again."
+        )
+
+    def keep(self, blob: Blob, views: list[memoryview], trunk: bool = False) -> None:
+        """A full disk costs only the copy: the bytes are here, so the reply goes on."""
+        try:
+            self.fetched.write(self.entry(blob), views, self.source.name, trunk)
+        except OSError as error:
+            if not self._unsaved:
+                self._unsaved = True
+                report.note(f"What is fetched can't be kept. {explain(error)}")
+
+    def close(self) -> None:
+        self.abort.set()
+        self._ranges.shutdown(cancel_futures=True)
+        self.files.close()
+        self.fetched.flush()
+
+    def _read_local(self, blob: Blob, views: list[memoryview], check: bool) -> bool:
+        if not self.hub or self.files.has(blob):
+            self.files.read(blob, views, check)
+            return True
+        return self.fetched.read(self.entry(blob), views, check)
+
+    def _fetch_now(self, blob: Blob, views: list[memoryview], what: str) -> None:
+        with self._lock:
+            self._demands += 1
+            self.demanded.set()
+            if time.monotonic() - self._since[0] > 5:
+                self._since = (time.monotonic(), self.bytes_fetched)
+            began, before = self._since
+        rate = (self.bytes_fetched - before) / max(time.monotonic() - began, 1e-3)
+        report.progress("Hub", 0, 1, f"{what}, {report.size(rate)}/s")
+        try:
+            self.fetch(blob, views, self.abort)
+        finally:
+            with self._lock:
+                self._demands -= 1
+                if not self._demands:
+                    self.demanded.clear()
+                    report.progress("Hub", 1, 1)
+
+    def _fetch_range(self, extent: Extent, pieces: list[memoryview], abort: threading.Event) -> None:
+        assert self.hub
+        whole = pieces[0] if len(pieces) == 1 else memoryview(bytearray(extent.length))
+        self.hub.client.read(extent.file, extent.offset, whole, abort)
+        if len(pieces) > 1:
+            for piece in pieces:
+                piece[:], whole = whole[: len(piece)], whole[len(piece) :]
