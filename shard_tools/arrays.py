@@ -59,16 +59,23 @@ class _ArrayFile(io.RawIOBase):
         return self._position
 
 
-def filled(spec: Spec, fill: Callable[[memoryview], object] = len) -> mx.array:
-    """An evaluated array whose memory `fill` writes. By default its pages stay untouched.
+def filled(spec: Spec, fill: Callable[[memoryview], object] | memoryview = len) -> mx.array:
+    """An evaluated array whose memory `fill` holds or writes. By default its pages stay untouched.
 
     `mx.empty` writes zeros, which takes seconds a gigabyte on some machines.
     """
     if not spec.nbytes:
         return placeholder(spec)
-    file = _ArrayFile(spec, fill)
+    file = _ArrayFile(spec, _copier(fill) if isinstance(fill, memoryview) else fill)
     array = mx.load(file, format="npy").view(dtype_of(spec))
     mx.eval(array)
     if file.error:
         raise file.error
     return array
+
+
+def _copier(data: memoryview) -> Callable[[memoryview], None]:
+    def copy(view: memoryview) -> None:
+        view[:] = data
+
+    return copy

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -198,7 +197,7 @@ class _Splitter:
             self.inputs.read(self.checkpoint.manifest.expert(index, expert), [data])
             arrays, offset = {}, 0
             for spec in old.tensors:
-                arrays[spec.name] = filled(spec, _copier(data[offset : offset + spec.nbytes]))
+                arrays[spec.name] = filled(spec, data[offset : offset + spec.nbytes])
                 offset += spec.nbytes
                 if self.plan.quantizes:
                     arrays[spec.name] = arrays[spec.name].astype(
@@ -262,10 +261,3 @@ def _checked_bytes(array: mx.array, spec: Spec) -> memoryview:
     wanted = placeholder(spec)
     assert (array.shape, array.dtype) == (wanted.shape, wanted.dtype), spec
     return as_bytes(array)
-
-
-def _copier(data: memoryview) -> Callable[[memoryview], None]:
-    def copy(view: memoryview) -> None:
-        view[:] = data
-
-    return copy

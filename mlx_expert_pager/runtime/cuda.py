@@ -109,6 +109,7 @@ def _address(array: mx.array) -> int:
 
 class CudaMemory(CopiedMemory):
     name = "pinned"
+    in_place = True
     _staging = threading.local()
 
     def _attach(self, layout: Layout) -> None:

@@ -116,6 +116,8 @@ class PagedLayer:
             pager.request(pool, absent, held, DEMAND)
         pool.in_use = slots = [slot_of[key] for key in flat]
         self.lookahead.act(self.index, guessed, top_k)
+        if not pool.memory.in_place:
+            pager.wait(pool, slots)
         y = kernel(x, pager.link.send(slots, indices.shape), slots)
         if pool.reads:
             pager.wait(pool, slots)

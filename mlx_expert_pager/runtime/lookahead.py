@@ -16,12 +16,17 @@ class Lookahead:
     def __init__(self, pager: Pager, routers: list[Any], mode: str):
         self.pager = pager
         self._routers = [*routers, None]
-        tiny = all(pool.layout.nbytes <= INLINE_BYTES for pool in pager.pools)
-        if mode == "auto" and tiny and not pager.store.throttle:
-            mode = "off"  # Such a read is over sooner than the guess.
-        self._mode = mode
-        self.trial = Trial(mode, samples=12, rest=256)
+        self._asked = mode
         self._scores = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what was measured."""
+        tiny = all(pool.layout.nbytes <= INLINE_BYTES for pool in self.pager.pools)
+        # Such a read is over sooner than the guess.
+        pointless = self._asked == "auto" and tiny and not self.pager.store.throttle
+        self._mode = "off" if pointless else self._asked
+        self.trial = Trial(self._mode, samples=12, rest=256)
         self._mean_misses = 0.0
 
     def guess(self, layer: int, x: mx.array, top_k: int) -> mx.array | None:

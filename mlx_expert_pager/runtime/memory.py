@@ -16,6 +16,7 @@ class SlotMemory:
     """Readers write straight into the arrays, which CPU and Metal both allow."""
 
     name = "direct"
+    in_place = True  # A graph that is built before a write sees it all the same.
 
     def __init__(self, layout: Layout, slots: int):
         self.sizes = [spec.nbytes for spec in layout.tensors]
@@ -41,6 +42,7 @@ class CopiedMemory(SlotMemory):
     """The fallback: slower, but within what MLX promises."""
 
     name = "copied"
+    in_place = False
 
     def _allocate(self, spec: Spec) -> mx.array:
         array = placeholder(spec)

@@ -1,0 +1,234 @@
+"""Timing a model under mlx-lm's own generation loop: paged, and resident where that fits."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from shard_tools import mlxlm
+from shard_tools.arrays import filled
+from shard_tools.catalog import Catalog
+from shard_tools.checkpoint import Checkpoint, stacked
+from shard_tools.files import cache_home
+from shard_tools.trunk import read_trunk
+
+from ..errors import UsageError
+from ..placement import curve
+from ..placement.classifier import examples
+from ..placement.simulation import Trace
+from ..runtime import kvcache, machine
+from ..runtime.kernel import needs_float32
+from ..runtime.loading import open_model, runtime_of
+from ..runtime.options import Options
+from ..runtime.planning import Candidate, Name
+from ..runtime.runtime import Runtime
+from ..storage.store import Store, Throttle
+from . import disk
+from .replay import STAND_IN, Replay
+from .shapes import built_in
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int = 128
+    tokens: int = 64
+    warm_up: int = 32
+    trace: Trace | None = None
+    read_rate: float | None = None
+    read_latency: float = 0.0
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + self.warm_up + self.tokens + 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    prefill: float  # Seconds for the prompt.
+    first_token: float
+    token: float  # The mean, after the warm-up.
+
+
+def generate(model: nn.Module, prompt: list[int], work: Workload, mark: Any = str) -> Timing:
+    """`mark` is called with the name of each stage as it ends."""
+    from mlx_lm.generate import generate_step
+
+    cache, ids = kvcache.make(model), mx.array(prompt)
+    began = time.perf_counter()
+    if len(prompt) > 1:
+        model(ids[None, :-1], cache=cache)
+        mx.eval(kvcache.arrays(cache))
+    prefill = time.perf_counter() - began
+    mark("prefill")
+    times = []
+    for _ in generate_step(ids[-1:], model, max_tokens=1 + work.warm_up + work.tokens, prompt_cache=cache):
+        times.append(time.perf_counter())
+        if len(times) == 1 + work.warm_up:
+            mark("warm-up")
+    return Timing(prefill, times[0] - began, (times[-1] - times[work.warm_up]) / work.tokens)
+
+
+def warm(model: nn.Module, prompt: list[int], work: Workload, replay: Replay | None) -> None:
+    """A GPU compiles its kernels on first use, which no figure should include."""
+    if machine.backend() != "cpu":
+        generate(model, prompt, replace(work, warm_up=2, tokens=min(2, work.tokens)))
+    if replay:
+        replay.seek(0)
+
+
+def load_resident(checkpoint: Checkpoint) -> nn.Module:
+    """The model as mlx-lm holds it, from either form."""
+    catalog = checkpoint.catalog
+    if not checkpoint.manifest or not catalog:
+        checkpoint.source.download(checkpoint.files)
+        paths = (str(checkpoint.source.local(file)) for file in checkpoint.files)
+        weights = {k: v for path in paths for k, v in mx.load(path, format="safetensors").items()}
+    else:
+        store = Store(checkpoint.source, catalog)
+        weights = read_trunk(catalog, store.read_block)
+        for index, layer in enumerate(catalog.layers):
+            sizes = [spec.nbytes for spec in layer.layout.tensors]
+            stacks = [np.empty((layer.num_experts, size), np.uint8) for size in sizes]
+            for expert in range(layer.num_experts):
+                store.read_expert(index, expert, [stack[expert].data for stack in stacks])
+            for spec, stack in zip(stacked([layer]), stacks):
+                weights[spec.name] = filled(spec, stack.data.cast("B"))
+        store.close()
+    model, _ = checkpoint.build(weights)
+    mx.eval(model.parameters())
+    return model
+
+
+class Bench:
+    def __init__(self, name: Name, options: Options, work: Workload):
+        shape = built_in(str(name))
+        context = max(options.context or 0, work.length)
+        self.candidate = Candidate(shape or name, replace(options, context=context, learn=False))
+        self.work = work
+        self.routing = "a replayed trace" if work.trace else "the model's own"
+        self._synthetic = shape is not None and work.trace is None
+        self.model = open_model(self.candidate, caller_owns_cache=True)
+        self.runtime: Runtime = runtime_of(self.model)
+        self.catalog: Catalog = self.candidate.catalog
+        self.top_k = self.runtime.plan.shape.top_k
+        if self._synthetic:
+            self.routing = "synthetic, with real routing's LRU miss curve"
+            self.work = replace(work, trace=curve.synthetic(*self.catalog.shape, self.top_k, work.length))
+        if self.work.trace and self.work.trace.tokens < work.length:
+            raise UsageError(
+                f"The trace has {self.work.trace.tokens} tokens and this run needs {work.length}. "
+                "Ask for fewer, or give more traces."
+            )
+        text = "\n".join(examples("knowledge")[:8])
+        ids = self.candidate.tokenizer.encode(text)
+        self.prompt = (ids * (work.prompt_tokens // len(ids) + 1))[: work.prompt_tokens]
+        self.replay = self.replayed(self.model)
+        if self.replay:
+            self.replay.stand_in_for_lookahead(self.runtime)
+
+    def replayed(self, model: nn.Module) -> Replay | None:
+        paths = [layer.path for layer in self.catalog.layers]
+        shape = (self.catalog.shape[1], self.top_k)
+        return Replay(model, paths, self.work.trace, shape) if self.work.trace else None
+
+    @property
+    def files(self) -> list[Path]:
+        checkpoint = self.candidate.checkpoint
+        return [path for file in checkpoint.files if (path := checkpoint.source.local(file))]
+
+    def paged(self) -> dict[str, Any]:
+        """From empty slots."""
+        work, runtime, pager = self.work, self.runtime, self.runtime.pager
+        pager.store.throttle = None
+        warm(self.model, self.prompt, work, self.replay)
+        with pager.lock:
+            for pool in pager.pools:
+                if not pool.table.whole:
+                    pager.resize(pool, pool.table.slots)
+        if work.read_rate:
+            pager.store.throttle = Throttle(work.read_rate, work.read_latency)
+            runtime.lookahead.reset()
+        if bypassed := pager.store.files.bypass_cache:
+            disk.evict(self.files)
+        marks = {}
+
+        def mark(stage: str) -> None:
+            marks[stage] = {**vars(pager.counters), "bytes_read": pager.store.bytes_read}
+
+        mark("start")
+        timing = generate(self.model, self.prompt, work, mark)
+        mark("end")
+        # The loop runs one step ahead, so the counters cover as many steps as the clock.
+        each = {k: (v - marks["warm-up"][k]) / work.tokens for k, v in marks["end"].items()}
+        expert = self.catalog.expert_bytes / sum(1 for _ in self.catalog.experts())
+        waits = each["router_seconds"] + each["read_seconds"]
+        return {
+            "hardware": machine.describe(),
+            "routing": self.routing,
+            "lookahead": STAND_IN if self.replay else "the next layer's router",
+            "page_cache_bypassed": bypassed,
+            "resident_fraction": runtime.stats().resident_fraction,
+            "decode_tps": 1 / timing.token,
+            "prefill_tps": (work.prompt_tokens - 1) / timing.prefill,
+            "first_token_seconds": timing.first_token,
+            "peak_memory_bytes": machine.peak_footprint(),
+            "miss_rate": each["misses"] / max(1, each["hits"] + each["misses"]),
+            "misses_per_token": each["misses"],
+            "foreseen_per_token": each["foreseen"],
+            "bytes_read_per_token": each["bytes_read"],
+            "missed_bytes_per_token": each["misses"] * expert,
+            "prefill_missed_bytes": (marks["prefill"]["misses"] - marks["start"]["misses"]) * expert,
+            "token_seconds": timing.token,
+            "prefill_seconds": timing.prefill,
+            "breakdown_seconds": {
+                "compute": timing.token - each["layer_seconds"],
+                "router_wait": each["router_seconds"],
+                "read_wait": each["read_seconds"],
+                "bookkeeping": each["layer_seconds"] - waits,
+            },
+        }
+
+    def close(self) -> None:
+        self.runtime.close()
+        vars(self).pop("model", None)
+        machine.return_freed_memory()
+
+    def resident(self) -> Timing | None:
+        """None if mlx-lm can't run it here. Call after `close`."""
+        layouts = self.runtime.plan.layouts
+        unusable = machine.backend() == "cpu" and any(map(needs_float32, layouts))
+        mixed = any(len(set(layer.layouts)) > 1 for layer in self.catalog.layers)
+        size = self.catalog.trunk_bytes + self.catalog.expert_bytes
+        if unusable or mixed or 1.15 * size > machine.auto_budget() - machine.footprint():
+            return None
+        model = load_resident(self.candidate.checkpoint)
+        warm(model, self.prompt, self.work, self.replayed(model))
+        return generate(model, self.prompt, self.work)
+
+
+def compare(result: dict[str, Any], resident: Timing | None, rate: float) -> dict[str, Any]:
+    """The limit is the larger of the resident time and the missed bytes over the disk's rate."""
+    reads = result["missed_bytes_per_token"] / rate, result["prefill_missed_bytes"] / rate
+    token, prefill = (resident.token, resident.prefill) if resident else (0.0, 0.0)
+    limits = max(token, reads[0]), max(prefill, reads[1])
+    return {
+        "read_rate": rate,
+        "resident_decode_tps": resident and 1 / resident.token,
+        "speed_against_resident": resident and resident.token / result["token_seconds"],
+        "time_against_limit": result["token_seconds"] / limits[0] if limits[0] else None,
+        "prefill_against_limit": result["prefill_seconds"] / limits[1] if limits[1] else None,
+    }
+
+
+def bench(name: Name, options: Options, work: Workload, with_resident: bool = True) -> dict[str, Any]:
+    run = Bench(name, options, work)
+    try:
+        result = run.paged()
+    finally:
+        run.close()
+    rate = work.read_rate or disk.read_rate(run.files, cache_home())
+    return result | compare(result, run.resident() if with_resident else None, rate)

@@ -1,0 +1,184 @@
+"""The first promise: the same answers as resident mlx-lm."""
+
+import threading
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny
+from mlx.utils import tree_flatten
+
+import mlx_expert_pager as mep
+import shard_tools
+from mlx_expert_pager.runtime import backend, layer, pager
+from shard_tools import mlxlm
+
+ON_CPU = mx.default_device() == mx.cpu
+
+
+def check_both_forms(folder, widen=False, **options):
+    reference = tiny.resident(folder, widen)
+    for source in (folder, shard_tools.shard(folder, folder.with_name("shards"))):
+        model, _ = mep.load(source, **{"resident": 0.3, **options})
+        assert not mlxlm.expert_modules(model)
+        tiny.assert_same(model, reference)
+        assert mep.stats(model).misses > 0
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_stock_and_sharded(family, tmp_path, home):
+    check_both_forms(tiny.make(tmp_path / "stock", family), lookahead="on")
+    assert not (home / "cache" / "shards").exists(), "a stock checkpoint pages as it lies"
+
+
+@pytest.mark.parametrize(
+    ("bits", "mode"),
+    [*((n, "affine") for n in (2, 3, 5, 6, 8)), (4, "mxfp4"), (4, "nvfp4"), (8, "mxfp8")],
+)
+def test_every_quantisation(bits, mode, tmp_path):
+    check_both_forms(tiny.make(tmp_path / "stock", "gpt_oss", bits, mode))
+
+
+@pytest.mark.skipif(ON_CPU, reason="MLX has nvfp4's global scale on GPUs only")
+def test_a_global_scale_for_each_expert(tmp_path):
+    check_both_forms(tiny.make(tmp_path / "stock", bits=4, mode="nvfp4", scaled=True))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
+def test_unquantised_experts(dtype, tmp_path):
+    folder = tiny.make(tmp_path / "stock", "gpt_oss", bits=None, dtype=dtype)
+    check_both_forms(folder, widen=ON_CPU)
+
+
+def test_bits_differ_by_layer_and_projection(tmp_path):
+    def choose(path):
+        bits = 8 if "down_proj" in path else 3 if ".1." in path else 4
+        return {"bits": bits, "group_size": 32 if "up_proj" in path else 64}
+
+    check_both_forms(tiny.make(tmp_path / "stock", choose=choose))
+
+
+@pytest.mark.parametrize("slots", range(1, 17))
+def test_from_the_fewest_slots_to_all(slots, sharded, reference):
+    model, _ = mep.load(sharded, resident=slots / 16)
+    tiny.assert_same(model, reference)
+    assert mep.stats(model).resident_fraction == slots / 16
+
+
+def test_only_one_steps_slots(tmp_path):
+    folder = tiny.make(tmp_path / "stock", num_experts_per_tok=4)
+    model, _ = mep.load(folder, resident=1 / 8, lookahead="on")
+    assert [pool.table.slots for pool in model._mep.pager.pools] == [4]
+    tiny.assert_same(model, tiny.resident(folder))
+
+
+@pytest.mark.parametrize("resident", [1 / 16, 0.5])
+def test_reads_on_threads_overlapping_compute(resident, sharded, reference, monkeypatch):
+    monkeypatch.setattr(pager, "INLINE_BYTES", 0)
+    monkeypatch.setattr(layer, "SPLIT_BYTES", 0)
+    monkeypatch.setattr(layer, "WAVE", 2)
+    model, _ = mep.load(sharded, resident=resident, lookahead="on")
+    for _ in range(3):
+        tiny.assert_same(model, reference)
+
+
+def test_the_copying_fallback(sharded, reference, monkeypatch):
+    monkeypatch.setenv("MEP_WRITER", "copied")
+    for resident in (0.2, 1.0):
+        model, _ = mep.load(sharded, resident=resident, lookahead="on")
+        assert model._mep.pager.pools[0].memory.name == "copied"
+        tiny.assert_same(model, reference)
+
+
+def test_the_probe_passes_here_and_catches_lost_writes():
+    class Forgetful(backend.SlotMemory):
+        def write(self, slot, fill):
+            fill([memoryview(bytearray(size)) for size in self.sizes])
+
+    assert backend.memory_class().name != "copied"
+    assert not backend.works(Forgetful)
+
+
+def test_packed_shards(stock, reference, tmp_path):
+    out = shard_tools.shard(stock, tmp_path / "packed", experts_per_shard=5)
+    assert len(list(out.glob("experts/0/*"))) == 4
+    tiny.assert_same(mep.load(out, resident=0.25)[0], reference)
+
+
+def test_loaded_on_one_thread_and_used_on_others(sharded, reference):
+    model, _ = mep.load(sharded, resident=0.25)
+    wanted, got = tiny.greedy(reference, [5], 8), []
+    for _ in range(3):
+        thread = threading.Thread(target=lambda: got.append(tiny.greedy(model, [5], 8)))
+        thread.start()
+        thread.join()
+    assert got == [wanted] * 3
+
+
+@pytest.mark.skipif(not ON_CPU, reason="a GPU's batched kernels round differently")
+def test_a_batch_and_a_call_without_a_cache(sharded, reference):
+    ids = tiny.tokens(30).reshape(3, 10)
+    assert mx.array_equal(mep.load(sharded, resident=0.125)[0](ids), reference(ids))
+
+
+def unstack(weights, old, new, names):
+    original = {}
+    for key, value in weights.items():
+        if old not in key:
+            original[key] = value
+            continue
+        prefix, rest = key.split(old)
+        projection, kind = rest.split(".")
+        for expert, row in enumerate(value):
+            original[f"{prefix}{new}{expert}.{names.get(projection, projection)}.{kind}"] = row
+    return original
+
+
+def fuse(weights, gate_up, down):
+    original = {k: v for k, v in weights.items() if ".switch_mlp." not in k}
+    for key in weights:
+        if key.endswith("switch_mlp.gate_proj.weight"):
+            prefix = key.removesuffix("switch_mlp.gate_proj.weight")
+            halves = [weights[key], weights[key.replace("gate_proj", "up_proj")]]
+            original[prefix + gate_up] = mx.concatenate(halves, axis=1)
+            original[prefix + down] = weights[key.replace("gate_proj", "down_proj")]
+    return original
+
+
+def torch_convs(weights):
+    return {k: v.moveaxis(1, 2) if "conv1d.weight" in k else v for k, v in weights.items()}
+
+
+W123 = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+ORIGINALS = {
+    "mixtral": lambda w: unstack(w, ".switch_mlp.", ".experts.", W123),
+    "granitemoe": lambda w: fuse(w, "input_linear.weight", "output_linear.weight"),
+    # These two shift their norms in sanitize(), which must happen exactly once.
+    "qwen3_next": lambda w: torch_convs(unstack(w, ".switch_mlp.", ".experts.", {})),
+    "qwen3_5_moe": lambda w: torch_convs(fuse(w, "experts.gate_up_proj", "experts.down_proj")),
+}
+
+
+@pytest.mark.parametrize("family", ORIGINALS)
+def test_original_layouts_quantise_as_mlx_lm_convert_does(family, tmp_path, home):
+    from mlx_lm import convert
+
+    model, config = tiny.build(family, mx.float32)
+    weights = ORIGINALS[family](dict(tree_flatten(model.parameters())))
+    folder = tiny.save(tmp_path / "original", {**config, "torch_dtype": "bfloat16"}, weights)
+    convert(str(folder), str(tmp_path / "converted"), quantize=True, q_bits=4)
+
+    tiny.assert_same(mep.load(folder, resident=0.3)[0], tiny.resident(folder))
+    paged, _ = mep.load(folder, resident=0.3, bits=4)
+    tiny.assert_same(paged, tiny.resident(tmp_path / "converted"))
+    assert len(list((home / "cache" / "shards").iterdir())) == 2
+
+
+def test_a_vision_tower_is_neither_read_nor_charged(tmp_path):
+    plain = tiny.make(tmp_path / "plain", "qwen3_5_moe")
+    seeing = tiny.make(tmp_path / "seeing", "qwen3_5_moe")
+    tower = {"vision_tower.blocks.0.weight": mx.array(np.ones((512, 512), np.float32))}
+    mx.save_safetensors(str(seeing / "model-vision.safetensors"), tower)
+    models = [mep.load(folder, resident=0.5)[0] for folder in (plain, seeing)]
+    assert models[0]._mep.plan.trunk == models[1]._mep.plan.trunk
+    tiny.assert_same(models[1], tiny.resident(seeing))

@@ -1,0 +1,201 @@
+"""Tiny random models, made and run by mlx-lm alone, to hold mep against."""
+
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlx_expert_pager.measure.synthetic import write_tokenizer
+from shard_tools import mlxlm
+
+VOCABULARY = 320
+WINDOWS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
+
+# Each family reads the keys it knows.
+COMMON = {
+    **dict.fromkeys(["hidden_size", "intermediate_size", "intermediate_size_mlp"], 64),
+    **dict.fromkeys(["moe_intermediate_size", "moe_hidden_size", "shared_intermediate_size"], 64),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 8),
+    **dict.fromkeys(["num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"], 2),
+    **dict.fromkeys(["n_shared_experts", "num_shared_experts", "num_shared_expert"], 1),
+    **dict.fromkeys(["n_group", "topk_group", "n_groups", "mamba_n_groups"], 1),
+    **dict.fromkeys(["first_k_dense_replace", "num_dense_layers", "decoder_sparse_step"], 1),
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "linear_num_key_heads"], 2),
+    **dict.fromkeys(["linear_num_value_heads", "full_attention_interval"], 2),
+    **dict.fromkeys(["mamba_num_heads", "mamba_n_heads", "num_hidden_layers"], 4),
+    **dict.fromkeys(["head_dim", "global_head_dim", "mamba_head_dim", "mamba_d_head"], 32),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "rotary_dim"], 32),
+    **dict.fromkeys(["ssm_state_size", "mamba_d_state"], 32),
+    **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"], 64),
+    **dict.fromkeys(["linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", "conv_L_cache"], 4),
+    **dict.fromkeys(["rms_norm_eps", "norm_eps", "layer_norm_epsilon", "post_norm_eps"], 1e-5),
+    **dict.fromkeys(["attention_bias", "mlp_bias", "use_bias", "conv_bias", "use_cla"], False),
+    **dict.fromkeys(["tie_word_embeddings", "mamba_proj_bias"], False),
+    **dict.fromkeys(["norm_topk_prob", "use_qk_norm", "use_conv_bias", "mamba_conv_bias"], True),
+    **dict.fromkeys(["logits_scaling", "embedding_multiplier", "residual_multiplier"], 1.0),
+    "shared_expert_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 64,
+    "qk_rope_head_dim": 32,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 32768,
+    "rope_theta": 10000.0,
+    "rope_scaling": None,
+    "partial_rotary_factor": 0.5,
+    "routed_scaling_factor": 1.0,
+    "attention_multiplier": 0.2,
+    "sliding_window": 16,
+    "mlp_only_layers": [],
+}
+YARN = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 4096}
+FAMILIES = {
+    "afmoe": {"layer_types": WINDOWS},
+    "bailing_moe": {},
+    "deepseek": {},
+    "deepseek_v2": {"rope_scaling": YARN},
+    "deepseek_v3": {},
+    "dots1": {},
+    "ernie4_5_moe": {"moe_layer_interval": 1},
+    "exaone_moe": {"layer_types": WINDOWS, "is_moe_layer": [False, True, True, True]},
+    "gemma4": {
+        "layer_types": WINDOWS,
+        "enable_moe_block": True,
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+    },
+    "glm4_moe": {},
+    "glm4_moe_lite": {},
+    "gpt_oss": {"layer_types": WINDOWS},
+    "granitemoe": {},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "attention"]},
+    "hunyuan": {
+        "use_mixed_mlp_moe": True,
+        "cla_share_factor": 2,
+        "rope_scaling": {"alpha": 1.0, "factor": 1.0, "type": "dynamic"},
+    },
+    "jamba": {
+        **{"attn_layer_offset": 1, "attn_layer_period": 2, "mamba_expand": 2},
+        **{"expert_layer_offset": 1, "expert_layer_period": 2},
+    },
+    "Klear": {},
+    "laguna": {"layer_types": WINDOWS, "mlp_layer_types": ["dense"] + ["sparse"] * 3},
+    "lfm2_moe": {"use_expert_bias": True, "full_attn_idxs": [1, 3]},
+    "llama4": {"num_experts_per_tok": 1, "attention_chunk_size": 32, "interleave_moe_layer_step": 1},
+    "minimax": {},
+    "mixtral": {},
+    "muse_spark": {
+        "layer_types": WINDOWS,
+        "rope_parameters": {"rope_theta": 10000.0},
+        "layer_rope_theta": [10000.0, 0, 10000.0, 0],
+        "final_logit_softcapping": 20.0,
+        "output_multiplier": 1.0,
+        "num_shared_experts": 0,
+    },
+    "nemotron_h": {"hybrid_override_pattern": list("ME*E")},
+    "olmoe": {},
+    "phimoe": {
+        "rope_scaling": {
+            **{"long_factor": [1.0] * 16, "short_factor": [1.0] * 16, "type": "longrope"},
+            **{"long_mscale": 1.0, "short_mscale": 1.0},
+        }
+    },
+    "qwen2_moe": {},
+    "qwen3_5_moe": {},
+    "qwen3_moe": {},
+    "qwen3_next": {},
+}
+NESTED = {"gemma4", "llama4", "muse_spark", "qwen3_5_moe"}
+
+
+def config_for(family, **changes):
+    config = {**COMMON, **FAMILIES[family], "model_type": family, **changes}
+    if family in NESTED:
+        towers = {"audio_config": {"out_hidden_size": 64}, "out_hidden_size": 64}
+        outer = {"model_type": family, "vocab_size": config["vocab_size"], "text_config": config}
+        return outer | (towers if family == "muse_spark" else {})
+    return config
+
+
+def build(family, dtype=mx.bfloat16, seed=0, **changes):
+    config = config_for(family, **changes)
+    model_class, args_class = mlxlm.utils._get_classes(config)
+    mx.random.seed(seed)
+    model = model_class(args_class.from_dict(config))
+    # Routers and biases start at zero, and would hide a wrong expert or a lost bias.
+    shaken = [
+        (name, (value + 0.1 * mx.random.normal(value.shape)).astype(dtype))
+        for name, value in tree_flatten(model.parameters())
+        if mx.issubdtype(value.dtype, mx.floating)
+    ]
+    model.update(tree_unflatten(shaken))
+    return model, config
+
+
+def save(folder, config, weights, files=1):
+    folder.mkdir(parents=True, exist_ok=True)
+    names = sorted(weights)
+    for part in range(files):
+        name = f"model-{part + 1:05}-of-{files:05}" if files > 1 else "model"
+        held = {key: weights[key] for key in names[part::files]}
+        mx.save_safetensors(str(folder / f"{name}.safetensors"), held, {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, config["vocab_size"])
+    return folder
+
+
+def make(folder, family="qwen3_moe", bits=4, mode="affine", choose=None, scaled=False, **changes):
+    """`choose(path)` gives one module's quantisation."""
+    model, config = build(family, **changes)
+    if bits:
+        predicate = choose and (lambda path, _: choose(path))
+        model, config = mlxlm.utils.quantize_model(model, config, None, bits, mode, scaled, predicate)
+    return save(folder, config, dict(tree_flatten(model.parameters())), files=3)
+
+
+class _InFloat32(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.experts = experts
+        experts.set_dtype(mx.float32)
+
+    def __call__(self, x, indices):
+        return self.experts(x.astype(mx.float32), indices).astype(x.dtype)
+
+
+def resident(folder, widen=False):
+    from shard_tools.routers import replace_module
+
+    model = mlxlm.utils.load_model(folder)[0]
+    for path, module in mlxlm.expert_modules(model) if widen else ():
+        replace_module(model, path, _InFloat32(module))
+    return model
+
+
+def tokens(count, seed=1):
+    return mx.random.randint(0, 256, (1, count), key=mx.random.key(seed))
+
+
+def steps(model, prompt=40, decode=6):
+    """Lazy logits of a prefill, then of single tokens."""
+    ids, cache = tokens(prompt + decode), mlxlm.cache.make_prompt_cache(model)
+    spans = [(0, prompt)] * bool(prompt) + [(i, i + 1) for i in range(prompt, prompt + decode)]
+    return [model(ids[:, a:b], cache=cache) for a, b in spans]
+
+
+def assert_same(model, reference):
+    """The same answers: bit for bit, but for prefill on a GPU."""
+    got, wanted = steps(model), steps(reference)
+    mx.eval(got, wanted)  # All at once, so that a slot overwritten too soon shows.
+    assert all(mx.isfinite(logits).all().item() for logits in wanted)
+    if mx.default_device() == mx.gpu:
+        a, b = got[0].astype(mx.float32), wanted[0].astype(mx.float32)
+        error = mx.linalg.norm(a - b, axis=-1) / mx.linalg.norm(b, axis=-1)
+        assert mx.sort(error.flatten())[error.size // 2].item() < 0.03
+        got, wanted = steps(model, 0, 12), steps(reference, 0, 12)
+    assert [mx.array_equal(a, b).item() for a, b in zip(got, wanted)] == [True] * len(wanted)
+
+
+def greedy(model, prompt, count):
+    from mlx_lm.generate import generate_step
+
+    return [token for token, _ in generate_step(mx.array(prompt), model, max_tokens=count)]
