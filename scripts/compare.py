@@ -98,15 +98,21 @@ def best(args: argparse.Namespace, who: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("model", help="a stock MLX checkpoint or a built-in shape")
     parser.add_argument("--trace", type=Path, nargs="*", default=[])
-    parser.add_argument("--learn", type=Path, nargs="*", default=[], help="traces to learn profiles from")
+    parser.add_argument(
+        "--learn", type=Path, nargs="*", default=[], help="traces to learn profiles from"
+    )
     parser.add_argument("--resident", type=float, nargs="+", default=[0.33, 0.6, 1.0])
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--warm-up", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--read-rate", help="also run the first fraction with reads throttled to this")
+    parser.add_argument(
+        "--read-rate", help="also run the first fraction with reads throttled to this"
+    )
     parser.add_argument("--long-prompt", type=int, help="also time a cold, throttled prefill")
     parser.add_argument("--graphs", default="01", help="the values of MLX_USE_CUDA_GRAPHS to try")
     parser.add_argument("--no-boyle", action="store_true")

@@ -33,7 +33,9 @@ def render(manifest: Manifest, source: Path) -> str:
     precision = " and ".join(map(str, bits)) + " bits" if bits else "the source's precision"
     changes = "The router's choice always runs, so the answers are those of these weights unpaged."
     if manifest.lossy:
-        changes = f"**This build is lossy:** {'; '.join(manifest.lossy)}. `mep eval` measures the cost."
+        changes = (
+            f"**This build is lossy:** {'; '.join(manifest.lossy)}. `mep eval` measures the cost."
+        )
     layers, experts = manifest.shape
     return f"""---
 {data.to_yaml()}

@@ -118,7 +118,7 @@ class StockCatalog(Catalog):
         return Blob([Extent(stack.file, stack.offset + expert * n, n) for stack, n in pairs])
 
 
-def cut(extents: list[Extent]) -> list[Blob]:
+def cut(extents: list[Extent], size: int = BLOCK) -> list[Blob]:
     """The same bytes in blocks, with neighbours joined to save requests."""
     blocks: list[Blob] = []
     room = 0
@@ -126,7 +126,7 @@ def cut(extents: list[Extent]) -> list[Blob]:
         while length:
             if not room:
                 blocks.append(Blob([]))
-                room = BLOCK
+                room = size
             take, run = min(room, length), blocks[-1].extents
             if run and run[-1].file == file and run[-1].offset + run[-1].length == offset:
                 run[-1] = run[-1]._replace(length=run[-1].length + take)

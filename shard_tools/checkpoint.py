@@ -47,7 +47,9 @@ class Checkpoint:
     def build(self, weights: mlxlm.Weights | None = None) -> tuple[nn.Module, dict[str, Any]]:
         """The lazy model, with placeholders for whatever `weights` leaves out."""
         weights = weights or {}
-        whole = {s.name: weights[s.name] if s.name in weights else placeholder(s) for s in self.specs}
+        whole = {
+            s.name: weights[s.name] if s.name in weights else placeholder(s) for s in self.specs
+        }
         # Shards were cut after sanitize(), and a second pass would shift some models' norms.
         return mlxlm.build(self.classes, self.config, whole, sanitize=not self.manifest)
 

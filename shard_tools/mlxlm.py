@@ -36,10 +36,10 @@ def _raise_limit(kind: int, limits: tuple[int, int]) -> None:
 
 
 with mock.patch.object(resource, "setrlimit", _raise_limit):
-    from mlx_lm import utils
+    from mlx_lm import sample_utils, utils
     from mlx_lm.models import cache, switch_layers
 
-__all__ = ["cache", "switch_layers"]
+__all__ = ["cache", "sample_utils", "switch_layers", "utils"]
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]

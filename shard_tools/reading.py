@@ -61,7 +61,7 @@ class LocalFiles:
     def has(self, blob: Blob) -> bool:
         return all(self.path(extent.file) for extent in blob.extents)
 
-    def read(self, blob: Blob, views: list[memoryview], check: bool = True) -> None:
+    def read(self, blob: Blob, views: list[memoryview]) -> None:
         for extent, pieces in scatter(blob.extents, views):
             try:
                 whole = self._read(extent, pieces)
@@ -72,7 +72,10 @@ class LocalFiles:
                 ) from error
             if not whole:
                 raise self._damaged(extent.file, "is truncated")
-        if check and blob.checksum and checksum(views) != blob.checksum:
+        self.check(blob, views)
+
+    def check(self, blob: Blob, views: list[memoryview]) -> None:
+        if blob.checksum and checksum(views) != blob.checksum:
             raise self._damaged(blob.extents[0].file, "is damaged: it does not match its checksum")
 
     def close(self) -> None:

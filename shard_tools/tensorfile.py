@@ -94,9 +94,9 @@ def parse_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dic
     return tensors
 
 
-def make_header(specs: Iterable[Spec]) -> bytes:
+def make_header(specs: Iterable[Spec], metadata: dict[str, str] | None = None) -> bytes:
     """A header for `specs` stored back to back, padded so that the data starts on a page."""
-    entries: dict[str, object] = {"__metadata__": {"format": "mlx"}}
+    entries: dict[str, object] = {"__metadata__": {"format": "mlx", **(metadata or {})}}
     offset = 0
     for spec in specs:
         span = [offset, offset + spec.nbytes]

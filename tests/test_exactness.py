@@ -27,6 +27,8 @@ def check_both_forms(folder, widen=False, **options):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_stock_and_sharded(family, tmp_path, home):
+    if family == "muse_spark" and not mx.metal.is_available():
+        pytest.skip("mlx-lm runs it with Metal kernels")
     check_both_forms(tiny.make(tmp_path / "stock", family), lookahead="on")
     assert not (home / "cache" / "shards").exists(), "a stock checkpoint pages as it lies"
 

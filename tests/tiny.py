@@ -80,7 +80,11 @@ FAMILIES = {
     "Klear": {},
     "laguna": {"layer_types": WINDOWS, "mlp_layer_types": ["dense"] + ["sparse"] * 3},
     "lfm2_moe": {"use_expert_bias": True, "full_attn_idxs": [1, 3]},
-    "llama4": {"num_experts_per_tok": 1, "attention_chunk_size": 32, "interleave_moe_layer_step": 1},
+    "llama4": {
+        "num_experts_per_tok": 1,
+        "attention_chunk_size": 32,
+        "interleave_moe_layer_step": 1,
+    },
     "minimax": {},
     "mixtral": {},
     "muse_spark": {
@@ -148,7 +152,9 @@ def make(folder, family="qwen3_moe", bits=4, mode="affine", choose=None, scaled=
     model, config = build(family, **changes)
     if bits:
         predicate = choose and (lambda path, _: choose(path))
-        model, config = mlxlm.utils.quantize_model(model, config, None, bits, mode, scaled, predicate)
+        model, config = mlxlm.utils.quantize_model(
+            model, config, None, bits, mode, scaled, predicate
+        )
     return save(folder, config, dict(tree_flatten(model.parameters())), files=3)
 
 

@@ -9,7 +9,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from shard_tools import mlxlm
 from shard_tools.arrays import filled
 from shard_tools.catalog import Catalog
 from shard_tools.checkpoint import Checkpoint, stacked
@@ -65,7 +64,9 @@ def generate(model: nn.Module, prompt: list[int], work: Workload, mark: Any = st
     prefill = time.perf_counter() - began
     mark("prefill")
     times = []
-    for _ in generate_step(ids[-1:], model, max_tokens=1 + work.warm_up + work.tokens, prompt_cache=cache):
+    for _ in generate_step(
+        ids[-1:], model, max_tokens=1 + work.warm_up + work.tokens, prompt_cache=cache
+    ):
         times.append(time.perf_counter())
         if len(times) == 1 + work.warm_up:
             mark("warm-up")
@@ -117,7 +118,9 @@ class Bench:
         self.top_k = self.runtime.plan.shape.top_k
         if self._synthetic:
             self.routing = "synthetic, with real routing's LRU miss curve"
-            self.work = replace(work, trace=curve.synthetic(*self.catalog.shape, self.top_k, work.length))
+            self.work = replace(
+                work, trace=curve.synthetic(*self.catalog.shape, self.top_k, work.length)
+            )
         if self.work.trace and self.work.trace.tokens < work.length:
             raise UsageError(
                 f"The trace has {self.work.trace.tokens} tokens and this run needs {work.length}. "
@@ -181,7 +184,8 @@ class Bench:
             "foreseen_per_token": each["foreseen"],
             "bytes_read_per_token": each["bytes_read"],
             "missed_bytes_per_token": each["misses"] * expert,
-            "prefill_missed_bytes": (marks["prefill"]["misses"] - marks["start"]["misses"]) * expert,
+            "prefill_missed_bytes": (marks["prefill"]["misses"] - marks["start"]["misses"])
+            * expert,
             "token_seconds": timing.token,
             "prefill_seconds": timing.prefill,
             "breakdown_seconds": {
@@ -224,7 +228,9 @@ def compare(result: dict[str, Any], resident: Timing | None, rate: float) -> dic
     }
 
 
-def bench(name: Name, options: Options, work: Workload, with_resident: bool = True) -> dict[str, Any]:
+def bench(
+    name: Name, options: Options, work: Workload, with_resident: bool = True
+) -> dict[str, Any]:
     run = Bench(name, options, work)
     try:
         result = run.paged()

@@ -38,7 +38,10 @@ def write_checkpoint(config: dict[str, Any], out: Path, bits: int | None = None)
     if table := config.get("quantization"):
 
         def settings(path: str, module: nn.Module) -> Any:
-            fits = hasattr(module, "to_quantized") and not module.weight.shape[-1] % table["group_size"]
+            fits = (
+                hasattr(module, "to_quantized")
+                and not module.weight.shape[-1] % table["group_size"]
+            )
             return table.get(path, fits)
 
         mode = table.get("mode", "affine")
@@ -66,7 +69,9 @@ def write_checkpoint(config: dict[str, Any], out: Path, bits: int | None = None)
                 done += spec.nbytes
                 report.progress("Writing random weights", done, total, "bytes")
     write_tokenizer(out, (config.get("text_config") or config)["vocab_size"])
-    write_bytes(out / "config.json", mlxlm.config_bytes(config))
+    write_bytes(
+        out / "config.json", mlxlm.config_bytes({"transformers_version": "5.0.0", **config})
+    )
     return out
 
 
@@ -95,8 +100,12 @@ class _Noise:
             # 2^-7, as an 8-bit float or as an exponent.
             return mx.full(_NOISE, 4 if mode == "nvfp4" else 120, mx.uint8)
         if bits and role in ("scales", "biases"):
-            return mx.full(_NOISE, 0.06 / (2**bits - 1) if role == "scales" else -0.03, dtype_of(spec))
-        return mx.array(self._random.normal(0, 0.02, _NOISE).astype(np.float32)).astype(dtype_of(spec))
+            return mx.full(
+                _NOISE, 0.06 / (2**bits - 1) if role == "scales" else -0.03, dtype_of(spec)
+            )
+        return mx.array(self._random.normal(0, 0.02, _NOISE).astype(np.float32)).astype(
+            dtype_of(spec)
+        )
 
 
 def write_tokenizer(out: Path, size: int) -> None:

@@ -65,7 +65,9 @@ def _features(text: str) -> set[str]:
 
 class _Model:
     def __init__(self) -> None:
-        labelled = [(t, _features(p.lower())) for t, task in enumerate(TASKS) for p in examples(task)]
+        labelled = [
+            (t, _features(p.lower())) for t, task in enumerate(TASKS) for p in examples(task)
+        ]
         frequency = Counter(feature for _, features in labelled for feature in features)
         self._column = {feature: i for i, feature in enumerate(sorted(frequency))}
         self._rarity = np.log(len(labelled) / np.array([frequency[f] for f in self._column]))

@@ -39,9 +39,16 @@ class Extra:
 
 class Plan:
     def __init__(
-        self, catalog: Catalog, shape: Shape, options: Options, extra: Extra, in_use: int
+        self,
+        catalog: Catalog,
+        shape: Shape,
+        options: Options,
+        extra: Extra,
+        in_use: int,
+        groups: list[grouping.Group] | None = None,
     ) -> None:
-        """`in_use` is what the process holds apart from the model."""
+        """`in_use` is what the process holds apart from the model. A loaded one has its `groups`."""
+        self.in_use = in_use
         self.catalog, self.shape, self.options, self.extra = catalog, shape, options, extra
         self.layouts: list[Layout] = list(
             dict.fromkeys(x for layer in catalog.layers for x in layer.layouts if x)
@@ -52,7 +59,7 @@ class Plan:
         self.trunk = catalog.trunk_bytes + extra.weights
         self.max_chunk = min(options.setting("prefill_chunk"), MAX_ROWS // shape.top_k)
         self.chunk = min(MIN_CHUNK, self.max_chunk)  # The largest that the workspace ever holds.
-        self.groups = self._arrange(0)
+        self.groups = groups or self._arrange(0)
         self.budget = self._choose_budget()
         self.mlx_cache = 24 * MB if self._backend == "cpu" else 64 * MB
         # One expert for each thread that reads or downloads through a buffer.
@@ -64,7 +71,8 @@ class Plan:
         self.workspace = self._choose_workspace()
         fraction = self.fraction(self.slots(self.conversation(0)))
         layers = len(catalog.layers)
-        if whole := grouping.whole_layers(layers, fraction, options.setting("paged_share")):
+        whole = grouping.whole_layers(layers, fraction, options.setting("paged_share"))
+        if whole and not groups:
             self.groups = self._arrange(whole)
 
     def refuse_unless_it_fits(self) -> None:
@@ -205,7 +213,10 @@ class Plan:
         while self.chunk < self.max_chunk:
             smaller, self.chunk = self.chunk, min(2 * self.chunk, self.max_chunk)
             windows = self.conversation(self.context) - held
-            if self.work(self.chunk, self.chunk) + windows > least + allowance or windows > allowance:
+            if (
+                self.work(self.chunk, self.chunk) + windows > least + allowance
+                or windows > allowance
+            ):
                 self.chunk = smaller
                 break
         allowance -= self.conversation(self.context) - held

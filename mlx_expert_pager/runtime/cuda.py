@@ -1,4 +1,4 @@
-"""Slots and the link on CUDA, through the driver and pinned buffers.
+"""Filling slots on CUDA, through the driver and pinned buffers.
 
 A host view would move an array into managed memory, and assigning through MLX is several times
 slower than a copy to the array's device address.
@@ -11,14 +11,11 @@ from functools import cache
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from shard_tools.catalog import Layout
 
 from ..errors import PagerError
-from .memory import CopiedMemory, Fill, Link
-
-MAILBOX = 16384  # Numbers. Larger messages, as in prefill, go the ordinary way.
+from .memory import CopiedMemory, Fill
 
 
 class _Driver:
@@ -52,11 +49,11 @@ _driver = cache(_Driver)
 
 
 class _Pinned:
-    """Host memory that the device can read and write, with a stream to copy it on."""
+    """Host memory that the device can read, with a stream to copy it on."""
 
     def __init__(self, size: int):
         self._driver, pointer, self._stream = _driver(), c_void_p(), c_void_p()
-        self._driver.call("cuMemHostAlloc", byref(pointer), c_size_t(size), 3)  # Portable, mapped.
+        self._driver.call("cuMemHostAlloc", byref(pointer), c_size_t(size), 0)
         self._driver.call("cuStreamCreate", byref(self._stream), 1)  # Non-blocking.
         self.address = pointer.value or 0
         self.view = memoryview((ctypes.c_char * size).from_address(self.address)).cast("B")
@@ -78,33 +75,17 @@ class _Pinned:
 
 
 @cache
-def _kernel(name: str) -> Any:
-    inputs, source = {
-        "mep_address": (["array"], "out[0] = reinterpret_cast<unsigned long long>(array);"),
-        "mep_post": (
-            ["box", "ids", "guess"],
-            """float* host = reinterpret_cast<float*>(box[0]);
-            for (int i = threadIdx.x; i < IDS + GUESS; i += blockDim.x)
-                host[i] = i < IDS ? static_cast<float>(ids[i]) : static_cast<float>(guess[i - IDS]);
-            __threadfence_system();""",
-        ),
-    }[name]
-    return mx.fast.cuda_kernel(name=name, input_names=inputs, output_names=["out"], source=source)
-
-
-def _launch(name: str, inputs: list[mx.array], threads: int, **template: int) -> mx.array:
-    return _kernel(name)(
-        inputs=inputs,
-        template=list(template.items()),
-        output_shapes=[(4,)],
-        output_dtypes=[mx.uint64],
-        grid=(threads, 1, 1),
-        threadgroup=(threads, 1, 1),
-    )[0]
+def _address_kernel() -> Any:
+    source = "out[0] = reinterpret_cast<unsigned long long>(array);"
+    return mx.fast.cuda_kernel("mep_address", ["array"], ["out"], source)
 
 
 def _address(array: mx.array) -> int:
-    return _launch("mep_address", [array], 1)[0].item()
+    one = (1, 1, 1)
+    (address,) = _address_kernel()(
+        inputs=[array], output_shapes=[(1,)], output_dtypes=[mx.uint64], grid=one, threadgroup=one
+    )
+    return address.item()
 
 
 class CudaMemory(CopiedMemory):
@@ -125,40 +106,3 @@ class CudaMemory(CopiedMemory):
 
     def commit(self, slot: int) -> None:
         pass
-
-
-class CudaLink(Link):
-    """Avoids managed memory in both directions: each use of it costs an allocation or a fault."""
-
-    def __init__(self) -> None:
-        self._inbox, self._outbox = _Pinned(4 * MAILBOX), _Pinned(4 * MAILBOX)
-        self._received = np.frombuffer(self._inbox.view, np.float32)
-        self._sent = np.frombuffer(self._outbox.view, np.uint32)
-        self._box = mx.zeros((4,), mx.uint64) + mx.array(np.uint64(self._inbox.address))
-        self._slots: dict[tuple[int, ...], tuple[mx.array, int]] = {}
-        mx.eval(self._box)
-
-    def receive(
-        self, ids: mx.array, guess: mx.array | None, after: list[mx.array]
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        count, extra = ids.size, 0 if guess is None else guess.size
-        # Each size is a kernel to compile, so only decoding comes this way.
-        if count != ids.shape[-1] or count + extra > MAILBOX:
-            return super().receive(ids, guess, after)
-        inputs = [self._box, ids, ids if guess is None else guess]
-        mx.eval(_launch("mep_post", inputs, 128, IDS=count, GUESS=extra), after)
-        chosen = self._received[:count].astype(np.int64).reshape(ids.shape)
-        if guess is None:
-            return chosen, None
-        return chosen, self._received[count : count + extra].reshape(guess.shape).copy()
-
-    def send(self, slots: list[int], shape: tuple[int, ...]) -> mx.array:
-        if len(slots) != shape[-1]:
-            return super().send(slots, shape)
-        if shape not in self._slots:
-            array = mx.zeros(shape, mx.uint32) + mx.zeros(shape, mx.uint32)
-            self._slots[shape] = array, _address(array)
-        array, address = self._slots[shape]
-        self._sent[: len(slots)] = slots
-        self._outbox.upload([(address, 4 * len(slots))])
-        return array

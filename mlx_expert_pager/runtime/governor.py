@@ -77,7 +77,9 @@ class Governor:
                 break
             low, high = math.ceil(fair[i] * (1 - UNEVEN)), int(fair[i] * (1 + UNEVEN))
             wanted = min(max(old[i] + spare // plan.costs[i], low), high)
-            wanted = min(old[i], wanted) if shrinking else min(wanted, old[i] + spare // plan.costs[i])
+            wanted = (
+                min(old[i], wanted) if shrinking else min(wanted, old[i] + spare // plan.costs[i])
+            )
             new[i] = max(group.least, min(wanted, len(group.members)))
         if plan.slot_bytes(new) > room:
             new = fair

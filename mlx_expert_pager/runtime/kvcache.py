@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from shard_tools.mlxlm import cache as caches
 
@@ -26,9 +26,21 @@ def rewindable(layer: Any) -> bool:
     return type(layer) in (caches.KVCache, caches.QuantizedKVCache)
 
 
+def cut_to_offset(layer: Any) -> None:
+    """Free a rewindable layer's room past its offset."""
+    if layer.keys is not None:
+        # Adding zero copies; a slice alone would keep the whole buffer alive.
+        kept = tree_map(lambda x: x[..., : layer.offset, :] + 0, (layer.keys, layer.values))
+        layer.keys, layer.values = kept if layer.offset else (None, None)
+        mx.eval(layer.keys, layer.values)
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    return [value for _, value in tree_flatten(tree) if isinstance(value, mx.array)]
+
+
 def arrays(cache: list[Any]) -> list[mx.array]:
-    found = tree_flatten([list(vars(layer).values()) for layer in leaves(cache)])
-    return [value for _, value in found if isinstance(value, mx.array)]
+    return arrays_in([vars(layer) for layer in leaves(cache)])
 
 
 def nbytes(cache: list[Any]) -> int:
@@ -82,7 +94,8 @@ class Cost:
         # A prefill can leave up to a step of spare room past any length.
         rounded = tokens + STEP
         return [
-            size * (1 if window == 1 else min(rounded, window + max(chunk, STEP)) if window else rounded)
+            size
+            * (1 if window == 1 else min(rounded, window + max(chunk, STEP)) if window else rounded)
             for size, window, _ in self.layers
         ]
 
@@ -96,6 +109,11 @@ class Cost:
         """What remembering one earlier position costs."""
         sizes = self._sizes(tokens, chunk)
         return sum(size for size, (_, _, rewinds) in zip(sizes, self.layers) if not rewinds)
+
+    @property
+    def irregular(self) -> bool:
+        """Whether any layer can't be rewound."""
+        return not all(rewinds for _, _, rewinds in self.layers)
 
     @property
     def recurrent(self) -> int:

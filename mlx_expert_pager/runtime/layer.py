@@ -41,10 +41,20 @@ class PagedLayer:
         keys = range(self.first, self.first + pager.experts)
         self.pools = list(dict.fromkeys(pager.pool_of[key] for key in keys if key in pager.pool_of))
         self.on_cpu = machine.backend() == "cpu"
+        # Submitting at once lets the device work while Python builds the next layer. That gains
+        # nothing where the device is the faster of the two.
+        large = self.pools[0].layout.nbytes >= SPLIT_BYTES
+        self._eager = large and machine.backend() != "cuda"
+        self.kernel_class = Kernel
         self.watch: Callable[[int, np.ndarray], Any] | None = None
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
-        pager, began = self.pager, time.perf_counter()
+        pager = self.pager
+        whole = pager.observed or self.pools[0].kernels.get((self.index, True))
+        if isinstance(whole, Kernel) and not whole.converts(x):
+            pager.counters.hits += indices.size
+            return whole.by_expert(x, indices)
+        began = time.perf_counter()
         with pager.lock:
             pager.begin()
             y = self._resident(x, indices)
@@ -62,10 +72,12 @@ class PagedLayer:
                 # This layer's own rows, so that the kernels see just what mlx-lm's would.
                 keys = self.first + np.arange(self.pager.experts + 1)
                 places = np.searchsorted(pool.group.members, keys)
-                arrays = {name: array[int(places[0]) : int(places[-1])] for name, array in arrays.items()}
+                arrays = {
+                    name: array[int(places[0]) : int(places[-1])] for name, array in arrays.items()
+                }
                 mx.eval(arrays)
                 places = places[:-1] - places[0]
-            kernel = Kernel(self.module, pool.layout, arrays, places)
+            kernel = self.kernel_class(self.module, pool.layout, arrays, places)
             pool.kernels[self.index, whole] = kernel
         assert isinstance(kernel, Kernel)
         return kernel
@@ -87,10 +99,11 @@ class PagedLayer:
         pager, top_k = self.pager, indices.shape[-1]
         guess = self.lookahead.guess(self.index, x, top_k)
         began = time.perf_counter()
-        ids, guessed = pager.link.receive(indices, guess, pager.outputs)
+        mx.eval(indices, guess, pager.outputs)
         pager.counters.router_seconds += time.perf_counter() - began
         pager.release()
-        keys = np.add(ids.reshape(-1, top_k), self.first, dtype=np.int64)
+        guessed = None if guess is None else np.asarray(guess)
+        keys = np.add(np.asarray(indices).reshape(-1, top_k), self.first, dtype=np.int64)
         pager.policy.used(keys)
         if self.watch:
             self.watch(self.index, keys - self.first)
@@ -118,10 +131,10 @@ class PagedLayer:
         self.lookahead.act(self.index, guessed, top_k)
         if not pool.memory.in_place:
             pager.wait(pool, slots)
-        y = kernel(x, pager.link.send(slots, indices.shape), slots)
+        y = kernel(x, mx.array(np.array(slots, np.uint32).reshape(indices.shape)), slots)
         if pool.reads:
             pager.wait(pool, slots)
-        pager.submit(y, pool, slots)
+        pager.submit(y, pool, slots, self._eager)
         return y
 
     def _in_waves(
@@ -162,7 +175,7 @@ class PagedLayer:
                 inputs = tokens[mx.array((rows // top_k).astype(np.uint32))]
                 y = self._kernel(pool)(inputs, mx.array(each[:, None]), each.tolist())
                 earlier = list(pager.outputs)
-                pager.submit(y, pool, running + slots)
+                pager.submit(y, pool, running + slots, now=True)
                 if absent or len(earlier) > 1:
                     mx.eval(earlier)
                     pager.outputs, running = [y], []

@@ -103,7 +103,9 @@ def _install(
     pager = Pager(store, pools, policy, options.setting("readers"))
     routers = [path and module_at(model, path) for path in paths]
     # Plain LRU is the baseline, so it guesses only when asked to.
-    mode = "off" if options.policy == "lru" and not options.lookahead else options.setting("lookahead")
+    mode = (
+        "off" if options.policy == "lru" and not options.lookahead else options.setting("lookahead")
+    )
     lookahead = Lookahead(pager, routers, mode)
     layers = []
     for index, layer in enumerate(catalog.layers):

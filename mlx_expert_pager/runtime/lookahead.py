@@ -43,7 +43,9 @@ class Lookahead:
             if not self._scores:
                 return next(a for a in output if mx.issubdtype(a.dtype, mx.integer))
             if single:
-                return output  # Sorting a few hundred numbers is cheaper on the host.
+                return output.astype(
+                    mx.float32
+                )  # Sorting a few hundred numbers is cheaper on the host.
             self._scores = False
             return mx.argpartition(output, -top_k, axis=-1)[..., -top_k:]
         except (TypeError, ValueError, AttributeError, StopIteration):

@@ -65,26 +65,6 @@ class CopiedMemory(SlotMemory):
         self._written.pop(slot, None)
 
 
-class Link:
-    """Carries the router's choices to the host, and slot numbers back."""
-
-    def receive(
-        self, ids: mx.array, guess: mx.array | None, after: list[mx.array]
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Also waits for the arrays in `after`."""
-        if guess is None:
-            mx.eval(ids, after)
-            return np.asarray(ids), None
-        if guess.dtype == mx.bfloat16:
-            guess = guess.astype(mx.float32)
-        mx.eval(ids, guess, after)
-        return np.asarray(ids), np.asarray(guess)
-
-    def send(self, slots: list[int], shape: tuple[int, ...]) -> mx.array:
-        """The result is good until the next `receive`."""
-        return mx.array(np.array(slots, np.uint32).reshape(shape))
-
-
 def works(memory_class: type[SlotMemory]) -> bool:
     """Whether kernels see what is written, also over what they have read before."""
     try:

@@ -63,20 +63,31 @@ class Options:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, (int, float)) and 0 < value <= 1):
                 raise UsageError(f"{name} is {value!r}; it must be above 0 and at most 1.")
-        for name, least, most in (("context", 2, 2**24), ("readers", 1, 64), ("prefill_chunk", 1, 8192)):
+        for name, least, most in (
+            ("context", 2, 2**24),
+            ("readers", 1, 64),
+            ("prefill_chunk", 1, 8192),
+        ):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and least <= value <= most):
                 raise UsageError(f"{name} is {value!r}; it must be from {least} to {most}.")
         for name in ("lookahead", "speculation"):
             if isinstance(value := getattr(self, name), bool):
                 object.__setattr__(self, name, "on" if value else "off")
-        choices = {"kv_bits": (4, 8), "policy": ("task", "lru"), "lookahead": MODES, "speculation": MODES}
+        choices = {
+            "kv_bits": (4, 8),
+            "policy": ("task", "lru"),
+            "lookahead": MODES,
+            "speculation": MODES,
+        }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) is not None and value not in allowed:
                 raise UsageError(f"{name} is {value!r}; choose {' or '.join(map(str, allowed))}.")
         object.__setattr__(self, "task", check_task(self.task))
         if self.trace and not os.access(Path(self.trace).expanduser().absolute().parent, os.W_OK):
-            raise UsageError(f"The trace {self.trace} can't be written. Check that its folder exists.")
+            raise UsageError(
+                f"The trace {self.trace} can't be written. Check that its folder exists."
+            )
         _ = self.disk_budget_bytes
 
     @property

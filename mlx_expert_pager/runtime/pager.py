@@ -18,9 +18,11 @@ from ..placement.policy import Lru
 from ..placement.slots import EMPTY, SlotTable
 from ..storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
 from ..storage.store import Store
-from .backend import make_link, memory_class
+from .backend import memory_class
 
 INLINE_BYTES = 96 * 1024  # Reading this much takes less time than waking a thread.
+PART_BYTES = 512 * 1024
+MAX_PARTS = 4
 
 
 @dataclass
@@ -54,9 +56,9 @@ class Pool:
         self.complete = False  # Holds every member, for good.
         self.memory = memory_class()(self.layout, slots)
 
-    def load(self, store: Store, experts: int, key: int, slot: int) -> None:
+    def load(self, store: Store, experts: int, key: int, slot: int, parts: int) -> None:
         self.contents[slot] = EMPTY
-        self.memory.write(slot, partial(store.read_expert, *divmod(key, experts)))
+        self.memory.write(slot, partial(store.read_expert, *divmod(key, experts), parts=parts))
         self.contents[slot] = key
 
 
@@ -66,7 +68,8 @@ class Pager:
         self.experts = store.catalog.shape[1]
         self.pool_of = {int(key): pool for pool in pools for key in pool.group.members}
         self.queue = ReadQueue(readers)
-        self.link = make_link()
+        self.helpers = store.helpers = ReadQueue(8)
+        self.lazy = False  # A forward pass is running, and will submit what is left.
         self.lock = threading.RLock()
         self.counters = Counters()
         self.outputs: list[mx.array] = []  # Once these are computed, no slot is in use.
@@ -92,6 +95,7 @@ class Pager:
         self.interrupted = True
         self.store.abort.set()
         self.queue.drain()
+        self.helpers.drain()
         self.store.abort.clear()
         outputs, self.outputs = self.outputs, []
         mx.eval(outputs)
@@ -103,13 +107,13 @@ class Pager:
             pool.table.restore(pool.contents)
         self.interrupted = False
 
-    def submit(self, y: mx.array, pool: Pool, slots: Iterable[int]) -> None:
-        """Start computing `y`, and protect the slots that it reads until `release`.
+    def submit(self, y: mx.array, pool: Pool, slots: Iterable[int], now: bool) -> None:
+        """Protect the slots that `y` reads until it is computed and `release` is called.
 
-        Left lazy, it could be evaluated after they are overwritten, or never be evaluable on the
-        thread that comes next.
+        It may not stay lazy past the forward pass: no other thread could evaluate it.
         """
-        mx.async_eval(y)
+        if now or not self.lazy:
+            mx.async_eval(y)
         self.outputs.append(y)
         pool.in_use = slots
         self._used.append(pool)
@@ -150,8 +154,12 @@ class Pager:
         # `wait` does the reads that no thread has begun.
         inline = priority == DEMAND and pool.layout.nbytes <= INLINE_BYTES
         inline = inline and not (self.store.hub or self.store.throttle)
+        # One read leaves a disk's queue, and the other cores, mostly idle.
+        parts = 1
+        if priority == DEMAND and slots:
+            parts = min(MAX_PARTS // len(slots), pool.layout.nbytes // PART_BYTES)
         for key, slot in zip(keys, slots):
-            work = partial(pool.load, self.store, self.experts, key, slot)
+            work = partial(pool.load, self.store, self.experts, key, slot, parts)
             pool.reads[slot] = read = Read(work, priority)
             if not inline:
                 self.queue.submit(read)
@@ -230,7 +238,9 @@ class Pager:
     def close(self) -> None:
         self.store.abort.set()
         self.queue.drain()
+        self.helpers.drain()
         self.queue.close()
+        self.helpers.close()
         for pool in self.pools:
             pool.kernels, pool.reads = {}, {}
             vars(pool).pop("memory", None)

@@ -30,7 +30,9 @@ class Candidate:
 
     def __init__(self, model: Name, options: Options):
         self.options = options
-        self.original = self.checkpoint = Checkpoint(model, options.revision, options.trust_remote_code)
+        self.original = self.checkpoint = Checkpoint(
+            model, options.revision, options.trust_remote_code
+        )
         self.recipe = Recipe(bits=options.bits)
         self.pending: Path | None = None
         if needs_quantizing(self.original, options.bits) or self.original.catalog is None:
@@ -66,7 +68,7 @@ class Candidate:
         trust = self.options.trust_remote_code
         self.tokenizer = mlxlm.load_tokenizer(self.checkpoint.source, self.config, trust)
         self.tokenizer.detokenizer  # noqa: B018  Its table is built on first use.
-        self.options = _within_ceiling(self.options.tuned(self.key))
+        self.options = within_ceiling(self.options.tuned(self.key))
         self.shape = shape.measure(self._model, self.config, self.options.kv_bits)
         self.draft = open_source(self.options.draft_model) if self.options.draft_model else None
         self.extra = replace(_draft_cost(self.draft), split_peak=self._split_peak())
@@ -81,7 +83,9 @@ class Candidate:
     def download_bytes(self, everything: bool = True) -> int:
         source = self.checkpoint.source
         if self.pending:
-            return sum(source.size(file) for file in self.checkpoint.files if not source.local(file))
+            return sum(
+                source.size(file) for file in self.checkpoint.files if not source.local(file)
+            )
         store = self.store()
         experts = within_budget(store, by_popularity(store, None)) if everything else []
         return store.missing(self.catalog.trunk_blocks + experts)
@@ -113,7 +117,7 @@ class Candidate:
         return int(1.5 * max(layer, tensor)) + 20 * MB
 
 
-def _within_ceiling(options: Options) -> Options:
+def within_ceiling(options: Options) -> Options:
     limit, why = machine.ceiling()
     if (options.budget_bytes or 0) <= limit:
         return options
@@ -129,7 +133,9 @@ def _draft_cost(source: Source | None) -> Extra:
     try:
         heads = config["num_attention_heads"]
         width = config.get("head_dim") or config["hidden_size"] // heads
-        per_token = 2 * config["num_hidden_layers"] * config.get("num_key_value_heads", heads) * width
+        per_token = (
+            2 * config["num_hidden_layers"] * config.get("num_key_value_heads", heads) * width
+        )
     except KeyError as error:
         raise UsageError(f"The draft model's config lacks {error}. Use another.") from error
     weights = sum(map(source.size, source.weight_files()))

@@ -67,6 +67,7 @@ class Runtime:
         self.limits: machine.Limits | None = None
         self.task, self.learning = "general", plan.options.learn
         self.closed = False
+        self.next_plan: Plan | None = None
         self.routing: list[list[np.ndarray]] | None = None
         self._pending: dict[int, np.ndarray] = {}
         self._last_pass = 0.0
@@ -93,6 +94,20 @@ class Runtime:
         if self.pager.policy.task:
             self._warm.set()
 
+    def set_aside(self, nbytes: int) -> None:
+        """Keep so much from the slots, for the KV cache and whatever else the caller holds."""
+        with self.pager.lock:
+            self.governor.reserve(nbytes)
+
+    def adopt_plan(self) -> None:
+        """Move to `next_plan`, which any thread may set."""
+        with self.pager.lock:
+            plan, self.next_plan = self.next_plan, None
+            if plan:
+                self.plan = self.governor.plan = plan
+                self.governor.check(now=True)
+                self.hold_to_plan()
+
     def hold_to_plan(self) -> None:
         if self.limits:
             self.limits.restore()
@@ -101,6 +116,20 @@ class Runtime:
             own = plan.trunk + plan.slot_bytes(self.governor.slots)
             arrays = budget - plan.base - plan.buffers - plan.workspace // 2
             self.limits = machine.Limits(arrays - own, plan.mlx_cache)
+
+    def whereabouts(self) -> np.ndarray:
+        """For each layer and expert: 0 hot, 1 resident, 2 on disk, 3 remote, 4 left out.
+
+        Hot experts are the resident ones that the task at hand uses more than most.
+        """
+        pager, shape = self.pager, self.plan.catalog.shape
+        with pager.lock:
+            rates = self.profiles.rates().get(pager.policy.task or "", np.zeros(shape))
+            hot, states = (rates > rates.mean()).ravel(), np.full(rates.size, 4)
+            for key, pool in pager.pool_of.items():
+                resident = key in pool.table.slot_of
+                states[key] = 1 - hot[key] if resident else 3 - pager.is_local(key)
+        return states.reshape(shape)
 
     def record_routing(self) -> None:
         self.routing, self.pager.observed = [[] for _ in self.layers], True
@@ -114,9 +143,11 @@ class Runtime:
 
     def forward(self, call: Callable[[slice], mx.array], shape: tuple[int, ...], cache: Any) -> Any:
         """Run `call` over the tokens, in as many chunks as the workspace needs."""
-        plan, (batch, tokens) = self.plan, shape[:2]
         if self.closed:
             raise PagerError("This model has been closed. Load it again.")
+        if self.next_plan:
+            self.adopt_plan()
+        plan, (batch, tokens) = self.plan, shape[:2]
         position = kvcache.position(cache) if cache else 0
         if plan.budget is not None and batch * (position + tokens) > plan.context:
             raise ContextError(
@@ -138,16 +169,26 @@ class Runtime:
         pager, tokens = self.pager, batch * (span.stop - span.start)
         with pager.lock:
             self.governor.check()
-            began, waited, misses = time.perf_counter(), pager.counters.read_seconds, pager.counters.misses
+            began, waited, misses = (
+                time.perf_counter(),
+                pager.counters.read_seconds,
+                pager.counters.misses,
+            )
             try:
+                pager.lazy = True
                 logits = call(span)
             except BaseException:
                 pager.policy.tick(0)
                 raise
             finally:
+                pager.lazy = False
+                mx.async_eval(pager.outputs)
                 self._last_pass = time.perf_counter()
             if tokens == 1:
-                waited, misses = pager.counters.read_seconds - waited, pager.counters.misses - misses
+                waited, misses = (
+                    pager.counters.read_seconds - waited,
+                    pager.counters.misses - misses,
+                )
                 self.lookahead.record(self._last_pass - began, waited, misses)
             if self.routing is not None:
                 for layer, ids in self._pending.items():

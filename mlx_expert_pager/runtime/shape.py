@@ -52,7 +52,9 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
 
     def largest(*keys: str) -> int:
         values = [merged.get(key) for key in keys]
-        flat = [n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, int)]
+        flat = [
+            n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, int)
+        ]
         return max(flat, default=0)
 
     projections = [p for _, module in modules for p in mlxlm.projections(module).values()]
@@ -79,9 +81,10 @@ def _trace(
     token, cache = mx.zeros((1, 1), mx.int32), kvcache.make(model)
     try:
         logits = model(token, cache=cache)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise PagerError(
-            f"mlx-lm can't run this {family} model ({error}). Check its config.json."
+            f"mlx-lm can't run this {family} model here ({error}). Check its config.json; "
+            "some families need a Mac."
         ) from error
     if not kv_bits:
         return logits, cache, None

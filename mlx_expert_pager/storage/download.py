@@ -64,6 +64,19 @@ def pull(store: Store, blobs: list[Blob], label: str, trunk: bool = False) -> in
     return total
 
 
+def pull_model(store: Store, popularity: np.ndarray | None) -> tuple[int, int, int]:
+    """Returns the bytes fetched, the experts that are now here, and how many there are."""
+    store.check_disk_budget()
+    everything = by_popularity(store, popularity)
+    experts, trunk = within_budget(store, everything), store.catalog.trunk_blocks
+    if needed := store.missing(trunk + experts):
+        require_disk(store.fetched.folder, needed)
+        report.note(f"Downloading {report.size(needed)} of {store.source.name}.")
+    pull(store, trunk, "Downloading the trunk", trunk=True)
+    pull(store, experts, "Downloading experts")
+    return needed, sum(map(store.is_local, everything)), len(everything)
+
+
 def _save(store: Store, blob: Blob, abort: threading.Event, trunk: bool = False) -> int:
     views = [memoryview(bytearray(blob.nbytes))]
     store.fetch(blob, views, abort)

@@ -86,7 +86,10 @@ class Profiles:
         if self._shipped and self._shipped.exists():
             try:
                 shipped = self.load(self._shipped)
-                counts.uses, counts.tokens = shipped.uses | counts.uses, shipped.tokens | counts.tokens
+                counts.uses, counts.tokens = (
+                    shipped.uses | counts.uses,
+                    shipped.tokens | counts.tokens,
+                )
             except ShardError as error:
                 self._shipped = None
                 report.note(f"{error} It is ignored.")

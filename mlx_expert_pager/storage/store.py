@@ -3,18 +3,21 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 from shard_tools import hub, report
-from shard_tools.catalog import Blob, Catalog, Extent
+from shard_tools.catalog import Blob, Catalog, Extent, cut
 from shard_tools.errors import Damaged, explain
 from shard_tools.files import checksum, fingerprint
 from shard_tools.hub_source import HubSource
-from shard_tools.reading import LocalFiles, scatter
+from shard_tools.manifest import Manifest
+from shard_tools.reading import MAX_OPEN, LocalFiles, scatter
 from shard_tools.source import Source
 
 from ..errors import PagerError
 from ..sizes import spell_up
 from .fetched import OVERHEAD, FetchedStore, disk_cost
+from .queue import DEMAND, Read, ReadQueue
 
 CONNECTIONS = 16
 
@@ -45,8 +48,9 @@ class Store:
     ):
         self.source, self.catalog = source, catalog
         self.hub = source if isinstance(source, HubSource) else None
-        first = catalog.expert(*next(catalog.experts()))
-        self.files = LocalFiles(source, len(first.extents) > 1, bypass_cache)
+        many = isinstance(catalog, Manifest) and len(catalog.files()) > MAX_OPEN
+        self.files = LocalFiles(source, not many, bypass_cache)
+        self.helpers: ReadQueue | None = None  # Threads to share a lone read with.
         self.fetched = FetchedStore(disk_budget)
         self.throttle: Throttle | None = None
         self.abort = threading.Event()  # Ends demand fetches' waits.
@@ -97,10 +101,10 @@ class Store:
             )
         self.fetched.enforce(self.source.name)
 
-    def read_expert(self, layer: int, expert: int, views: list[memoryview]) -> None:
+    def read_expert(self, layer: int, expert: int, views: list[memoryview], parts: int = 1) -> None:
         blob = self.catalog.expert(layer, expert)
         due = self.throttle.book(blob.nbytes) if self.throttle else 0
-        if self._read_local(blob, views, check=(layer, expert) not in self._verified):
+        if self._read_local(blob, views, (layer, expert) not in self._verified, parts):
             with self._lock:
                 self.bytes_read += blob.nbytes
         else:
@@ -147,11 +151,29 @@ class Store:
         self.files.close()
         self.fetched.flush()
 
-    def _read_local(self, blob: Blob, views: list[memoryview], check: bool) -> bool:
-        if not self.hub or self.files.has(blob):
-            self.files.read(blob, views, check)
-            return True
-        return self.fetched.read(self.entry(blob), views, check)
+    def _read_local(self, blob: Blob, views: list[memoryview], check: bool, parts: int = 1) -> bool:
+        if self.hub and not self.files.has(blob):
+            return self.fetched.read(self.entry(blob), views, check)
+        if parts > 1 and self.helpers:
+            self._read_in_parts(blob, views, parts, self.helpers)
+        else:
+            self.files.read(Blob(blob.extents), views)
+        if check:
+            self.files.check(blob, views)
+        return True
+
+    def _read_in_parts(
+        self, blob: Blob, views: list[memoryview], count: int, helpers: ReadQueue
+    ) -> None:
+        parts = cut(blob.extents, -(-blob.nbytes // count))
+        spans = scatter([Extent("", 0, part.nbytes) for part in parts], views)
+        reads = [Read(partial(self.files.read, p, v), DEMAND) for p, (_, v) in zip(parts, spans)]
+        for read in reads[1:]:
+            helpers.submit(read)
+        for read in reads:
+            read.wait()
+        if error := next((read.error for read in reads if read.error), None):
+            raise error
 
     def _fetch_now(self, blob: Blob, views: list[memoryview], what: str) -> None:
         with self._lock:
@@ -171,7 +193,9 @@ class Store:
                     self.demanded.clear()
                     report.progress("Hub", 1, 1)
 
-    def _fetch_range(self, extent: Extent, pieces: list[memoryview], abort: threading.Event) -> None:
+    def _fetch_range(
+        self, extent: Extent, pieces: list[memoryview], abort: threading.Event
+    ) -> None:
         assert self.hub
         whole = pieces[0] if len(pieces) == 1 else memoryview(bytearray(extent.length))
         self.hub.client.read(extent.file, extent.offset, whole, abort)

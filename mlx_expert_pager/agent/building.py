@@ -1,0 +1,84 @@
+"""What `mep shard` does around the splitter: the profile, and publishing."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from shard_tools import publish, report
+from shard_tools.checkpoint import Checkpoint
+from shard_tools.recipe import Blueprint, Recipe, needs_quantizing
+from shard_tools.source import PROFILE
+from shard_tools.split import split
+
+from ..errors import UsageError
+from ..placement.classifier import TASKS
+from ..runtime.options import check_task
+from ..storage.profiles import Profiles
+from .calibration import MAX_TOKENS, PROMPTS, built_in_prompts, calibrate
+from .session import Session
+
+
+def build(
+    model: str,
+    out: Path | None,
+    push: str | None,
+    private: bool,
+    calibrating: bool,
+    budget: str,
+    trust_remote_code: bool,
+    revision: str | None = None,
+    **wishes: Any,
+) -> str:
+    """Returns where the shards are: their folder, or their address on the hub."""
+    recipe = Recipe(**wishes | {"bake": check_task(wishes.get("bake"))})
+    if push:
+        publish.check_login(push)
+    checkpoint = Checkpoint(model, revision, trust_remote_code)
+    needs_quantizing(checkpoint, recipe.bits)
+    as_it_is = (
+        checkpoint.manifest
+        and checkpoint.source.revision is None
+        and recipe == Recipe()
+        and not out
+    )
+    if as_it_is and not (push or calibrating):
+        raise UsageError(f"{model} is sharded already. Add --push, or options for another build.")
+    if push and not as_it_is:
+        publish.check_limits(
+            [math.ceil(x.num_experts / recipe.experts_per_shard) for x in checkpoint.layers]
+        )
+    catalog = checkpoint.catalog or Blueprint(checkpoint, Recipe())
+
+    def learn(source: str | Path, **options: Any) -> None:
+        only = recipe.bake if recipe.bake in TASKS else None
+        with Session(source, budget, trust_remote_code=trust_remote_code, **options) as session:
+            calibrate(session, built_in_prompts(PROMPTS, only), MAX_TOKENS)
+
+    chooses = recipe.bake or recipe.cold_bits
+    if calibrating and chooses:
+        learn(model, bits=recipe.bits, revision=revision)
+    folder = checkpoint.source.folder
+    if not as_it_is:
+        folder = out or Path(_folder_name(checkpoint, recipe))
+        split(checkpoint, folder, recipe, Profiles(checkpoint.source, catalog).counts)
+    if calibrating and not chooses:
+        learn(folder)
+    if (counts := Profiles(checkpoint.source, catalog).counts).tokens:
+        counts.save(folder / PROFILE)
+        report.inform(f"The shards carry a profile for {', '.join(sorted(counts.tokens))}.")
+    if push:
+        return publish.push(folder, push, private=private)
+    report.inform(f"Try it with `mep chat {folder}`.")
+    return str(folder)
+
+
+def _folder_name(checkpoint: Checkpoint, recipe: Recipe) -> str:
+    parts = [
+        checkpoint.source.short_name.split("/")[-1].removesuffix("-mep"),
+        recipe.bits and f"{recipe.bits}bit",
+        recipe.expert_bits and f"experts{recipe.expert_bits}",
+        recipe.cold_bits and f"cold{recipe.cold_bits}",
+        recipe.bake and f"{recipe.bake}{recipe.keep * 100:.0f}",
+        recipe.experts_per_shard > 1 and f"packed{recipe.experts_per_shard}",
+    ]
+    return "-".join([*(str(part) for part in parts if part), "mep"])

@@ -1,0 +1,73 @@
+"""Holding the output to a JSON schema, through llguidance."""
+
+import json
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import mlx.core as mx
+import numpy as np
+
+from ..errors import PagerError, UsageError
+from .request import Request
+
+BYTES_PER_TOKEN = 1200  # What building its vocabulary takes at the peak, for each token in it.
+
+
+def schema_for(request: Request) -> dict[str, Any] | None:
+    """A call that is required is written as plain JSON, whatever the model's own call format."""
+    if request.tool_choice in ("auto", "none"):
+        return request.schema
+    calls = []
+    for function in (tool["function"] for tool in request.schemas):
+        if request.tool_choice in ("required", function["name"]):
+            # The $id makes references inside the parameters resolve against them.
+            arguments = {
+                "type": "object",
+                **function["parameters"],
+                "$id": f"urn:tool:{len(calls)}",
+            }
+            properties = {"name": {"const": function["name"]}, "arguments": arguments}
+            shape = {"type": "object", "properties": properties, "required": list(properties)}
+            calls.append({**shape, "additionalProperties": False})
+    return {"anyOf": calls}
+
+
+def compile_schema(schema: dict[str, Any]) -> str:
+    # With free whitespace a weak model can pad for ever.
+    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    try:
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), spacing)
+        problem = llguidance.LLMatcher.validate_grammar(grammar)
+    except (ValueError, TypeError, RecursionError) as error:
+        problem = str(error)
+    if problem:
+        raise UsageError(f"The JSON schema can't be used: {problem.splitlines()[0][:300]}")
+    return grammar
+
+
+def vocabulary(tokenizer: Any, size: int) -> llguidance.LLTokenizer:
+    try:
+        ends = sorted(tokenizer.eos_token_ids)
+        return llguidance.hf.from_tokenizer(tokenizer._tokenizer, max(size, len(tokenizer)), ends)
+    except ValueError as error:
+        raise UsageError(f"This model's tokenizer can't be held to a schema ({error}).") from error
+
+
+class Constraint:
+    def __init__(self, words: llguidance.LLTokenizer, grammar: str):
+        self._matcher = llguidance.LLMatcher(words, grammar, log_level=0)
+
+    def apply(self, logits: mx.array) -> mx.array:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, bitorder="little")[: logits.shape[-1]]
+        return mx.where(mx.array(allowed.astype(bool)), logits, -mx.inf)
+
+    def accept(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            reason = self._matcher.get_error().splitlines()[0][:300]
+            raise PagerError(f"The schema could not be followed ({reason}). Simplify it.")
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher.is_stopped()

@@ -1,0 +1,100 @@
+"""KV caches that can go back to an earlier token, whatever kind of layers they have."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..runtime import kvcache
+from ..runtime.budget import CHECKPOINTS
+
+Snapshot = dict[int, dict[str, Any]]
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(np.not_equal(a[:length], b[:length]))
+    return int(differing[0]) if len(differing) else length
+
+
+class PromptCache:
+    """Attention layers rewind by their offset. Windows and recurrent state need checkpoints."""
+
+    def __init__(self, layers: list[Any]):
+        self.layers, self.tokens = layers, list[int]()
+        self._leaves = list(kvcache.leaves(layers))
+        self.rewinds = all(map(kvcache.rewindable, self._leaves))
+        self._checkpoints: dict[int, Snapshot] = {0: self.snapshot()}
+
+    def snapshot(self) -> Snapshot:
+        """Copies of arrays share their memory until one of them is written."""
+        pairs = enumerate(self._leaves)
+        return {i: copy.deepcopy(vars(c)) for i, c in pairs if not kvcache.rewindable(c)}
+
+    def restore(self, snapshot: Snapshot, length: int) -> None:
+        for i, layer in enumerate(self._leaves):
+            if i in snapshot:
+                vars(layer).clear()
+                vars(layer).update(copy.deepcopy(snapshot[i]))
+            else:
+                layer.offset = min(layer.offset, length)
+        del self.tokens[length:]
+        self._checkpoints = {n: s for n, s in self._checkpoints.items() if n <= length}
+
+    def checkpoint(self, marks: Sequence[int] = ()) -> None:
+        """The oldest makes way, unless it is the nearest before one of `marks`."""
+        if self.rewinds or not self.tokens:
+            return
+        self._checkpoints[len(self.tokens)] = snapshot = self.snapshot()
+        mx.eval(kvcache.arrays_in(snapshot))
+        if len(self._checkpoints) > CHECKPOINTS + 1:
+            kept = {max(n for n in self._checkpoints if n <= mark) for mark in [0, *marks]}
+            del self._checkpoints[min(set(self._checkpoints) - kept)]
+
+    def reusable(self, prompt: list[int]) -> int:
+        """The last token always runs again, for its logits."""
+        shared = min(shared_length(self.tokens, prompt), len(prompt) - 1)
+        if self.rewinds or shared == len(self.tokens):
+            return shared
+        return max(n for n in self._checkpoints if n <= shared)
+
+    def rewind(self, length: int) -> None:
+        """To a length that `reusable` gave."""
+        if length < len(self.tokens):
+            self.restore(self._checkpoints.get(length, {}), length)
+
+    def recover(self) -> None:
+        """After a forward pass that broke off, and left some layers a step ahead of the rest."""
+        length = len(self.tokens) if self.rewinds else max(self._checkpoints)
+        self.restore(self._checkpoints.get(length, {}), length)
+
+    def shrink(self) -> None:
+        """Drop what rewinding left unused, so that the cache weighs what its length says."""
+        for layer in filter(kvcache.rewindable, self._leaves):
+            kvcache.cut_to_offset(layer)
+
+    def fork(self, length: int) -> "PromptCache":
+        twin = copy.deepcopy(self)
+        twin.rewind(length)
+        twin.shrink()
+        return twin
+
+    @property
+    def nbytes(self) -> int:
+        kept = kvcache.arrays_in(list(self._checkpoints.values()))
+        return kvcache.nbytes(self.layers) + sum(array.nbytes for array in kept)
+
+    def export(self) -> dict[str, Any]:
+        """Plain containers, scalars and arrays."""
+        self.shrink()
+        points = [[n, list(s.items())] for n, s in self._checkpoints.items() if n]
+        layers = [vars(layer) for layer in self._leaves]
+        return {"tokens": self.tokens, "layers": layers, "checkpoints": points}
+
+    def adopt(self, state: dict[str, Any]) -> None:
+        for layer, values in zip(self._leaves, state["layers"], strict=True):
+            vars(layer).update(values)
+        self.tokens = list(state["tokens"])
+        self._checkpoints.update({n: dict(pairs) for n, pairs in state["checkpoints"]})

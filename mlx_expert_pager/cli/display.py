@@ -1,0 +1,137 @@
+"""Notes and progress go to stderr, results to stdout."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from shard_tools.report import log, size
+
+QUIET_SECONDS = 10.0  # Between lines of progress, where there is no terminal to draw on.
+PATIENCE = 0.5  # A job that is over sooner gets no bar.
+
+
+class Display(logging.Handler):
+    """Bars vanish when they finish, and are held back while a reply is being written."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.console = Console(stderr=True, highlight=False, markup=False)
+        self.mid_line = False
+        self._bars: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+        self._began: dict[str, tuple[float, float]] = {}
+        self._said = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if progress := getattr(record, "progress", None):
+            self._progress(*progress)
+        elif record.levelno >= logging.INFO:
+            self.say(self.format(record), "yellow" if record.levelno > logging.INFO else "dim")
+
+    def say(self, text: str, style: str = "dim") -> None:
+        self.console.print("\n" * self.mid_line + text, style=style, soft_wrap=True)
+        self.mid_line = False
+
+    def write(self, text: str, reasoning: bool = False) -> None:
+        """Part of a reply. Reasoning is not the result, so it goes to stderr."""
+        if text:
+            assert self.lock
+            with self.lock:
+                self.stop()
+                click.secho(text, nl=False, dim=reasoning or None, err=reasoning)
+                self.mid_line = not text.endswith("\n")
+
+    def stop(self) -> None:
+        if self._bars:
+            self._bars.stop()
+        self._bars, self._tasks = None, {}
+
+    def _progress(self, label: str, done: float, total: float, unit: str) -> None:
+        now = time.monotonic()
+        if done >= total:
+            self._began.pop(label, None)
+            if self._bars and label in self._tasks:
+                self._bars.remove_task(self._tasks.pop(label))
+                if not self._tasks:
+                    self.stop()
+            return
+        began, first = self._began.setdefault(label, (now, done))
+        detail = f"{done:.0f}/{total:.0f} {unit}" if total > 1 else unit
+        if unit == "bytes":
+            detail = (
+                f"{size(done)} of {size(total)}, {size((done - first) / max(now - began, 0.1))}/s"
+            )
+        if self.mid_line or not self.console.is_terminal:
+            if now - self._said > QUIET_SECONDS:
+                self._said = now
+                self.say(f"{label}: {detail}")
+        elif unit != "bytes" or now - began > PATIENCE:
+            self._draw(label, done, total, detail)
+
+    def _draw(self, label: str, done: float, total: float, detail: str) -> None:
+        if self._bars is None:
+            columns = (
+                TextColumn("{task.description}"),
+                BarColumn(24),
+                TextColumn("{task.fields[detail]}"),
+            )
+            self._bars = Progress(
+                *columns,
+                TimeRemainingColumn(),
+                console=self.console,
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._bars.start()
+        if label not in self._tasks:
+            self._tasks[label] = self._bars.add_task(label, total=total, detail=detail)
+        self._bars.update(self._tasks[label], completed=done, total=total, detail=detail)
+
+
+@contextmanager
+def showing() -> Iterator[None]:
+    handler, level = Display(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        handler.stop()
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = True
+
+
+def display() -> Display:
+    return next(handler for handler in log.handlers if isinstance(handler, Display))
+
+
+def show_json(value: Any) -> None:
+    display().stop()
+    click.echo(json.dumps(value, indent=2))
+
+
+def show_table(header: Sequence[str] | None, rows: Sequence[Sequence[object]]) -> None:
+    display().stop()
+    table = Table(
+        *header or (),
+        box=box.SIMPLE_HEAD if header else None,
+        show_header=bool(header),
+        show_edge=False,
+    )
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(highlight=False, markup=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)

@@ -1,0 +1,128 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..texts import tidy
+
+Decorator = Callable[[Any], Any]
+MODES = click.Choice(["auto", "on", "off"])
+
+
+class UserPath(click.Path):
+    """Expands `~`, which a shell leaves alone in quotes and after `=`."""
+
+    def __init__(self, exists: bool = False, dir_okay: bool = False):
+        super().__init__(exists=exists, dir_okay=dir_okay, path_type=Path)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(Path(value).expanduser(), param, ctx)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+source = together(
+    click.option("--revision", help="A branch, tag or commit of a hub repository."),
+    click.option("--trust-remote-code", is_flag=True, help="Let the repository's own code run."),
+)
+bits = click.option(
+    "--bits", type=int, help="Quantise an unquantised model, as mlx_lm.convert -q does."
+)
+budget = click.option(
+    "--budget", metavar="SIZE", default="auto", help="The whole process's peak memory."
+)
+disk_budget = click.option(
+    "--disk-budget", metavar="SIZE", help="Bound the store of fetched experts; implies --on-demand."
+)
+loading = together(
+    budget,
+    click.option(
+        "--resident",
+        type=float,
+        metavar="F",
+        help="Instead of a budget: the share of experts with slots.",
+    ),
+    click.option(
+        "--context",
+        type=int,
+        help="The most tokens in a conversation. The default suits the budget.",
+    ),
+    bits,
+    click.option("--kv-bits", type=int, metavar="8|4", help="Quantise the KV cache. Lossy."),
+    click.option("--task", help="Skip the classifier. A new name makes a task of your own."),
+    disk_budget,
+    click.option("--on-demand", is_flag=True, help="Fetch only the experts that are used."),
+    source,
+)
+paging = together(
+    click.option(
+        "--policy", type=click.Choice(["task", "lru"]), default="task", help="Who gets a slot."
+    ),
+    click.option(
+        "--lookahead", type=MODES, help="Run the next layer's router early. [default: auto]"
+    ),
+)
+generating = together(
+    loading,
+    paging,
+    click.option(
+        "--speculation", type=MODES, help="Check drafted tokens in batches. [default: auto]"
+    ),
+    click.option(
+        "--draft-model", metavar="MODEL", help="Draft with this small model, not with n-grams."
+    ),
+    click.option("--trace", type=UserPath(), help="Record the routing to this .npz file."),
+)
+sampling = together(
+    click.option(
+        "--system", callback=lambda _, __, text: text and tidy(text), help="The system prompt."
+    ),
+    click.option("--max-tokens", type=int, help="The longest reply. [default: until it ends]"),
+    click.option(
+        "--temp", "--temperature", "temperature", type=float, default=0.0, help="0 is greedy."
+    ),
+    click.option("--top-p", type=float, help="Sample within this much probability."),
+    click.option("--top-k", type=int, help="Sample among this many tokens."),
+    click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest."),
+    click.option("--repetition-penalty", type=float, help="Above 1 discourages recent tokens."),
+    click.option("--seed", type=int, help="Make sampling repeatable."),
+    click.option("--stop", multiple=True, help="End the reply at this text. May be repeated."),
+    click.option(
+        "--thinking/--no-thinking", default=None, help="Let a reasoning model think first."
+    ),
+)
+SAMPLING = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
+    "thinking",
+)
+
+
+def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from `options`, and checks them before anything slow happens."""
+    from ..agent.request import Request
+
+    taken = given({name: options.pop(name) for name in SAMPLING})
+    Request.of(**taken)
+    return taken

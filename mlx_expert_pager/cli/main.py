@@ -1,0 +1,50 @@
+"""The command group, and the one place where errors become messages.
+
+Commands import what they need when they run, so that `mep --help` doesn't load MLX.
+"""
+
+import os
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..errors import PagerError, translated
+from . import measuring, models, profiles, talking
+from .display import showing
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with showing(), translated():
+                return super().invoke(ctx)
+        except PagerError as error:
+            if isinstance(error.__cause__, BrokenPipeError):
+                raise error.__cause__ from None  # As in `mep run ... | head`; click ends quietly.
+            if os.environ.get("MEP_DEBUG"):
+                raise
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("Stopped.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
+@click.version_option(__version__, prog_name="mep")
+def main() -> None:
+    """Run mixture-of-experts models within a memory budget.
+
+    MODEL is a hub repository (org/name) or a folder, stock or sharded. Sizes are written like 8GB,
+    7.5GiB, 512MB or 50%.
+    """
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+for command in (*talking.COMMANDS, *models.COMMANDS, *profiles.COMMANDS, *measuring.COMMANDS):
+    main.add_command(command)

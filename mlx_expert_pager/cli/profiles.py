@@ -1,0 +1,115 @@
+"""calibrate and simulate."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import UsageError
+from . import flags
+from .display import show_json, show_table
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--prompts",
+    "files",
+    type=flags.UserPath(exists=True),
+    multiple=True,
+    help="Your own: one on each line, or JSON Lines with prompt and task.",
+)
+@click.option(
+    "--per-task", type=click.IntRange(1, 64), default=4, help="Built-in prompts for each task."
+)
+@click.option("--max-tokens", type=click.IntRange(1), default=64, help="Of each reply.")
+@click.option(
+    "--import", "incoming", type=flags.UserPath(exists=True), help="Add this profile file instead."
+)
+@click.option(
+    "--export",
+    type=flags.UserPath(),
+    help="Write the profile to this file. Alone, it calibrates only if there is none.",
+)
+@flags.loading
+def calibrate(
+    model: str,
+    files: tuple[Path, ...],
+    per_task: int,
+    max_tokens: int,
+    incoming: Path | None,
+    export: Path | None,
+    **options: Any,
+) -> None:
+    """Learn which experts each task uses, so that the first reply starts warm."""
+    from ..agent import calibration
+    from ..agent.session import Session
+    from ..placement.classifier import TASKS
+    from ..runtime.options import Options, check_task
+    from ..runtime.planning import Candidate
+    from ..texts import read_prompts
+
+    task = check_task(options.pop("task"))
+    prompts = [
+        (check_task(own) or task, prompt) for file in files for own, prompt in read_prompts(file)
+    ]
+    if task and task not in TASKS and not files:
+        raise UsageError(f"There are no built-in prompts for {task}. Give some with --prompts.")
+    profiles = Candidate(model, Options.of(**flags.given(options))).profiles()
+    if incoming:
+        profiles.merge(profiles.load(incoming))
+    if files or task or not (incoming or (export and profiles.counts.tokens)):
+        with Session(model, **flags.given(options)) as session:
+            calibration.calibrate(
+                session, prompts or calibration.built_in_prompts(per_task, task), max_tokens
+            )
+            profiles = session.engine.runtime.profiles
+    if export:
+        profiles.counts.save(export)
+    show_table(
+        ("task", "tokens"), [(t, round(n)) for t, n in sorted(profiles.counts.tokens.items())]
+    )
+
+
+@click.command()
+@click.argument("turns", nargs=-1, required=True, type=flags.UserPath(exists=True))
+@click.option(
+    "--resident",
+    type=click.FloatRange(0, 1, min_open=True),
+    required=True,
+    metavar="F",
+    help="The share of experts with slots.",
+)
+@click.option(
+    "--learn",
+    type=flags.UserPath(exists=True),
+    multiple=True,
+    help="A trace of one task, named by the file. May be repeated.",
+)
+@click.option(
+    "--plot", type=flags.UserPath(), help="Also plot misses against residency, as .png or .svg."
+)
+@flags.as_json
+def simulate(
+    turns: tuple[Path, ...],
+    resident: float,
+    learn: tuple[Path, ...],
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Replay routing traces through mep's placement, per-layer LRU and the optimum."""
+    from ..measure import simulating
+
+    trace, rates = simulating.read(turns, learn)
+    outcomes = simulating.compare(trace, rates, resident)
+    if plot:
+        simulating.plot(trace, rates, plot)
+    if as_json:
+        return show_json({name: vars(outcome) for name, outcome in outcomes.items()})
+    rows = [
+        (name, f"{o.miss_rate:.2%}", f"{o.reads_per_token:.1f}") for name, o in outcomes.items()
+    ]
+    show_table(("policy", "misses", "reads a token"), rows)
+
+
+COMMANDS = (calibrate, simulate)

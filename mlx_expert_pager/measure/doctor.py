@@ -1,0 +1,105 @@
+"""`mep doctor`: does mep work on this machine? The report is meant for bug reports."""
+
+import platform
+import resource
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from shard_tools.files import cache_home
+from shard_tools.report import size
+
+from . import disk
+
+PACKAGES = ("mlx-expert-pager", "mlx", "mlx-lm", "huggingface_hub", "transformers", "numpy")
+BUILDS = ("mlx-cpu", "mlx-metal", "mlx-cuda-12", "mlx-cuda-13")
+Result = tuple[bool, str]
+
+
+def checks() -> Iterator[tuple[str, bool, str]]:
+    steps: dict[str, Callable[[], Result]] = {
+        "system": _system,
+        "packages": lambda: (True, ", ".join(_installed(PACKAGES))),
+        "MLX build": _build,
+        "backend": _backend,
+        "slot writes": _writes,
+        "exactness": _exactness,
+        "disk": lambda: (True, f"{size(disk.read_rate([], cache_home()))}/s, uncached"),
+    }
+    for name, step in steps.items():
+        try:
+            yield name, *step()
+        except Exception as error:  # A broken install is what this is for.
+            yield name, False, f"{type(error).__name__}: {str(error).splitlines()[0]}"
+
+
+def _installed(names: tuple[str, ...]) -> list[str]:
+    found = []
+    for name in names:
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def _system() -> Result:
+    memory, files = size(psutil.virtual_memory().total), resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        True,
+        f"{platform.platform()}, Python {platform.python_version()}, {memory}, {files[0]} open files",
+    )
+
+
+def _build() -> Result:
+    builds = _installed(BUILDS)
+    if len(builds) > 1:
+        names = " ".join(build.split()[0] for build in builds)
+        return False, f"these overwrite each other. Run `pip uninstall {names}`, then install one."
+    return True, builds[0] if builds else "not from a wheel"
+
+
+def _backend() -> Result:
+    from ..runtime import machine
+
+    limit, why = machine.ceiling()
+    return True, f"{machine.describe()}; {why} {size(limit)}; mep takes {size(machine.footprint())}"
+
+
+def _writes() -> Result:
+    from ..runtime.backend import memory_class
+
+    name = memory_class().name
+    return True, name + (": the slow fallback, please report it" if name == "copied" else "")
+
+
+def _exactness() -> Result:
+    import mlx.core as mx
+
+    from shard_tools import mlxlm
+
+    from ..runtime import kvcache
+    from ..runtime.loading import load, runtime_of
+    from .shapes import SHAPES
+    from .synthetic import write_checkpoint
+
+    with tempfile.TemporaryDirectory() as temporary:
+        config = SHAPES["tiny"] | {"num_experts": 32, "num_hidden_layers": 4}
+        folder = write_checkpoint(config, Path(temporary), bits=4)
+        paged, _ = load(folder, resident=0.25, learn=False, lookahead="on")
+        steps, prefills = [], []
+        for model in (paged, mlxlm.utils.load_model(folder)[0]):
+            cache, ids = kvcache.make(model), mx.arange(48)[None] * 5
+            steps.append(mx.concatenate([model(ids[:, i : i + 1], cache=cache) for i in range(16)]))
+            prefills.append(model(ids).astype(mx.float32))
+        same = mx.array_equal(*steps).item()
+        errors = mx.linalg.norm(prefills[0] - prefills[1], axis=-1) / mx.linalg.norm(
+            prefills[1], axis=-1
+        )
+        error = mx.median(errors).item()
+        runtime_of(paged).close()
+    verdict = "equals mlx-lm's bit for bit" if same else "DIFFERS from mlx-lm's"
+    return same and error < 0.03, f"decoding {verdict}; prefill differs by {error:.2%}"

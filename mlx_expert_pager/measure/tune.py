@@ -1,0 +1,90 @@
+"""`mep tune`: try each setting against the best so far, and keep only clear gains."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+from shard_tools import report
+
+from ..agent.session import Session
+from ..placement.classifier import examples
+from ..runtime.options import TUNABLE
+from ..runtime.planning import Name
+
+# Those that most often matter come first, in case time runs out.
+CANDIDATES = (
+    ("lookahead", "off"),
+    ("readers", 4),
+    ("bypass_cache", True),
+    ("pool_scale", 0.85),
+    ("prefill_chunk", 256),
+    ("speculation", "off"),
+    ("readers", 16),
+    ("paged_share", 0.6),
+    ("lookahead", "on"),
+    ("speculation", "on"),
+)
+PAIRS = 4
+STUDENT = 3.18  # Two-sided 95%, for so many pairs.
+LEAST_GAIN = 0.02
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    value: Any
+    gain: float  # The share of time saved.
+    noise: float
+    kept: bool
+
+
+def search(
+    measure: Callable[[Settings], float | None], fixed: set[str]
+) -> tuple[Settings, list[Finding]]:
+    """`measure` gives seconds, or None once the time is up."""
+    best, findings = dict(TUNABLE), list[Finding]()
+    for name, value in CANDIDATES:
+        if name in fixed:
+            continue
+        trial, gains = best | {name: value}, []
+        for pair in range(PAIRS):
+            # The order alternates, so that drift favours neither.
+            times = [measure(s) for s in ((best, trial) if pair % 2 else (trial, best))]
+            if not (times[0] and times[1]):
+                return best, findings
+            gains.append(math.log(times[0] / times[1]) * (1 if pair % 2 else -1))
+            if len(gains) == 2 and max(gains) < 0:
+                break
+        gain, noise = fmean(gains), STUDENT * stdev(gains) / math.sqrt(len(gains))
+        kept = len(gains) == PAIRS and gain > max(noise, LEAST_GAIN)
+        findings.append(Finding(name, value, 1 - math.exp(-gain), noise, kept))
+        best = trial if kept else best
+    return best, findings
+
+
+def stopwatch(
+    model: Name, options: Settings, seconds: float, tokens: int
+) -> Callable[[Settings], float | None]:
+    """Times a fresh load's answer to one fixed prompt."""
+    began = time.monotonic()
+    prompt = "\n".join(examples("knowledge")[: 1 + tokens // 8])
+
+    def measure(settings: Settings) -> float | None:
+        report.progress("Tuning", min(time.monotonic() - began, seconds), seconds, "s")
+        if time.monotonic() - began >= seconds:
+            return None
+        with Session(model, **{**settings, **options, "learn": False}) as session:
+            alarm = threading.Timer(max(0, began + seconds - time.monotonic()), session.cancel)
+            alarm.daemon = True
+            alarm.start()
+            start = time.perf_counter()
+            reply = session.complete(prompt[: session.context // 2], max_tokens=tokens).result()
+            alarm.cancel()
+            return None if reply.finish_reason == "cancelled" else time.perf_counter() - start
+
+    return measure

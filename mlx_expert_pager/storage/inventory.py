@@ -1,0 +1,59 @@
+"""What mep keeps on this machine. The HF cache is the user's, and is never touched."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from shard_tools.files import cache_home, data_home, folder_size
+
+from .fetched import FetchedStore
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    name: str
+    nbytes: int
+    path: Path | None
+
+    @property
+    def learned(self) -> bool:
+        """It can't be fetched or made again at once."""
+        return self.kind in ("profile", "tuning")
+
+    def belongs_to(self, model: str) -> bool:
+        wanted = model.replace("/", "--").lower()
+        name = self.name.replace("/", "--").lower()
+        return wanted in (name, name.split("@")[0]) or (
+            self.learned and _stem(name, self.kind) == wanted
+        )
+
+    def remove(self) -> None:
+        if self.path is None:
+            FetchedStore().remove(self.name)
+        elif self.path.is_dir():
+            # First, so that a removal that is cut short doesn't look like a whole model.
+            for marker in ("mep.json", "config.json"):
+                (self.path / marker).unlink(missing_ok=True)
+            shutil.rmtree(self.path)
+        else:
+            self.path.unlink()
+
+
+def _stem(name: str, kind: str) -> str:
+    return name.rsplit("-", 1 if kind == "profile" else 3)[0]
+
+
+def items() -> list[Item]:
+    found = [Item("fetched", name, size, None) for name, size in FetchedStore().usage().items()]
+    for kind, folder in (
+        ("shards", "shards"),
+        ("hub metadata", "hub"),
+        ("random weights", "random"),
+    ):
+        for path in sorted((cache_home() / folder).glob("[!.]*")):
+            found.append(Item(kind, path.name.replace("--", "/", 1), folder_size(path), path))
+    for kind, pattern in (("profile", "profiles/*.npz"), ("tuning", "tuned/*.json")):
+        for path in sorted(data_home().glob(pattern)):
+            found.append(Item(kind, path.stem.replace("--", "/", 1), path.stat().st_size, path))
+    return found
