@@ -64,7 +64,7 @@ def _is_json(line: str) -> bool:
 
 def _entries(path: Path, text: str) -> list[tuple[int, Any]]:
     """Also takes objects that span lines, and commas after them."""
-    entries, at, line, counted = [], 0, 1, 0
+    entries, at, line, counted = list[tuple[int, Any]](), 0, 1, 0
     while True:
         while at < len(text) and text[at] in " \t\n,":
             at += 1

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from mlx_expert_pager.measure import bench, shapes
+from mlx_expert_pager.measure.simulating import read
 from mlx_expert_pager.placement.simulation import Trace, joined, slots_per_layer
 from mlx_expert_pager.runtime import machine
 from mlx_expert_pager.runtime.options import Options
 from mlx_expert_pager.sizes import parse_size
 from mlx_expert_pager.storage.traces import load_trace
 from shard_tools import mlxlm
-from shard_tools.counts import Counts
 
 
 def contend(args: argparse.Namespace, who: str) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def contend(args: argparse.Namespace, who: str) -> dict[str, Any]:
         for fraction in args.resident:
             results[f"{fraction:g}"] = paged(args, fraction, work)
         if args.read_rate:
-            slow = {"read_rate": float(parse_size(args.read_rate)), "read_latency": 1e-4}
+            slow: Any = {"read_rate": float(parse_size(args.read_rate)), "read_latency": 1e-4}
             results["throttled"] = paged(args, args.resident[0], replace(work, **slow))
             if args.long_prompt:
                 results["prefill"] = paged(args, args.resident[0], replace(long, **slow))
@@ -68,17 +68,11 @@ def contend(args: argparse.Namespace, who: str) -> dict[str, Any]:
 def paged(args: argparse.Namespace, fraction: float, work: bench.Workload) -> dict[str, Any]:
     run = bench.Bench(args.model, Options(resident=fraction), work)
     if args.learn:
-        traces = {path.stem: Trace(*load_trace(path)) for path in args.learn}
-        uses, tokens = ({k: f(t) for k, t in traces.items()} for f in (Trace.uses, _tokens))
-        run.runtime.pager.policy.set_profiles(Counts("", uses, tokens).rates())
+        run.runtime.pager.policy.set_profiles(read(args.trace, args.learn)[1])
     try:
         return run.paged()
     finally:
         run.close()
-
-
-def _tokens(trace: Trace) -> Any:
-    return trace.tokens
 
 
 def best(args: argparse.Namespace, who: str) -> dict[str, Any]:

@@ -1,10 +1,17 @@
 import gc
-import logging
+import os
 
+import fake_hub
 import pytest
 import tiny
+from click.testing import CliRunner
+from huggingface_hub import constants
 
 import shard_tools
+from mlx_expert_pager.agent.decoding import Decoder
+from shard_tools import hub as hub_client
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 @pytest.fixture(autouse=True)
@@ -12,8 +19,6 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MEP_HOME", str(tmp_path / "home"))
     yield tmp_path / "home"
     gc.collect()  # Closes the models that the test dropped.
-    log = logging.getLogger("mep")
-    log.handlers, log.propagate = [], True
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +37,16 @@ def windowed(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """113 MB of experts and a heavy KV cache, but little to compute."""
+    from mlx_expert_pager.measure import shapes, synthetic
+
+    wide = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 4}
+    config = shapes.SHAPES["tiny"] | wide | {"num_experts": 256, "num_experts_per_tok": 2}
+    return synthetic.write_checkpoint(config, tmp_path_factory.mktemp("models") / "roomy", 4)
+
+
+@pytest.fixture(scope="session")
 def sharded(stock):
     return shard_tools.shard(stock, stock.with_name("sharded"))
 
@@ -39,3 +54,60 @@ def sharded(stock):
 @pytest.fixture(scope="session")
 def reference(stock):
     return tiny.resident(stock)
+
+
+@pytest.fixture
+def cli():
+    """Runs `mep`. With `fails`, it must end in one message that holds those words."""
+    from mlx_expert_pager.cli.main import main
+
+    def run(*args, fails=None, stdin=None):
+        result = CliRunner().invoke(main, list(map(str, args)), stdin, catch_exceptions=False)
+        assert (result.exit_code != 0) == bool(fails), result.output
+        if fails:
+            assert fails in result.stderr and result.stderr.count("Error:") == 1, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on loopback and an empty HF cache, for this process and those it starts."""
+    server, cache = fake_hub.Hub(), tmp_path / "hf" / "hub"
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HOME", str(cache.parent))
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("HF_TOKEN", fake_hub.TOKEN)
+    monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_TOKEN_PATH": str(cache.parent / "token"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hub_client, "BACKOFF", 0.001)
+    yield server
+    gc.collect()
+    server.close()
+    assert not server.leaked, "the token went to another host"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Random weights say nothing useful, so this makes the model's next replies the given texts."""
+    texts, decode = [], Decoder.decode
+
+    def scripted(self, cache, prompt, sampler, limit, ends):
+        if not texts:
+            yield from decode(self, cache, prompt, sampler, limit, ends)
+            return
+        yield from [*tiny.encode(texts.pop(0)), tiny.VOCABULARY - 1][:limit]
+
+    monkeypatch.setattr(Decoder, "decode", scripted)
+    return texts

@@ -205,3 +205,11 @@ def greedy(model, prompt, count):
     from mlx_lm.generate import generate_step
 
     return [token for token, _ in generate_step(mx.array(prompt), model, max_tokens=count)]
+
+
+def encode(text):
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    pieces = ByteLevel(add_prefix_space=False).pre_tokenize_str(text)
+    alphabet = sorted(ByteLevel.alphabet())
+    return [alphabet.index(letter) for piece, _ in pieces for letter in piece]

@@ -30,7 +30,8 @@ def build(
     **wishes: Any,
 ) -> str:
     """Returns where the shards are: their folder, or their address on the hub."""
-    recipe = Recipe(**wishes | {"bake": check_task(wishes.get("bake"))})
+    wishes["bake"] = check_task(wishes.get("bake"))
+    recipe = Recipe(**wishes)
     if push:
         publish.check_login(push)
     checkpoint = Checkpoint(model, revision, trust_remote_code)

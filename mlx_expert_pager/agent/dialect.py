@@ -32,6 +32,7 @@ class Dialect:
             self.noise += ["<|start|>assistant", HARMONY_FINAL]
 
     def encode(self, text: str) -> list[int]:
+        text = text.encode(errors="replace").decode()  # JSON can carry lone surrogates.
         with self._lock:  # The tokenizer takes hundreds of bytes a token, so one text at a time.
             return self.tokenizer.encode(text, add_special_tokens=False)
 

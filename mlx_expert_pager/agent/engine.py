@@ -46,9 +46,9 @@ class Engine:
         self.name = candidate.original.source.short_name
         try:
             trust = candidate.options.trust_remote_code
-            draft = candidate.draft and DraftModel(
-                candidate.draft, self.tokenizer.get_vocab(), trust
-            )
+            draft = None
+            if candidate.draft:
+                draft = DraftModel(candidate.draft, self.tokenizer.get_vocab(), trust)
         except BaseException:
             self.runtime.close()
             raise
@@ -188,8 +188,8 @@ class Engine:
         systems = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
         marks = []
         for variant, reply in (
-            (messages[:systems] + [other], True),
-            (messages[:-1] + [other], True),
+            ([*messages[:systems], other], True),
+            ([*messages[:-1], other], True),
             (messages, False),
         ):
             try:

@@ -18,7 +18,7 @@ def schema_for(request: Request) -> dict[str, Any] | None:
     """A call that is required is written as plain JSON, whatever the model's own call format."""
     if request.tool_choice in ("auto", "none"):
         return request.schema
-    calls = []
+    calls: list[dict[str, Any]] = []
     for function in (tool["function"] for tool in request.schemas):
         if request.tool_choice in ("required", function["name"]):
             # The $id makes references inside the parameters resolve against them.
@@ -35,7 +35,7 @@ def schema_for(request: Request) -> dict[str, Any] | None:
 
 def compile_schema(schema: dict[str, Any]) -> str:
     # With free whitespace a weak model can pad for ever.
-    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     try:
         grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), spacing)
         problem = llguidance.LLMatcher.validate_grammar(grammar)

@@ -1,6 +1,7 @@
 """Sorting generated text into answer, reasoning and tool calls as it arrives."""
 
 import json
+from typing import Any
 
 from .dialect import Dialect, as_calls
 from .replies import Chunk, ToolCall
@@ -25,7 +26,7 @@ class Parser:
             if request.tools and request.tool_choice != "none":
                 exits[d.call_start] = CALL
         exits.update(dict.fromkeys(request.stop))
-        tables = [exits, {d.think_end: TEXT}, {d.call_end: TEXT}, {}]
+        tables: list[dict[Any, int | None]] = [exits, {d.think_end: TEXT}, {d.call_end: TEXT}, {}]
         self._exits = [{marker: to for marker, to in t.items() if marker} for t in tables]
 
     def feed(self, piece: str, last: bool = False) -> Chunk:

@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..runtime import kvcache
-from ..runtime.budget import CHECKPOINTS
+from ..runtime.budget import checkpoints
 
 Snapshot = dict[int, dict[str, Any]]
 
@@ -49,9 +49,10 @@ class PromptCache:
             return
         self._checkpoints[len(self.tokens)] = snapshot = self.snapshot()
         mx.eval(kvcache.arrays_in(snapshot))
-        if len(self._checkpoints) > CHECKPOINTS + 1:
-            kept = {max(n for n in self._checkpoints if n <= mark) for mark in [0, *marks]}
-            del self._checkpoints[min(set(self._checkpoints) - kept)]
+        while len(self._checkpoints) > checkpoints(len(self.tokens)) + 1:
+            kept = {max(n for n in self._checkpoints if n <= mark) for mark in marks}
+            older = sorted(self._checkpoints)[1:-1]
+            del self._checkpoints[min(older, key=lambda n: (n in kept, n))]
 
     def reusable(self, prompt: list[int]) -> int:
         """The last token always runs again, for its logits."""

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import pydantic
 
@@ -17,7 +17,7 @@ def schema_of(tool: Tool) -> dict[str, Any]:
     """In the form that chat templates expect, which is OpenAI's."""
     if callable(tool):
         try:
-            parameters = pydantic.TypeAdapter(tool).json_schema()
+            parameters = pydantic.TypeAdapter(cast(Any, tool)).json_schema()
             name = tool.__name__
         except (pydantic.PydanticUserError, AttributeError) as error:
             raise UsageError(

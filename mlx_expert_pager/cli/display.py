@@ -71,7 +71,7 @@ class Display(logging.Handler):
                 f"{size(done)} of {size(total)}, {size((done - first) / max(now - began, 0.1))}/s"
             )
         if self.mid_line or not self.console.is_terminal:
-            if now - self._said > QUIET_SECONDS:
+            if now - (self._said if label == "Hub" else max(self._said, began)) > QUIET_SECONDS:
                 self._said = now
                 self.say(f"{label}: {detail}")
         elif unit != "bytes" or now - began > PATIENCE:

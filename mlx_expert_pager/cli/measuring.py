@@ -106,7 +106,7 @@ def bench(
 )
 @click.option("--tokens", type=click.IntRange(2), default=48, help="Generated in each run.")
 def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
-    """Search this machine's settings for a model, and save the gains for later loads."""
+    """Search this machine's settings for a model. Later loads use what it finds."""
     from ..measure import tune as tuning
     from ..measure.shapes import built_in
     from ..runtime.options import TUNABLE, Options, save_tuning
@@ -203,7 +203,7 @@ def evaluate(
 
 @click.command()
 def doctor() -> None:
-    """Check this machine in seconds, and print a report fit for a bug report."""
+    """Check this machine in seconds. The output is fit for a bug report."""
     from ..measure.doctor import checks
 
     failed = []

@@ -52,7 +52,7 @@ def shard(
 )
 @flags.as_json
 def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> None:
-    """Show whether a model fits and how fast it may run, from its headers alone."""
+    """Show what fits and how fast it may run. Only headers are read."""
     # What a chat would have loaded, so that the interpreter is measured at its real size.
     from ..measure.forecast import describe
     from ..runtime.options import Options
@@ -107,7 +107,7 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
 @flags.bits
 @flags.source
 def pull(model: str, **options: Any) -> None:
-    """Download a model ahead of time; with --disk-budget, as much as fits."""
+    """Download a model ahead of time. With --disk-budget, as much as fits."""
     from contextlib import closing
 
     from ..runtime.options import Options
@@ -131,7 +131,7 @@ def pull(model: str, **options: Any) -> None:
 @flags.bits
 @flags.source
 def verify(model: str, **options: Any) -> None:
-    """Check every expert that is on this machine, and name the damaged ones."""
+    """Check every local expert, and name the damaged ones."""
     from contextlib import closing
 
     from ..runtime.options import Options

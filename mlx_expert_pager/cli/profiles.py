@@ -41,7 +41,7 @@ def calibrate(
     export: Path | None,
     **options: Any,
 ) -> None:
-    """Learn which experts each task uses, so that the first reply starts warm."""
+    """Learn which experts each task uses. The first reply then starts warm."""
     from ..agent import calibration
     from ..agent.session import Session
     from ..placement.classifier import TASKS
@@ -97,7 +97,7 @@ def simulate(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Replay routing traces through mep's placement, per-layer LRU and the optimum."""
+    """Replay routing traces through the policies. They are mep's, per-layer LRU and the optimum."""
     from ..measure import simulating
 
     trace, rates = simulating.read(turns, learn)

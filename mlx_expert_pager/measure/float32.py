@@ -32,7 +32,7 @@ class _Wide(nn.Module):
     def __init__(self, parts: dict[str, Any], settings: tuple[int, int, str] | None):
         super().__init__()
         dict.update(self, parts)
-        vars(self)["settings"] = settings
+        object.__setattr__(self, "settings", settings)  # A module would take it for a parameter.
 
     def as_linear(self, x: mx.array, *_: Any, **__: Any) -> mx.array:
         y = x.astype(mx.float32) @ _wide(self, self.settings).T

@@ -68,7 +68,7 @@ class _Replayed(nn.Module):
     def __init__(self, experts: nn.Module, replay: Replay, index: int):
         super().__init__()
         dict.update(self, experts)
-        vars(self).update(inner=experts, replay=replay, index=index)
+        self.inner, self.replay, self.index = experts.__call__, replay, index
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
         cursors, start = self.replay.cursors, self.replay.cursors[self.index]

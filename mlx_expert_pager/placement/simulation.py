@@ -16,14 +16,14 @@ class Trace:
     experts: np.ndarray  # [layers, tokens, top_k]
     num_experts: int
 
-    def keys(self) -> np.ndarray:
-        """`[tokens, layers, top_k]`, in the order of use."""
+    def by_token(self) -> np.ndarray:
+        """Keys, `[tokens, layers, top_k]`, in the order of use."""
         first = np.arange(len(self.experts)) * self.num_experts
         return self.experts.transpose(1, 0, 2).astype(np.int64) + first[:, None]
 
     def uses(self) -> np.ndarray:
         shape = (len(self.experts), self.num_experts)
-        return np.bincount(self.keys().ravel(), minlength=math.prod(shape)).reshape(shape)
+        return np.bincount(self.by_token().ravel(), minlength=math.prod(shape)).reshape(shape)
 
     @property
     def tokens(self) -> int:
@@ -53,7 +53,7 @@ def replay(trace: Trace, fraction: float, policy: Lru, layers_per_pool: int) -> 
     tables = [SlotTable(group.members, n) for group, n in zip(groups, slots)]
     table_of = {int(key): table for table in tables for key in table.members}
     misses = prefetched = 0
-    for token in trace.keys():
+    for token in trace.by_token():
         for keys in token:
             wanted = keys.tolist()
             table = table_of[wanted[0]]
@@ -83,7 +83,7 @@ def lru(trace: Trace, fraction: float) -> Outcome:
 
 def optimal(trace: Trace, fraction: float) -> Outcome:
     """Belady's rule over slots that all layers share: evict what is needed furthest ahead."""
-    keys = trace.keys().ravel().tolist()
+    keys = trace.by_token().ravel().tolist()
     slots = slots_per_layer(fraction, trace.num_experts) * len(trace.experts)
     following, seen = [0] * len(keys), dict[int, int]()
     for index in reversed(range(len(keys))):

@@ -24,8 +24,13 @@ CUDA_HOST = 1500 * MB  # Its libraries and compiler load when the first kernels 
 MIN_CHUNK = 16
 MAX_ROWS = 32767  # One gather may not have more on the M5.
 MAX_ARRAY = 2 * 2**30  # Half of the smallest Mac's largest buffer.
-CHECKPOINTS = 4  # Earlier positions kept of a cache that can't be rewound.
+OPENING = 384  # Tokens reserved from the start, so that a short chat resizes nothing.
 CONTEXTS = (1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072)
+
+
+def checkpoints(tokens: int) -> int:
+    """Earlier positions kept of a cache that can't be rewound. A short one is cheap to redo."""
+    return 2 if tokens <= OPENING else 4
 
 
 @dataclass(frozen=True)
@@ -92,12 +97,16 @@ class Plan:
         return math.ceil(self.min_budget / MB + 12) * MB
 
     def kv(self, tokens: int) -> int:
-        """One cache of so many tokens."""
-        return self.shape.cache.total(tokens, self.chunk) + self.extra.per_token * (tokens + 256)
+        """One cache of so many tokens. A layer that grows is held twice for a moment."""
+        cache = self.shape.cache
+        growing = 2 * cache.largest(tokens) + self.extra.per_token * (tokens + 256)
+        return cache.total(tokens, self.chunk) + growing
 
     def conversation(self, tokens: int) -> int:
-        """The same with its checkpoints, and two more for a step in progress."""
-        return self.kv(tokens) + (CHECKPOINTS + 2) * self.shape.cache.snapshot(tokens, self.chunk)
+        """The same with its checkpoints, and one more for a draft that may be taken back."""
+        tokens = min(max(tokens, OPENING), self.context)
+        snapshots = (checkpoints(tokens) + 1) * self.shape.cache.snapshot(tokens, self.chunk)
+        return self.kv(tokens) + snapshots
 
     def work(self, tokens: int, position: int) -> int:
         """An upper bound on what a forward pass of `tokens`, ending at `position`, holds at once."""
@@ -113,7 +122,7 @@ class Plan:
         widened = self._backend == "cpu" and any(map(needs_float32, self.layouts))
         copies = 3 if widened else 1 if self._backend == "metal" else 0.2
         need += int(2 * WAVE * self._largest * copies)
-        return need + 2 * s.cache.largest(position) + 64 * s.vocabulary
+        return need + 64 * s.vocabulary
 
     def next_chunk(self, position: int, remaining: int, batch: int = 1) -> int:
         """How many tokens the next forward pass may take."""
@@ -208,7 +217,7 @@ class Plan:
             return self.work(self.chunk, self.context)
         least, held = self.work(self.chunk, self.context), self.conversation(self.context)
         spare = max(0, self.budget - self._least())
-        allowance = max(spare // 12, spare - self.catalog.expert_bytes)
+        allowance = max(spare // 20, spare - self.catalog.expert_bytes)
         # Sliding windows hold a chunk on top of their window, so they share the allowance.
         while self.chunk < self.max_chunk:
             smaller, self.chunk = self.chunk, min(2 * self.chunk, self.max_chunk)

@@ -130,7 +130,7 @@ def _start_background(runtime: Runtime, options: Options) -> None:
     paging = runtime.stats().resident_fraction < 1
     if paging and options.policy != "lru" and options.learn and not counts.tokens:
         report.inform(
-            "This model has no profile yet, so it starts as plain LRU and learns as you use it. "
+            "This model has no profile yet, so it evicts by recent use alone and learns as you go. "
             "`mep calibrate` makes one now."
         )
     runtime.expect(options.task, fixed=bool(options.task))

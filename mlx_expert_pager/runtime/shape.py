@@ -31,11 +31,11 @@ class _Spy(nn.Module):
     def __init__(self, original: nn.Module, seen: list[tuple[mx.array, mx.array]]):
         super().__init__()
         dict.update(self, original)
-        vars(self).update(original=original, seen=seen)
+        self.compute, self.record = original.__call__, seen.append
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
-        self.seen.append((x, indices))
-        return self.original(x, indices)
+        self.record((x, indices))
+        return self.compute(x, indices)
 
 
 def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Shape:

@@ -1,0 +1,149 @@
+"""Only new tokens are prefilled, and drafts change nothing."""
+
+import json
+import subprocess
+import sys
+
+import mlx.core as mx
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.agent import speculation
+from mlx_expert_pager.agent.prompt_cache import shared_length
+
+pytestmark = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="batches round differently")
+KINDS = ["stock", "hybrid", "windowed"]
+
+
+def message(role, content):
+    return {"role": role, "content": content}
+
+
+def tokens_of(session, messages):
+    return session.engine.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("kind", ["stock", "hybrid"])
+def test_a_ten_turn_tool_loop(kind, request):
+    folder = request.getfixturevalue(kind)
+    messages = [message("system", "Use the tools well. " * 100), message("user", "Begin.")]
+    with mep.Session(folder, resident=0.25) as session:
+        before = []
+        for turn in range(10):
+            prompt, reply = tokens_of(session, messages), session.chat(messages, max_tokens=6)
+            assert reply.stats.cached_tokens >= 0.95 * shared_length(before, prompt)
+            before = prompt + reply.tokens
+            function = {"name": "look", "arguments": json.dumps({"turn": turn})}
+            call = {"id": "c", "type": "function", "function": {**function, "arguments": {"turn": turn}}}
+            messages += [{**message("assistant", reply.text), "tool_calls": [call]}, message("tool", "ok")]
+    assert len(prompt) > 2000
+    assert reply.tokens == tiny.greedy(tiny.resident(folder), prompt, 6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_edits_and_other_conversations(kind, request):
+    folder = request.getfixturevalue(kind)
+    reference, system = tiny.resident(folder), message("system", "Rules. " * 60)
+    first = [system, message("user", "A question. " * 8), message("assistant", "An answer.")]
+    turns = [
+        ([*first, message("user", "What now? " * 8)], 0),
+        ([*first, message("user", "Edited.")], 530),
+        ([system, message("user", "Another conversation. " * 4)], 420),
+        ([message("user", "Unrelated.")], 0),
+        ([*first, message("user", "Edited."), message("assistant", "Rewritten"), message("user", "?")], 550),
+    ]
+    with mep.Session(folder, resident=0.25) as session:
+        for messages, least in turns:
+            reply = session.chat(messages, max_tokens=5)
+            assert reply.stats.cached_tokens >= least
+            assert reply.tokens == tiny.greedy(reference, tokens_of(session, messages), 5)
+
+
+RESUME = """
+import sys, mlx_expert_pager as mep
+with mep.Session(sys.argv[1], resident=0.5) as session:
+    reply = session.resume(sys.argv[2]).chat("More", max_tokens=6)
+    print([reply.tokens, reply.stats.cached_tokens])
+"""
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_saved_and_resumed_in_another_process(kind, request, tmp_path):
+    folder, file = request.getfixturevalue(kind), tmp_path / "talk.safetensors"
+    with mep.Session(folder, resident=0.25, system="Rules. " * 20) as session:
+        session.chat("Hi", max_tokens=6)
+        session.save(file)
+        reply = session.chat("More", max_tokens=6)
+    output = subprocess.check_output([sys.executable, "-c", RESUME, folder, file])
+    assert json.loads(output) == [reply.tokens, reply.stats.cached_tokens]
+    assert reply.stats.cached_tokens > 140
+
+
+def test_a_foreign_or_damaged_cache_costs_only_a_prefill(stock, hybrid, tmp_path, caplog):
+    file = tmp_path / "talk.safetensors"
+    with mep.Session(stock, resident=0.25) as session:
+        session.chat("Hi", max_tokens=4)
+        session.save(file)
+        messages, wanted = session.messages, session.chat("More", max_tokens=4).tokens
+    with mep.Session(hybrid, resident=0.25) as session:
+        assert session.resume(file).messages == messages and "doesn't fit" in caplog.text
+    data = file.read_bytes()
+    file.write_bytes(data[:-64] + bytes(64))
+    with mep.Session(stock, resident=0.25) as session:
+        reply = session.resume(file).chat("More", max_tokens=4)
+        assert (reply.tokens, reply.stats.cached_tokens) == (wanted, 0) and "damaged" in caplog.text
+        for content, words in ((b"junk", "not a saved"), (data.replace(b'version\\": 1', b'version\\": 2'), "newer")):
+            file.write_bytes(content)
+            with pytest.raises(mep.PagerError, match=words):
+                session.resume(file)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.2, "seed": 3}])
+def test_drafts_change_nothing(kind, sampling, request, monkeypatch):
+    folder = request.getfixturevalue(kind)
+    with mep.Session(folder, resident=0.25, speculation="off") as plain:
+        prompt = tokens_of(plain, [message("user", "Hi")])
+        wanted = [plain.chat(text, max_tokens=40, **sampling).tokens for text in ("Hi", "More")]
+
+    def mostly_right(self, history, count):
+        coming = list(enumerate(wanted[0]))[len(history) - len(prompt) :][:count]
+        return [token + (index % 7 == 6) for index, token in coming]
+
+    monkeypatch.setattr(speculation.Ngrams, "propose", mostly_right)
+    with mep.Session(folder, resident=0.25, speculation="on") as session:
+        replies = [session.chat(text, max_tokens=40, **sampling) for text in ("Hi", "More")]
+    assert [reply.tokens for reply in replies] == wanted
+    assert replies[0].stats.accepted_draft_tokens >= 20
+
+
+def test_a_draft_model_is_used_and_charged(hybrid):
+    with mep.Session(hybrid, resident=0.25, speculation="off") as plain:
+        wanted, trunk = plain.chat("Hi", max_tokens=24).tokens, plain.engine.runtime.plan.trunk
+    with mep.Session(hybrid, resident=0.25, speculation="on", draft_model=hybrid) as session:
+        reply = session.chat("Hi", max_tokens=24)
+        assert session.engine.runtime.plan.trunk > 2 * trunk
+    assert reply.tokens == wanted and reply.stats.accepted_draft_tokens >= 18
+
+
+def test_no_drafts_where_a_batch_would_round_differently(tmp_path):
+    folder = tiny.make(tmp_path / "mla", "deepseek_v3")
+    with mep.Session(folder, resident=0.25, speculation="on", draft_model=folder) as session:
+        assert session.chat("Hi", max_tokens=12).stats.accepted_draft_tokens == 0
+
+
+def test_ngrams_propose_what_followed_before():
+    assert speculation.Ngrams().propose([1, 2, 3, 4, 5, 9, 1, 2, 3], 2) == [4, 5]
+    assert speculation.Ngrams().propose([1, 2, 3, 4], 2) == []
+
+
+@pytest.mark.parametrize(("accepts", "bound"), [(False, 1.02), (True, 0.4)])
+def test_the_pacer_backs_off_where_it_loses(accepts, bound):
+    pacer, spent, tokens = speculation.Pacer(automatic=True), 0.0, 0
+    while tokens < 2000:
+        count = pacer.length()
+        cost, accepted = 1 + 0.25 * count, count * accepts
+        pacer.drafted(count, accepted, cost) if count else pacer.plain_step(cost)
+        spent, tokens = spent + cost, tokens + 1 + accepted
+    assert spent / tokens < bound

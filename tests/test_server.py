@@ -1,0 +1,249 @@
+"""The official clients against a running server."""
+
+import http.client
+import json
+import random
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import pytest
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.server import app
+from mlx_expert_pager.server.running import listen, make_server
+
+HI = [{"role": "user", "content": "Hi"}]
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+NUMBER = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.fixture
+def served(stock):
+    with listen("127.0.0.1", 0, None) as sock, mep.Session(stock, resident=0.25) as session:
+        application = app.Server(session)
+        server, application.port = make_server(application), sock.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([sock],))
+        thread.start()
+        yield application
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def gpt(served):
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{served.port}/v1", api_key="k", max_retries=0)
+
+
+@pytest.fixture
+def claude(served):
+    return anthropic.Anthropic(base_url=f"http://127.0.0.1:{served.port}", api_key="k", max_retries=0)
+
+
+def send(served, body=None, path="/v1/chat/completions", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", served.port, timeout=120)
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+    connection.request("GET" if body is None else "POST", path, data, headers)
+    return connection
+
+
+def ask(*args, **kwargs):
+    response = send(*args, **kwargs).getresponse()
+    return response.status, response.read().decode()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_openai_plain_and_streamed(gpt):
+    options = {"model": "org/never-loaded", "messages": HI, "max_tokens": 9, "temperature": 0}
+    whole = gpt.chat.completions.create(**options)
+    chunks = list(gpt.chat.completions.create(**options, stream=True, stream_options={"include_usage": True}))
+    assert "".join(c.choices[0].delta.content or "" for c in chunks[:-1]) == whole.choices[0].message.content
+    assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    usage = chunks[-1].usage
+    assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (9, usage.prompt_tokens - 1)
+    assert [model.id for model in gpt.models.list()] == [whole.model] == ["tiny"]
+
+    options = {"model": "m", "prompt": "Once", "temperature": 0}
+    text = gpt.completions.create(**options)
+    assert text.usage.total_tokens == 4 + 16
+    assert "".join(c.choices[0].text for c in gpt.completions.create(**options, stream=True)) == text.choices[0].text
+
+
+def test_openai_tools_and_schemas(gpt, script):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": NUMBER, "strict": True}}]
+    options = {"model": "m", "messages": HI, "tools": tools}
+    script += [CALL, CALL, "Two."]
+    whole = gpt.chat.completions.create(**options).choices[0]
+    with gpt.chat.completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    for choice in (whole, streamed):
+        call = choice.message.tool_calls[0]
+        assert (choice.finish_reason, call.function.arguments) == ("tool_calls", '{"a": 1}')
+    history = [*HI, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "2"}]
+    assert gpt.chat.completions.create(**options | {"messages": history}).choices[0].message.content == "Two."
+
+    forced = gpt.chat.completions.create(**options, tool_choice={"type": "function", "function": {"name": "add"}})
+    assert json.loads(forced.choices[0].message.tool_calls[0].function.arguments)["a"] in (1, 2)
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": NUMBER}}
+    shaped = gpt.chat.completions.create(model="m", messages=HI, response_format=shape).choices[0]
+    assert json.loads(shaped.message.content)["a"] in (1, 2) and shaped.finish_reason == "stop"
+
+
+def test_anthropic_plain_and_streamed(claude, script):
+    options = {"model": "m", "messages": HI, "system": [{"type": "text", "text": "Be brief."}]}
+    script += ["Hello END there"] * 3
+    whole = claude.messages.create(**options, max_tokens=99, stop_sequences=["END"])
+    assert (whole.content[0].text, whole.stop_reason, whole.stop_sequence) == ("Hello ", "stop_sequence", "END")
+    with claude.messages.stream(**options, max_tokens=99) as stream:
+        assert "".join(stream.text_stream) == "Hello END there"
+        last = stream.get_final_message()
+    counted = claude.messages.count_tokens(**options).input_tokens
+    assert last.stop_reason == "end_turn" and last.usage.cache_read_input_tokens > 0
+    assert last.usage.input_tokens + last.usage.cache_read_input_tokens == counted
+    assert claude.messages.create(**options, max_tokens=2).stop_reason == "max_tokens"
+    assert [model.id for model in claude.models.list()] == ["tiny"]
+
+
+def test_anthropic_tools_and_schemas(claude, script):
+    options = {"model": "m", "messages": HI, "max_tokens": 200, "tools": [{"name": "add", "input_schema": NUMBER}]}
+    script += ["Adding." + CALL] * 2 + ["Two."]
+    whole = claude.messages.create(**options)
+    with claude.messages.stream(**options) as stream:
+        streamed = stream.get_final_message()
+    for reply in (whole, streamed):
+        assert (reply.stop_reason, reply.content[0].text, reply.content[1].input) == ("tool_use", "Adding.", {"a": 1})
+    result = {"type": "tool_result", "tool_use_id": whole.content[1].id, "content": "2"}
+    history = [*HI, {"role": "assistant", "content": whole.content}, {"role": "user", "content": [result]}]
+    assert claude.messages.create(**options | {"messages": history}).content[0].text == "Two."
+
+    assert claude.messages.create(**options, tool_choice={"type": "any"}).content[0].input["a"] in (1, 2)
+    shape = {"format": {"type": "json_schema", "schema": NUMBER}}
+    shaped = claude.messages.create(model="m", messages=HI, max_tokens=99, output_config=shape)
+    assert json.loads(shaped.content[0].text)["a"] in (1, 2)
+
+
+def test_errors_follow_each_api(gpt, claude, served):
+    long = [{"role": "user", "content": "x" * 40000}]
+    with pytest.raises(openai.BadRequestError) as theirs:
+        gpt.chat.completions.create(model="m", messages=long, stream=True)
+    assert theirs.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError) as ours:
+        claude.messages.create(model="m", messages=long, max_tokens=1)
+    assert ours.value.body["error"]["type"] == "invalid_request_error"
+    status, text = ask(served, path="/v2/nothing")
+    assert status == 404 and json.loads(text)["error"]["message"]
+    assert ask(served, b"", **{"Content-Length": str(10**9)})[0] == 413
+
+
+def test_no_field_of_any_type_breaks_the_server(served):
+    base = {"messages": HI, "prompt": "Hi", "max_tokens": 1}
+    fields = [*base, "stream", "stop", "tools", "tool_choice", "temperature", "top_k", "seed", "n", "task"]
+    fields += ["response_format", "system", "thinking", "stop_sequences", "output_config", "stream_options"]
+    odd = [-1, "\ud800", [], [None], {"type": []}, [{"role": "user", "content": [3]}], 1e400]
+    odd.append([{"role": "assistant", "tool_calls": [3]}, {"role": [], "function": {"name": 1}}])
+    odd.append([{"role": "assistant", "tool_calls": 3, "name": "\ud800"}])
+    for path in ("chat/completions", "completions", "messages", "messages/count_tokens"):
+        for body in [base | {field: value} for field in fields for value in odd]:
+            assert ask(served, body, f"/v1/{path}")[0] in (200, 400), (path, body)
+
+
+def test_sampling_differs_between_requests_unless_seeded(gpt):
+    def text(**options):
+        return gpt.chat.completions.create(model="m", messages=HI, max_tokens=12, **options).choices[0].message.content
+
+    assert text() != text() and text(seed=1) == text(seed=1)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_disconnect_cancels_and_the_queue_is_bounded(streamed, served):
+    served.queue, endless = 1, {"messages": HI, "temperature": 0, "stream": streamed}
+    served.session.engine.tokenizer.eos_token_ids = []
+    connections = [send(served, endless) for _ in range(2)]
+    wait_until(lambda: served.active == 2)
+    assert ask(served, endless)[0] == 429
+    for connection in connections:
+        connection.sock.shutdown(socket.SHUT_RDWR)
+    wait_until(lambda: served.active == 0)
+    assert ask(served, {"messages": HI, "max_tokens": 2})[0] == 200
+    assert "mep_cancelled_total 2\n" in ask(served, path="/metrics")[1]
+
+
+def test_keep_alives_cover_a_wait(served, monkeypatch):
+    monkeypatch.setattr(app, "KEEP_ALIVE", 0.01)
+    with served.session.engine.runtime.pager.lock:
+        response = send(served, {"messages": HI, "max_tokens": 1, "stream": True}, "/v1/messages").getresponse()
+        lines = [response.readline() for _ in range(4)]
+    assert (lines[0], lines[3]) == (b"event: message_start\n", b"event: ping\n")
+    assert b"message_stop" in response.read()
+
+
+def test_who_may_call(served, cli, stock):
+    path = "/v1/models"
+    assert ask(served, path=path, Host="site.example")[0] == 403
+    for origin, status in (("https://site.example", 403), ("null", 403), ("http://localhost:3000", 200)):
+        assert ask(served, path=path, Origin=origin)[0] == status
+    served.api_key = "secret"
+    assert ask(served, path=path)[0] == ask(served, path=path, Authorization="Bearer é")[0] == 401
+    assert ask(served, path=path, Authorization="Bearer secret")[0] == 200
+    assert ask(served, path=path, **{"x-api-key": "secret"})[0] == ask(served, path="/health")[0] == 200
+    cli("serve", stock, "--host", "0.0.0.0", fails="--api-key")
+    cli("serve", stock, "--port", served.port, fails="another --port")
+
+
+def storm(served, requests):
+    """Sixteen clients, some malformed and some dropped. Every answer must be its own prompt's."""
+
+    def body(number):
+        return {"messages": [{"role": "user", "content": f"{number}" * 4}], "max_tokens": 3, "temperature": 1, "seed": number}
+
+    def answer(number):
+        status, text = ask(served, body(number))
+        assert status == 200
+        return json.loads(text)["choices"][0]["message"]["content"]
+
+    wanted = [answer(number) for number in range(16)]
+    assert len(set(wanted)) > 8
+
+    def client(seed):
+        dice = random.Random(seed)
+        number, fate = dice.randrange(16), dice.random()
+        if fate < 0.15:
+            assert ask(served, json.dumps(body(number)).encode()[: dice.randrange(30)])[0] == 400
+        elif fate < 0.3:
+            connection = send(served, body(number) | {"max_tokens": 200, "stream": fate < 0.25})
+            time.sleep(dice.random() / 5)
+            connection.close()
+        else:
+            assert answer(number) == wanted[number]
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(client, range(requests)))
+
+
+def test_a_thousand_requests_within_the_budget(stock):
+    import re
+    import subprocess
+    import sys
+    import types
+
+    command = [sys.executable, "-m", "mlx_expert_pager", "serve", stock, "--port", "0", "--budget", "330MB", "--context", "512"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = next(found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line)))
+            served = types.SimpleNamespace(port=int(port[1]))
+            storm(served, 1000)
+            metrics = ask(served, path="/metrics")[1]
+        finally:
+            process.terminate()
+        assert (process.wait(60), process.stderr.read()) == (0, "")
+    assert 'status="500"' not in metrics
+    assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= 330e6
