@@ -3,8 +3,8 @@
     pip install --no-deps boyle
     python scripts/compare.py qwen3-30b-a3b --trace TURNS/*.npz
 
-Each contender runs in a process of its own. On CUDA that is done with CUDA graphs on and off,
-and each is given its better time.
+Each contender runs in a process of its own. On CUDA, paging runs with CUDA graphs off; a wholly
+resident model runs with them off and on, and is given its better time.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def contend(args: argparse.Namespace, who: str) -> dict[str, Any]:
 
 
 def paged(args: argparse.Namespace, fraction: float, work: bench.Workload) -> dict[str, Any]:
-    run = bench.Bench(args.model, Options(resident=fraction), work)
+    run = bench.Bench(args.shards or args.model, Options(resident=fraction), work)
     if args.learn:
         run.runtime.pager.policy.set_profiles(read(args.trace, args.learn)[1])
     try:
@@ -77,8 +77,11 @@ def paged(args: argparse.Namespace, fraction: float, work: bench.Workload) -> di
 
 def best(args: argparse.Namespace, who: str) -> dict[str, Any]:
     runs = []
-    for graphs in args.graphs if machine.backend() == "cuda" else "0":
+    both = machine.backend() == "cuda" and who != "boyle"
+    for graphs in "01" if both else "0":
         command = [sys.executable, *sys.argv, "--only", who]
+        if graphs == "1":
+            command += ["--resident", "1", "--read-rate", "", "--long-prompt", "0"]
         env = {**os.environ, "MLX_USE_CUDA_GRAPHS": graphs}
         output = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
         runs.append(json.loads(output.splitlines()[-1]))
@@ -88,7 +91,7 @@ def best(args: argparse.Namespace, who: str) -> dict[str, Any]:
         stage = "prefill" if name == "prefill" else "token"
         return result.get(stage) or result[f"{stage}_seconds"]
 
-    return {name: min((run[name] for run in runs), key=lambda r: cost(name, r)) for name in runs[0]}
+    return {name: min((run[name] for run in runs if name in run), key=lambda r: cost(name, r)) for name in runs[0]}
 
 
 def main() -> None:
@@ -108,7 +111,7 @@ def main() -> None:
         "--read-rate", help="also run the first fraction with reads throttled to this"
     )
     parser.add_argument("--long-prompt", type=int, help="also time a cold, throttled prefill")
-    parser.add_argument("--graphs", default="01", help="the values of MLX_USE_CUDA_GRAPHS to try")
+    parser.add_argument("--shards", help="page from these shards of the same model")
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -1,0 +1,172 @@
+"""The second promise: never over budget."""
+
+import json
+import re
+import subprocess
+import sys
+
+import mlx.core as mx
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.runtime import governor, kvcache, machine, pager
+from mlx_expert_pager.sizes import parse_size, spell_up
+
+
+def run(*args):
+    command = [sys.executable, "-m", "mlx_expert_pager", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def tight(folder, share, **options):
+    """A budget for this process that leaves slots for about `share` of the experts."""
+    with pytest.raises(mep.BudgetError) as refusal:
+        mep.load(folder, budget="1MB", **options)
+    return refusal.value.min_budget_bytes + int(share * 113e6)
+
+
+@pytest.fixture(autouse=True)
+def steady_process(monkeypatch):
+    """Other tests' garbage would move the figures that these compare."""
+    monkeypatch.setattr(machine, "footprint", lambda: 10**8)
+    monkeypatch.setattr(governor.Governor, "_outside_mlx", lambda _: 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        *((text, 8 * 10**9) for text in ("8GB", "8 gb", "8G", " 8g ", "8\u00a0GB", 8 * 10**9)),
+        ("7.5GiB", int(7.5 * 2**30)),
+        ("512MB", 512 * 10**6),
+        ("7,5GB", 75 * 10**8),
+        ("50%", 500),
+    ],
+)
+def test_sizes(text, count):
+    assert parse_size(text, whole=1000) == count <= parse_size(spell_up(count))
+
+
+@pytest.mark.parametrize("text", ["8", "", "-1GB", "0GB", "lots", "150%", "1,024MB", "8GBs", float("inf")])
+def test_what_is_not_a_size(text):
+    with pytest.raises(mep.PagerError, match="unit" if text == "8" else None):
+        parse_size(text)
+
+
+def test_the_smallest_budget_named_does_and_holds_with_a_full_context(roomy):
+    options = ("--context", 512, "--max-tokens", 8, "--json")
+    refused = run("run", roomy, "hi", "--budget", "50MB", *options)
+    least = re.search(r"--budget (\w+)", refused.stderr)[1]
+    reply = json.loads(run("run", roomy, "x" * 480, "--budget", least, *options).stdout)
+    assert reply["peak_memory_bytes"] <= parse_size(least)
+    assert reply["resident_fraction"] < 0.25
+
+
+def test_plan_says_what_a_load_does(roomy):
+    least = json.loads(run("plan", roomy, "--json", "--budget", "1MB", "--read-rate", "1GB").stdout)
+    budget = f"{least['min_budget_bytes'] + 80 * 10**6}B"
+    plan = json.loads(run("plan", roomy, "--json", "--budget", budget).stdout)
+    reply = json.loads(run("run", roomy, "hi", "--budget", budget, "--max-tokens", 2, "--json").stdout)
+    assert plan["fits"] and not least["fits"] and 0.3 < plan["resident_fraction"] < 0.95
+    assert reply["resident_fraction"] == pytest.approx(plan["resident_fraction"], rel=0.05)
+    assert sum(plan["memory_bytes"].values()) <= plan["budget_bytes"]
+
+
+@pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
+@pytest.mark.parametrize("kv_bits", [None, 4])
+def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
+    folder = request.getfixturevalue(kind)
+    if kv_bits and kind == "windowed":
+        with pytest.raises(mep.PagerError, match=r"gpt_oss .* Drop --kv-bits"):
+            mep.load(folder, resident=0.5, kv_bits=kv_bits)
+        return
+    model, _ = mep.load(folder, resident=0.5, kv_bits=kv_bits, prefill_chunk=128)
+    cache, cost = kvcache.make(model), model._mep.plan.shape.cache
+    for count in (1, 255, 1, 300):
+        model(tiny.tokens(count), cache=cache)
+        length = kvcache.position(cache)
+        assert kvcache.nbytes(cache) <= cost.total(length) <= 2.1 * kvcache.nbytes(cache)
+
+
+def test_kv_bits_skip_windows_and_buy_slots(roomy, tmp_path):
+    mixed, _ = mep.load(tiny.make(tmp_path / "gemma", "gemma4"), resident=0.5, kv_bits=8)
+    assert {type(c).__name__ for c in mixed.make_cache()} == {"RotatingKVCache", "QuantizedKVCache"}
+    assert len(tiny.greedy(mixed, [1, 2, 3], 20)) == 20
+    budget = tight(roomy, 0.2, context=16384)
+    plain, small = (mep.load(roomy, budget, context=16384, kv_bits=n)[0] for n in (None, 4))
+    assert mep.stats(small).resident_fraction > mep.stats(plain).resident_fraction + 0.1
+
+
+def test_a_bare_load_refuses_to_pass_its_context(stock):
+    model, _ = mep.load(stock, context=32)
+    with pytest.raises(mep.ContextError, match="context of 32"):
+        tiny.greedy(model, [1] * 20, 20)
+
+
+def test_long_prompts_are_cut_into_chunks_without_changing_them(stock, reference):
+    model, _ = mep.load(stock, resident=0.25, prefill_chunk=7)
+    tiny.assert_same(model, reference)
+
+
+def test_slots_give_way_and_come_back_one_pool_at_a_time(roomy, monkeypatch):
+    held, allocate = [], pager.memory_class()
+
+    def watched(layout, slots):
+        memory = allocate(layout, slots)
+        held.append(mx.get_active_memory())
+        return memory
+
+    monkeypatch.setattr(pager, "memory_class", lambda: watched)
+    with mep.Session(roomy, tight(roomy, 0.3, context=32768), context=32768) as session:
+        runtime, hello = session.engine.runtime, [{"role": "user", "content": "Hi"}]
+        wanted, start = session.chat(hello, max_tokens=4).tokens, session.stats().resident_fraction
+        before, held[:] = mx.get_active_memory(), []
+        session.run(lambda: runtime.set_aside(runtime.plan.conversation(32768)))
+        assert session.stats().resident_fraction < start - 0.2
+        assert held and max(held) < before
+        assert session.chat(hello, max_tokens=4).tokens == wanted
+        assert session.stats().resident_fraction > start - 0.05
+
+
+def test_slots_follow_memory_pressure_and_the_host_program(roomy, monkeypatch):
+    model, _ = mep.load(roomy, tight(roomy, 0.6))
+    monkeypatch.setattr(governor, "CHECK_SECONDS", 0)
+    monkeypatch.setattr(governor, "CALM_SECONDS", 0)
+
+    def fraction_when(pressure, outside=0):
+        monkeypatch.setattr(machine, "under_pressure", lambda: pressure)
+        monkeypatch.setattr(governor.Governor, "_outside_mlx", lambda _: outside)
+        mx.eval(model(tiny.tokens(1)))
+        return mep.stats(model).resident_fraction
+
+    start = fraction_when(False)
+    assert fraction_when(True) < 0.8 * start
+    assert fraction_when(False) > 0.95 * start
+    assert fraction_when(False, model._mep.plan.base) < start - 0.15
+
+
+def test_the_budget_can_change_while_running(roomy):
+    with mep.Session(roomy, tight(roomy, 0.8, context=512), context=512) as session:
+        hello = [{"role": "user", "content": "Hi"}]
+        wanted, start = session.chat(hello, max_tokens=30).tokens, session.stats().resident_fraction
+        with pytest.raises(mep.BudgetError):
+            session.set_budget("10MB")
+        small = tight(roomy, 0, context=512)
+        stream = session.stream(hello, max_tokens=30)
+        next(stream)
+        session.set_budget(small)
+        assert stream.result().tokens == wanted
+        assert session.run(session.stats).resident_fraction < start / 3
+        session.set_budget("2GB")
+        assert session.stats().resident_fraction == 1
+
+
+def test_a_budget_above_the_machines_is_lowered(stock, monkeypatch, caplog):
+    monkeypatch.setattr(machine, "ceiling", lambda: (5 * 10**9, "the GPU may use"))
+    assert mep.load(stock, "8GB")[0]._mep.plan.budget == 5 * 10**9
+    assert "lowered to the 5.00 GB that the GPU may use" in caplog.text
+
+
+def test_the_macos_footprint_is_read_from_the_right_fields():
+    info = bytes(16) + b"".join(n.to_bytes(8, "little") for n in range(35))
+    assert machine.parse_rusage(info) == (7, 28)

@@ -1,0 +1,127 @@
+import json
+import random
+import subprocess
+import sys
+from importlib import metadata
+
+import pexpect
+import pytest
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.cli import choosing
+from mlx_expert_pager.measure import tune
+from mlx_expert_pager.runtime import machine
+from mlx_expert_pager.runtime.options import TUNABLE, Options, save_tuning
+from mlx_expert_pager.runtime.planning import Candidate
+
+MEP = [sys.executable, "-m", "mlx_expert_pager"]
+
+
+def test_help_needs_no_mlx():
+    result = subprocess.run([sys.executable, "-X", "importtime", *MEP[1:], "--help"], capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
+    assert "shard" in result.stdout and "click" in imported and not imported & {"mlx", "mlx_lm"}
+
+
+def test_run_under_macos_open_file_limit(roomy, tmp_path, cli):
+    cli("shard", roomy, "-o", tmp_path / "out")
+    command = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *MEP, "run", tmp_path / "out", "hi"]
+    reply = json.loads(subprocess.check_output([*command, "--max-tokens", "2", "--json"]))
+    keys = "hits misses prefetched bytes_read bytes_fetched resident_fraction prompt_tokens cached_tokens"
+    keys += " prefill_tps decode_tps peak_memory_bytes task text tokens"
+    assert set(keys.split()) <= set(reply) and reply["prefetched"] == 1024
+
+
+def test_chat_in_a_terminal(stock, monkeypatch):
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    args = [*MEP[1:], "chat", str(stock), "--resident", "0.25"]
+    chat = pexpect.spawn(MEP[0], args, encoding="utf-8", timeout=120, dimensions=(40, 120))
+
+    def say(line, answer):
+        chat.expect(">>>")
+        chat.send(line + "\r")
+        chat.expect(answer)
+
+    say("Hi", "aaa")
+    chat.sendintr()
+    chat.expect(r"tokens/s.*% hits.*stopped")
+    say("/stats", "peak memory")
+    say("\x1b[A", "peak memory")
+    say("/map", "on disk")
+    say("/task poems", "Task: poems")
+    say("/nope", "no command /nope")
+    say("/reset", "forgotten")
+    chat.expect(">>>")
+    chat.sendeof()
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0
+
+
+def test_chat_from_a_pipe_keeps_its_cache_and_remembers_the_model(stock, tmp_path, cli):
+    lines = f"Hi\n/etc/hosts is what?\n/save {tmp_path}/c\n/reset\n/load {tmp_path}/c\n/help\n"
+    result = cli("chat", stock, "--max-tokens", 3, "--system", "Be brief.", stdin=lines)
+    first, second = [line for line in result.stderr.splitlines() if "tokens/s" in line]
+    assert "(0 reused)" in first and "(0 reused)" not in second
+    assert "Resumed 5 messages" in result.stdout and "/reset" in result.stdout
+    assert f"Using {stock}" in cli("chat", "--budget", "8GB", stdin="").stderr
+
+
+def test_chat_offers_a_model_that_fits_and_says_its_size(hub, stock, roomy, cli, monkeypatch):
+    hub.add(choosing.SMALL, stock)
+    hub.add(choosing.LARGE, roomy)
+    result = cli("chat", stdin="", fails=f"mep chat {choosing.SMALL}")
+    assert "download of 508 kB" in result.stderr and hub.sent < 100_000
+    monkeypatch.setattr(machine, "backend", lambda: "metal")
+    monkeypatch.setattr(machine, "ceiling", lambda: (10**10, "the GPU may use"))
+    monkeypatch.setattr(machine, "footprint", lambda: 10**8)
+    assert choosing._offer({"budget": "8GB"})[0] == choosing.LARGE
+
+
+def test_cache_lists_and_removes_but_spares_profiles(tmp_path, cli):
+    import tiny
+
+    cli("run", tiny.make(tmp_path / "wide", bits=None), "hi", "--bits", 4, "--resident", 0.5, "--max-tokens", 1)
+
+    def kinds():
+        return [item["kind"] for item in json.loads(cli("cache", "--json").stdout)]
+
+    assert kinds() == ["shards", "profile"]
+    cli("cache", "remove", "other", fails="Nothing is stored")
+    cli("cache", "remove", "wide")
+    assert kinds() == ["profile"]
+    cli("cache", "remove", "wide", "--profiles")
+    assert kinds() == []
+
+
+def test_doctor(cli, monkeypatch):
+    assert "bit for bit" in cli("doctor").stdout
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "1" if "mlx-" in name else version(name))
+    assert "overwrite each other" in cli("doctor", fails="MLX build").stdout
+
+
+@pytest.mark.parametrize("form", ["tiny", "sharded"])
+def test_bench_reports_consistent_figures(form, sharded, cli):
+    args = ("--resident", 0.25, "--prompt-tokens", 8, "--tokens", 8, "--warm-up", 2, "--read-rate", "50MB")
+    r = json.loads(cli("bench", sharded if form == "sharded" else form, *args, "--json").stdout)
+    assert sum(r["breakdown_seconds"].values()) == pytest.approx(1 / r["decode_tps"])
+    assert r["speed_against_resident"] == pytest.approx(r["decode_tps"] / r["resident_decode_tps"])
+    assert 0 < r["miss_rate"] < 1 and not r["page_cache_bypassed"]
+    assert ("stand-in" in r["lookahead"]) == (form == "tiny")
+
+
+def test_tune_keeps_gains_and_not_noise():
+    dice = random.Random(0)
+
+    def measure(settings):
+        return dice.gauss(1, 0.02) * (0.8 if settings["readers"] == 4 else 1)
+
+    assert tune.search(measure, set())[0] == TUNABLE | {"readers": 4}
+    assert tune.search(lambda _: None, set()) == (TUNABLE, [])
+
+
+def test_later_loads_use_what_was_tuned_unless_told_otherwise(stock):
+    save_tuning(Candidate(stock, Options()).key, {"readers": 3})
+    for asked, used in ((None, 3), (5, 5)):
+        assert mep.load(stock, readers=asked)[0]._mep.plan.options.readers == used

@@ -1,0 +1,113 @@
+"""Smaller builds, and measuring what they cost."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+import shard_tools
+from mlx_expert_pager.measure.float32 import widen
+from shard_tools import mlxlm
+from shard_tools.checkpoint import Checkpoint
+from shard_tools.counts import Counts
+from shard_tools.manifest import Manifest
+
+
+def profile(folder, path):
+    """Odd experts are the popular ones."""
+    catalog = Checkpoint(folder).catalog
+    uses = np.ones(catalog.shape) * (1 + np.arange(catalog.shape[1]) % 2)
+    Counts(catalog.structure, {"code": uses}, {"code": 100}).save(path)
+    return path
+
+
+def lowered(folder, bits):
+    model = tiny.resident(folder)
+    for _, module in mlxlm.expert_modules(model):
+        for p in mlxlm.projections(module).values():
+            wide = mx.dequantize(p.weight, p.scales, p.biases, p.group_size, p.bits)
+            p.weight, p.scales, p.biases = mx.quantize(wide, 64, bits)
+            p.bits = bits
+    return model
+
+
+def test_expert_bits_lower_the_experts_alone(stock, sharded, tmp_path, caplog):
+    for name, source in (("a", stock), ("b", sharded)):
+        out = shard_tools.shard(source, tmp_path / name, expert_bits=2)
+        assert (out / "trunk.safetensors").read_bytes() == (sharded / "trunk.safetensors").read_bytes()
+        assert "lossy" in (out / "README.md").read_text()
+        tiny.assert_same(mep.load(out, resident=0.25)[0], lowered(stock, 2))
+    assert "lossy: all experts lowered to 2 bits" in caplog.text
+
+
+@pytest.mark.parametrize("resident", [0.125, 1.0])
+def test_cold_bits_lower_the_rarely_used(resident, stock, tmp_path):
+    from shard_tools.routers import replace_module
+
+    class Mixed(tiny.nn.Module):
+        def __init__(self, hot, cold):
+            super().__init__()
+            self.hot, self.cold = hot, cold
+
+        def __call__(self, x, ids):
+            return mx.where(ids[..., None] % 2, self.hot(x, ids), self.cold(x, ids))
+
+    out = shard_tools.shard(stock, tmp_path / "out", cold_bits=2, profile=profile(stock, tmp_path / "p"))
+    reference = tiny.resident(stock)
+    for (path, hot), (_, cold) in zip(*map(mlxlm.expert_modules, (reference, lowered(stock, 2)))):
+        replace_module(reference, path, Mixed(hot, cold))
+    model, _ = mep.load(out, resident=resident, lookahead="on")
+    tiny.assert_same(model, reference)
+    assert len(set(model._mep.plan.costs)) == 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "granitemoe"])
+def test_a_baked_build_chooses_among_what_is_left(family, tmp_path):
+    source = tiny.make(tmp_path / "source", family)
+    out = shard_tools.shard(source, tmp_path / "out", bake="code", profile=profile(source, tmp_path / "p"))
+    assert sorted(int(path.stem) for path in out.glob("experts/0/*")) == [1, 3, 5, 7]
+    paged, whole = (mep.load(out, resident=share)[0] for share in (0.5, 1.0))
+    paged._mep.record_routing()
+    tiny.assert_same(paged, whole)
+    assert set(np.concatenate(paged._mep.routing[1]).ravel()) == {1, 3, 5, 7}
+    repacked = shard_tools.shard(out, tmp_path / "repacked", experts_per_shard=4)
+    assert Manifest.load(repacked).lossy == Manifest.load(out).lossy != ()
+    tiny.assert_same(mep.load(repacked, resident=0.5)[0], whole)
+
+
+def test_builds_that_cannot_be_made(stock, tmp_path, cli):
+    out = tmp_path / "out"
+    for family in ("deepseek_v3", "lfm2_moe"):
+        source = tiny.make(tmp_path / family, family)
+        with pytest.raises(shard_tools.ShardError, match=f"router of {family}"):
+            shard_tools.shard(source, out, bake="code", profile=profile(source, tmp_path / "p"))
+    cli("shard", stock, "-o", out, "--cold-bits", 2, fails="Add --calibrate")
+    cli("calibrate", stock, "--import", profile(stock, tmp_path / "p"))
+    cli("shard", stock, "-o", out, "--bake", "math", fails="the task 'math'")
+    cli("shard", stock, "-o", out, "--bake", "code", "--keep", 0.1, fails="at least 0.125")
+    cli("shard", stock, "-o", out, "--keep", 0.5, fails="needs --bake")
+    assert not out.exists()
+
+
+def test_eval(stock, sharded, tmp_path, cli):
+    def score(model, *more):
+        args = ("eval", model, "--against", stock, "--task", "code", "--tokens", 140, "--json")
+        return json.loads(cli(*args, *more).stdout)["code"]
+
+    for mode in ("--float32", "--native"):
+        exact = score(sharded, "--resident", 0.25, mode)
+        assert (exact["kl_divergence"], exact["top1_agreement"], exact["tokens"]) == (0, 1, 140)
+        assert exact["perplexity"] == exact["reference_perplexity"]
+    three, two = (score(shard_tools.shard(stock, tmp_path / f"{n}", expert_bits=n)) for n in (3, 2))
+    assert 0 < three["kl_divergence"] < two["kl_divergence"] and two["top1_agreement"] < 1
+    assert 0 < score(stock, "--kv-bits", 8)["kl_divergence"] < score(stock, "--kv-bits", 4)["kl_divergence"]
+
+
+def test_float32_scoring_is_mlx_lms_in_float32(windowed):
+    model, reference = mep.load(windowed, resident=0.5)[0], tiny.resident(windowed)
+    widen(model)
+    reference.set_dtype(mx.float32)
+    assert mx.allclose(model(tiny.tokens(50)), reference(tiny.tokens(50)), atol=1e-3)

@@ -1,0 +1,137 @@
+"""Counting, reading once, and staying usable when things break."""
+
+import random
+import shutil
+import sys
+import threading
+
+import mlx.core as mx
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.runtime import layer, pager
+from mlx_expert_pager.runtime.trial import Trial
+from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
+from shard_tools import reading
+
+EXPERT = 6912
+
+
+def test_a_load_reads_no_expert(stock, monkeypatch):
+    lengths, read = [], reading.read_fully
+    monkeypatch.setattr(reading, "read_fully", lambda *args: lengths.append(args[3]) or read(*args))
+    model, _ = mep.load(stock, resident=0.5)
+    assert sum(lengths) == model._mep.plan.trunk
+
+
+def test_prefill_reads_each_expert_once_however_few_slots(sharded):
+    model, _ = mep.load(sharded, resident=1 / 16)
+    model._mep.record_routing()
+    mx.eval(model(tiny.tokens(200)))
+    needed = sum(len(set(ids[0].ravel().tolist())) for ids in model._mep.routing)
+    stats = mep.stats(model)
+    assert (stats.misses, stats.bytes_read) == (needed, needed * EXPERT)
+    assert stats.hits + stats.misses == 200 * 4 * 2
+
+
+def test_what_lookahead_reads_is_not_a_hit(sharded):
+    stats = {}
+    for mode in ("on", "off"):
+        model, _ = mep.load(sharded, resident=0.5, lookahead=mode, learn=False)
+        mx.eval(tiny.steps(model, 0, 1))
+        stats[mode] = mep.stats(model)
+    assert (stats["on"].hits, stats["on"].misses) == (stats["off"].hits, stats["off"].misses) == (0, 8)
+    assert stats["on"].prefetched >= stats["on"].foreseen > 0 == stats["off"].prefetched
+
+
+@pytest.mark.parametrize(("resident", "waits"), [(1.0, 0), (0.94, 2), (0.5, 4)])
+def test_whole_layers_do_not_wait_on_the_host(resident, waits, sharded, reference, monkeypatch):
+    model, _ = mep.load(sharded, resident=resident)
+    tiny.assert_same(model, reference)
+    calls, evaluate = [], mx.eval
+    monkeypatch.setattr(mx, "eval", lambda *args: calls.append(evaluate(*args)))
+    model(tiny.tokens(1))
+    assert len(calls) == waits
+
+
+def test_an_unplugged_drive_is_an_error_and_can_come_back(sharded, reference, tmp_path):
+    drive = shutil.copytree(sharded, tmp_path / "drive")
+    model, _ = mep.load(drive, resident=0.25)
+    mx.eval(tiny.steps(model, 0, 1))
+    drive.rename(tmp_path / "away")
+    with pytest.raises(mep.PagerError, match="Reconnect its drive"):
+        tiny.steps(model)
+    (tmp_path / "away").rename(drive)
+    tiny.assert_same(model, reference)
+
+
+def test_a_file_cut_short_while_running(stock, tmp_path):
+    folder = shutil.copytree(stock, tmp_path / "model")
+    model, _ = mep.load(folder, resident=0.25)
+    next(folder.glob("model-00001*")).write_bytes(b"")
+    with pytest.raises(mep.PagerError, match=r"model-00001.* is truncated"):
+        tiny.steps(model)
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_ctrl_c_on_any_line_leaves_the_pager_usable(threaded, sharded, reference, monkeypatch):
+    if threaded:
+        monkeypatch.setattr(pager, "INLINE_BYTES", 0)
+        monkeypatch.setattr(pager, "PART_BYTES", 1024)
+        monkeypatch.setattr(layer, "SPLIT_BYTES", 0)
+    model, _ = mep.load(sharded, resident=0.125, lookahead="on")
+    dice, interrupted = random.Random(0), 0
+    for _ in range(40):
+        lines = iter(range(dice.randrange(4000)))
+
+        def interrupt(frame, event, _, lines=lines):
+            # As a real signal does, it lands on calls and returns, not between a lock and its block.
+            ours = "mlx_expert_pager" in frame.f_code.co_filename
+            if ours and event in ("call", "return", "c_return") and next(lines, None) is None:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            tiny.steps(model, 12, 20)
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.setprofile(None)
+        tiny.assert_same(model, reference)
+        for pool in model._mep.pager.pools:
+            pool.table.check()
+    assert interrupted > 30
+
+
+def test_demand_goes_first_and_the_background_last():
+    queue, order, gate, running = ReadQueue(1), [], threading.Event(), threading.Event()
+    queue.submit(Read(lambda: (running.set(), gate.wait()), DEMAND))
+    running.wait()
+    done = threading.Semaphore(0)
+    for priority in (BACKGROUND, AHEAD, DEMAND):
+        queue.submit(Read(lambda p=priority: (order.append(p), done.release()), priority))
+    gate.set()
+    assert all(done.acquire(timeout=30) for _ in range(3))
+    queue.close()
+    assert order == [DEMAND, AHEAD, BACKGROUND]
+
+
+@pytest.mark.parametrize("cheaper", [True, False])
+def test_a_trial_settles_on_the_cheaper(cheaper):
+    trial, right = Trial("auto", samples=4, rest=50), 0
+    for _ in range(1000):
+        right += trial.on == cheaper
+        trial.record(1.0 if trial.on == cheaper else 1.2)
+    assert right > 970
+
+
+def test_dropping_a_model_stops_its_threads(sharded):
+    import gc
+
+    before = set(threading.enumerate())
+    model, _ = mep.load(sharded, resident=0.25)
+    started = {t for t in set(threading.enumerate()) - before if t.name.startswith("mep")}
+    del model
+    gc.collect()
+    assert started and not any(thread.is_alive() for thread in started)

@@ -1,0 +1,168 @@
+"""The classifier, profiles, the policy and the simulator."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.placement import curve, simulation
+from mlx_expert_pager.placement.classifier import TASKS, classify, examples
+from mlx_expert_pager.placement.policy import TaskPolicy
+from mlx_expert_pager.placement.simulation import Trace
+from mlx_expert_pager.runtime.options import Options
+from mlx_expert_pager.runtime.planning import Candidate
+from mlx_expert_pager.storage import profiles
+from mlx_expert_pager.storage.traces import load_trace, save_trace
+from mlx_expert_pager.texts import read_prompts
+
+
+def test_the_classifier_on_model_labelled_prompts_it_was_not_built_from():
+    built_from = {prompt.lower() for task in TASKS for prompt in examples(task)}
+    labelled = read_prompts(Path(__file__).parent / "data" / "held_out_prompts.jsonl")
+    fresh = [(task, prompt) for task, prompt in labelled if prompt.lower() not in built_from]
+    right = sum(classify(prompt) == task for task, prompt in fresh)
+    assert len(fresh) >= 150 and right / len(fresh) >= 0.9, (right, len(fresh))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "previous", "task"),
+    [
+        ("Fix this traceback", None, "code"),
+        ("now make it shorter", "creative", "creative"),
+        ("now make it shorter", "code", "code"),
+        ("now translate it into French", "creative", "multilingual"),
+        ("write a poem about the sea", "code", "creative"),
+        ("これは何ですか", "code", "multilingual"),
+        ("", None, "general"),
+        ("hello", None, "general"),
+    ],
+)
+def test_classifying(prompt, previous, task):
+    assert classify(prompt, previous) == task
+
+
+def routing(task, tokens, seed):
+    """Each task has its own favourite experts."""
+    odds = np.random.default_rng(task).normal(0, 1.5, (6, 1, 32))
+    noise = np.random.default_rng(seed).gumbel(size=(6, tokens, 32))
+    return Trace(np.argsort(-(odds + noise))[..., :4], 32)
+
+
+def test_profiles_help_and_wrong_ones_do_no_harm():
+    turns = simulation.joined([routing(task % 3, 96, task) for task in range(6)])
+    rates = {f"{task}": routing(task, 500, 99).uses() / 500 for task in range(6)}
+    right, wrong = dict(list(rates.items())[:3]), dict(list(rates.items())[3:])
+    lru, best = simulation.lru(turns, 0.4), simulation.optimal(turns, 0.4)
+    helped = simulation.mep(turns, 0.4, right)
+    assert helped.miss_rate < 0.85 * lru.miss_rate and best.reads_per_token < helped.reads_per_token
+    for profile in ({}, wrong):
+        assert helped.miss_rate < simulation.mep(turns, 0.4, profile).miss_rate < 1.03 * lru.miss_rate
+
+
+def test_routing_corrects_the_classifier_but_not_the_user():
+    for fixed, believed in ((False, "1"), (True, "0")):
+        policy = TaskPolicy(6, 32)
+        policy.set_profiles({f"{task}": routing(task, 500, 9).uses() / 500 for task in range(2)})
+        policy.expect("0", fixed)
+        assert policy.task == "0"
+        for token in routing(1, 8, 1).by_token():
+            for keys in token:
+                policy.used(keys[None])
+            policy.tick(1)
+        assert policy.task == believed
+
+
+def test_the_optimum_on_a_known_sequence():
+    uses = np.array([7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1])
+    trace = Trace(uses.reshape(1, -1, 1), 10)
+    assert (simulation.optimal(trace, 0.3).miss_rate, simulation.lru(trace, 0.3).miss_rate) == (0.45, 0.6)
+
+
+def test_synthetic_routing_follows_the_curve():
+    trace = curve.synthetic(4, 128, 8, 400)
+    assert simulation.lru(trace, 0.33).miss_rate == pytest.approx(curve.miss_rate(0.33, False), rel=0.2)
+
+
+def test_tracing_and_simulating(stock, tmp_path, cli):
+    file = tmp_path / "code.npz"
+    options = ("--resident", 0.25, "--json")
+    reply = json.loads(cli("run", stock, "hi", "--max-tokens", 9, "--trace", file, *options).stdout)
+    experts, count = load_trace(file)
+    assert (experts.shape, count) == ((4, reply["prompt_tokens"] + 8, 2), 16)
+    result = json.loads(cli("simulate", file, file, "--learn", file, "--plot", tmp_path / "p.svg", *options).stdout)
+    assert 0 < result["optimal"]["reads_per_token"] < result["lru"]["reads_per_token"]
+    assert set(result["mep"]) == {"miss_rate", "reads_per_token"} and "optimal" in (tmp_path / "p.svg").read_text()
+    save_trace(tmp_path / "other.npz", experts[:2], 16)
+    cli("simulate", file, tmp_path / "other.npz", *options, fails="different models")
+    cli("simulate", stock / "config.json", *options, fails="not a trace")
+    cli("simulate", file, "--resident", 0.01, fails="Use at least 0.125")
+
+
+def profile_of(folder):
+    return Candidate(folder, Options()).profiles()
+
+
+def test_each_start_is_warmer_and_says_the_same(sharded, cli):
+    ask = ("run", sharded, "Write a python function", "--max-tokens", 24, "--resident", 0.5, "--json")
+    first, second, plain = cli(*ask), cli(*ask), cli(*ask, "--policy", "lru")
+    assert "mep calibrate" in first.stderr and "mep calibrate" not in second.stderr
+    assert len({str(json.loads(result.stdout)["tokens"]) for result in (first, second, plain)}) == 1
+    assert b"python" not in profile_of(sharded).path.read_bytes()
+    model, _ = mep.load(sharded, resident=0.5, task="code")
+    model._mep.warm()
+    rates, resident = profile_of(sharded).counts.popularity("code"), model._mep.whereabouts() < 2
+    assert rates[resident].min() >= rates[~resident].max()
+    assert (mep.stats(model).hits, mep.stats(model).prefetched) == (0, 32)
+
+
+def test_a_long_prompt_leaves_the_hot_experts_alone(roomy):
+    model, _ = mep.load(roomy, resident=0.25, task="mine", learn=False)
+    hot = np.zeros((4, 256))
+    hot[:, :32] = 0.9
+    model._mep.pager.policy.set_profiles({"mine": hot})
+    model._mep.warm()
+    model(tiny.tokens(256))
+    assert mep.stats(model).misses > 100 and (model._mep.whereabouts()[:, :32] < 2).all()
+
+
+def test_counts_fade_and_concurrent_savers_lose_none(stock, monkeypatch):
+    uses = np.ones(64)
+
+    def learn(profile):
+        for _ in range(5):
+            profile.learn("code", uses, 8)
+            profile.save()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(learn, [profile_of(stock) for _ in range(4)]))
+    assert profile_of(stock).counts.tokens["code"] == pytest.approx(160, rel=0.01)
+    monkeypatch.setattr(profiles, "HALF_LIFE", 8)
+    learn(profile_of(stock))
+    assert profile_of(stock).counts.tokens["code"] < 25
+
+
+def test_a_damaged_or_foreign_profile_is_set_aside(stock, hybrid, caplog):
+    theirs = profile_of(hybrid)
+    theirs.learn("code", np.ones(32), 8)
+    theirs.save()
+    path = profile_of(stock).path
+    for number, (data, words) in enumerate([(b"junk", "damaged"), (theirs.path.read_bytes(), "another model")]):
+        path.write_bytes(data)
+        assert not profile_of(stock).counts.tokens and words in caplog.text
+        assert path.with_suffix(f".set-aside-{number}").read_bytes() == data
+
+
+def test_profiles_travel(stock, hybrid, tmp_path, home, cli):
+    prompts, file = tmp_path / "p.jsonl", tmp_path / "profile.npz"
+    prompts.write_text('{"prompt": "Draft the lease", "task": "Legal"}\n{"prompt": "solve 2x + 3 = 9"}')
+    cli("calibrate", stock, "--prompts", prompts, "--max-tokens", 4, "--export", file)
+    cli("shard", stock, "-o", tmp_path / "out")
+    shutil.rmtree(home)
+    assert set(profile_of(tmp_path / "out").counts.tokens) == {"legal", "math"}
+    assert "legal" in cli("calibrate", stock, "--import", file).stdout
+    cli("calibrate", hybrid, "--import", file, fails="another model")

@@ -1,0 +1,72 @@
+"""Seeded properties of the slot table and of how slots are shared out."""
+
+import random
+
+import numpy as np
+import pytest
+
+from mlx_expert_pager.placement.groups import arrange, share, whole_layers
+from mlx_expert_pager.placement.policy import Lru
+from mlx_expert_pager.placement.slots import EMPTY, SlotTable
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_no_sequence_of_calls_takes_a_protected_slot(seed):
+    dice = random.Random(seed)
+    members = np.array(sorted(dice.sample(range(60), 20)))
+    table = SlotTable(members, dice.randint(1, 20))
+    for _ in range(300):
+        worth = np.array([dice.random() for _ in range(60)] + [-1])
+        absent = [key for key in members.tolist() if key not in table.slot_of]
+        keys = dice.sample(absent, dice.randint(0, min(5, len(absent))))
+        keep = [slot for slot in table.slot_of.values() if dice.random() < 0.3]
+        protected, before = table.loading | set(keep), table.key_in.copy()
+        slots = table.claim(keys, worth, keep)
+        assert len(set(slots)) == min(len(keys), table.slots - len(protected))
+        assert not protected & set(slots)
+        assert [table.slot_of[key] for key in keys[: len(slots)]] == slots
+        spared = set(range(table.slots)) - protected - set(slots)
+        if slots and spared and not table.whole:
+            assert worth[before[slots]].max() <= worth[before[list(spared)]].min()
+        for slot in list(table.loading):
+            if (fate := dice.random()) < 0.6:
+                table.loading.discard(slot)
+            elif fate < 0.7:
+                table.release(slot)
+        if dice.random() < 0.05:
+            table.restore([key if dice.random() < 0.8 else EMPTY for key in table.key_in.tolist()])
+        table.check()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_lru_is_the_textbooks(seed):
+    dice, table, policy, recent = random.Random(seed), SlotTable(np.arange(12), 5), Lru(1, 12), []
+    for _ in range(300):
+        key = dice.randrange(12)
+        policy.used(np.array([[key]]))
+        if key not in table.slot_of:
+            table.claim([key], policy.worth)
+            table.loading.clear()
+        recent = [*(other for other in recent if other != key), key][-5:]
+        assert set(table.slot_of) == set(recent)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_shares_use_the_total_and_never_pass_it(seed):
+    dice = np.random.default_rng(seed)
+    kinds = dice.integers(-1, 2, (dice.integers(1, 30), 32))
+    groups = arrange(kinds, 4, whole_layers=dice.integers(3))
+    assert sorted(np.concatenate([g.members for g in groups])) == list(np.flatnonzero(kinds >= 0))
+    costs = [3 + 2 * group.kind for group in groups]
+    least = sum(group.least * cost for group, cost in zip(groups, costs))
+    total = least + dice.integers(kinds.size * 4)
+    slots = share(groups, costs, total, 0.8)
+    left = total - np.dot(slots, costs)
+    assert left >= 0
+    for group, count, cost in zip(groups, slots, costs):
+        assert group.least <= count <= len(group.members)
+        assert count == len(group.members) or cost > left
+
+
+def test_whole_layers_leave_the_rest_their_share():
+    assert [whole_layers(40, f, 0.8) for f in (0.5, 0.8, 0.91, 1.0)] == [0, 0, 22, 0]
