@@ -91,7 +91,10 @@ def best(args: argparse.Namespace, who: str) -> dict[str, Any]:
         stage = "prefill" if name == "prefill" else "token"
         return result.get(stage) or result[f"{stage}_seconds"]
 
-    return {name: min((run[name] for run in runs if name in run), key=lambda r: cost(name, r)) for name in runs[0]}
+    return {
+        name: min((run[name] for run in runs if name in run), key=lambda r: cost(name, r))
+        for name in runs[0]
+    }
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """What each part of placement buys, over conversations that switch tasks.
 
-    mep calibrate MODEL
-    python scripts/placement_table.py MODEL tests/data/held_out_prompts.jsonl
+mep calibrate MODEL
+python scripts/placement_table.py MODEL tests/data/held_out_prompts.jsonl
 """
 
 import argparse
@@ -19,7 +19,7 @@ STAGES: dict[str, dict[str, Any]] = {
     "+ the classifier's prefetch": {"lookahead": "off"},
     "+ lookahead": {"lookahead": "on"},
 }
-TURNS = 4
+TURNS = 3  # In each conversation.
 
 
 def main() -> None:
@@ -27,12 +27,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--resident", type=float, default=0.5)
-    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=1, help="of one prompt for each task")
     parser.add_argument("--trace", help="record the last stage's routing here")
     args = parser.parse_args()
     labelled, shuffler = read_prompts(args.prompts), random.Random(0)
     prompts = []
-    for _ in range(2):
+    for _ in range(args.rounds):
         for task in shuffler.sample([task for task in TASKS if task != GENERAL], len(TASKS) - 1):
             prompts.append(shuffler.choice([p for t, p in labelled if t == task and len(p) < 200]))
 
@@ -50,7 +51,7 @@ def main() -> None:
                     session.reset()
                 if stage >= 2:  # As happens while the user types.
                     runtime.expect(session.classify(prompt))
-                    runtime.warm()
+                    runtime.prefetcher.finish()
                 tokens.append(session.chat(prompt, max_tokens=args.max_tokens).tokens)
             s = session.stats()
             reads = s.bytes_read // runtime.plan.layouts[0].nbytes

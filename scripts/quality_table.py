@@ -1,7 +1,7 @@
 """Size and quality of smaller builds of an unquantised model, beside random choices of experts.
 
-    mep calibrate MODEL --bits 4 --export profile.npz
-    python scripts/quality_table.py MODEL profile.npz
+mep calibrate MODEL --bits 4 --export profile.npz
+python scripts/quality_table.py MODEL profile.npz
 """
 
 import argparse
@@ -61,7 +61,9 @@ def main() -> None:
                 cells += [f"{r['perplexity']:.2f}", divergence, f"{r['top1_agreement']:.0%}"]
             print(f"| {' | '.join(cells)} |", flush=True)
     for task, r in results.items():
-        print(f"{task}: {r['tokens']} tokens, the source's perplexity {r['reference_perplexity']:.2f}")
+        print(
+            f"{task}: {r['tokens']} tokens, the source's perplexity {r['reference_perplexity']:.2f}"
+        )
 
 
 if __name__ == "__main__":

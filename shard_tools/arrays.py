@@ -1,6 +1,8 @@
 """Between MLX arrays and plain bytes, without a second copy."""
 
+import atexit
 import io
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,10 @@ import numpy as np
 from .tensorfile import DTYPES, Spec
 
 _NAMES = {getattr(mx, mlx_name): name for name, (mlx_name, _) in reversed(DTYPES.items())}
+
+# One of MLX's threads lets go of the last file that `filled` gave it a moment after the read. That
+# needs the GIL, and aborts the process if the interpreter is going down by then.
+atexit.register(time.sleep, 0.02)
 
 
 def dtype_of(spec: Spec) -> mx.Dtype:

@@ -22,4 +22,6 @@ def explain(error: OSError) -> str:
         return f"The disk is full{where}. Free some space and run this again; it resumes."
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         return f"{error.strerror}{where}. Check its permissions, or choose another place."
-    return f"{error.strerror or error}{where}. Check that the path exists and its drive is mounted."
+    if error.errno in (errno.ENOENT, errno.EIO, errno.ENXIO, errno.ENODEV):
+        return f"{error.strerror}{where}. Check that the path exists and its drive is mounted."
+    return f"{error.strerror or error}{where}. Try another path or disk."

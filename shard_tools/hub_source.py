@@ -148,7 +148,7 @@ class HubSource(Source):
         return {"version": 1, "commit": commit, "files": files}
 
     def _list_hub(self, revision: str, patience: float) -> Listing:
-        away = f"{self.name} is not on this machine, and "
+        away = f"{self.name} is neither a folder nor a downloaded repository, and "
         if constants.HF_HUB_OFFLINE:
             raise Unreachable(away + "HF_HUB_OFFLINE is set. Unset it to download the model.")
         answer: Future[Any] = Future()

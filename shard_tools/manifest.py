@@ -1,13 +1,13 @@
 """`mep.json`, the catalog of a sharded model. docs/format.md describes it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from .catalog import Blob, Catalog, Extent, Layer, Layout, Quantization, cut
 from .errors import ShardError
-from .files import fingerprint, write_json
+from .files import checksum, fingerprint, write_json
 from .tensorfile import Spec
 
 NAME = "mep.json"
@@ -38,6 +38,7 @@ class Manifest(Catalog):
     layers: list[Layer]
     places: list[list[Place | None]]
     lossy: tuple[str, ...] = ()
+    companions: dict[str, str] = field(default_factory=dict)  # Config and tokenizer checksums.
 
     def __post_init__(self) -> None:
         file, self.trunk_padding, checksums = self.trunk_file
@@ -52,6 +53,13 @@ class Manifest(Catalog):
     def files(self) -> list[str]:
         shards = {place.file: None for row in self.places for place in row if place}
         return [self.trunk_file.file, *shards]
+
+    def changed_companions(self, folder: Path) -> list[str]:
+        return [
+            name
+            for name, stored in self.companions.items()
+            if not (folder / name).is_file() or checksum([(folder / name).read_bytes()]) != stored
+        ]
 
     def save(self, folder: Path) -> None:
         layouts = list(dict.fromkeys(x for layer in self.layers for x in layer.layouts if x))
@@ -73,6 +81,7 @@ class Manifest(Catalog):
             "source": self.source,
             "recipe": self.recipe,
             "lossy": self.lossy,
+            "companions": self.companions,
             "trunk": {**self.trunk_file._asdict(), "tensors": [vars(s) for s in self.trunk]},
             "layouts": [
                 {
@@ -128,8 +137,11 @@ class Manifest(Catalog):
         if not layers or sum(s.nbytes for s in specs) + trunk["offset"] > 2**40:
             raise ValueError("it describes no possible model")
         trunk_file = TrunkFile(*_location(trunk), trunk["checksums"])
-        lossy = tuple(body["lossy"])
-        return cls(body["source"], body["recipe"], specs, trunk_file, layers, places, lossy)
+        companions = dict(body.get("companions", {}))
+        for name in companions:
+            _location({"file": name, "offset": 0})
+        parts = specs, trunk_file, layers, places, tuple(body["lossy"]), companions
+        return cls(body["source"], body["recipe"], *parts)
 
 
 def _location(entry: dict[str, Any]) -> tuple[str, int]:

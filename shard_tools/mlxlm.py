@@ -50,7 +50,13 @@ def load_config(source: Source) -> Config:
         raise ShardError(source.why_no_model())
     if "model_type" not in source.read_json("config.json"):
         raise ShardError(f"config.json in {source.name} has no model_type. Name a language model.")
-    config = utils.load_config(source.folder)
+    try:
+        config = utils.load_config(source.folder)
+    except (ValueError, AttributeError) as error:
+        raise ShardError(
+            f"mlx-lm can't read the config files of {source.name} ({error}). "
+            "Save them as plain UTF-8 JSON."
+        ) from error
     nested = config.get("text_config") or {}
     if "hf_quant_config.json" in source.names and "quantization_config" not in config | nested:
         config["quantization_config"] = source.read_json("hf_quant_config.json")
@@ -191,7 +197,10 @@ def bind(module: nn.Module, layout: Layout, arrays: Weights) -> nn.Module:
 def load_tokenizer(source: Source, config: Config, trust_remote_code: bool) -> Any:
     try:
         extra = {"trust_remote_code": trust_remote_code}
-        return utils.load_tokenizer(source.folder, extra, config.get("eos_token_id"))
+        tokenizer = utils.load_tokenizer(source.folder, extra, config.get("eos_token_id"))
+        if len(tokenizer) < 8:  # Without its files, transformers makes an empty one.
+            raise FileNotFoundError
+        return tokenizer
     except Exception as error:  # transformers raises many kinds.
         way_out = "Check that its tokenizer files are complete."
         if "trust_remote_code" in str(error):

@@ -11,6 +11,7 @@ from .catalog import Blob, Extent
 from .errors import Damaged
 from .files import checksum
 from .source import Source
+from .tensorfile import refuse_stand_ins
 
 MAX_OPEN = 64  # Of macOS's 256.
 
@@ -71,6 +72,8 @@ class LocalFiles:
                     "or restore the file, then try again."
                 ) from error
             if not whole:
+                with open(self.path(extent.file) or "", "rb") as file:
+                    refuse_stand_ins(file.name, file.read(8))
                 raise self._damaged(extent.file, "is truncated")
         self.check(blob, views)
 

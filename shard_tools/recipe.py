@@ -32,6 +32,11 @@ class Recipe:
     bake: str | None = None
     keep: float = 0.5
 
+    @property
+    def ranks(self) -> bool:
+        """Whether it chooses experts by a profile."""
+        return bool(self.bake or self.cold_bits)
+
     def __post_init__(self) -> None:
         for name in ("bits", "expert_bits", "cold_bits"):
             if (value := getattr(self, name)) not in (None, *BITS):
@@ -95,9 +100,12 @@ class Blueprint(Catalog):
         self.recipe = fingerprint([checkpoint.identity, asdict(recipe), chosen])
 
     def _lower(self, chosen: np.ndarray, bits: int) -> None:
+        before = [layer.layouts for layer in self.layers]
         for layer, row in zip(self.layers, chosen):
             pairs = zip(layer.layouts, row)
             layer.layouts = [_lowered(x, bits) if x and lower else x for x, lower in pairs]
+        if before == [layer.layouts for layer in self.layers]:
+            raise ShardError(f"Those experts have {bits} bits or fewer already. Choose fewer bits.")
 
     def _coldest(self, popularity: np.ndarray, share: float) -> np.ndarray:
         """The same share of every layer, so that each has both kinds for its slots."""
@@ -207,8 +215,9 @@ def _popularity(counts: Counts | None, task: str | None = None) -> np.ndarray:
     popularity = counts.popularity(task) if counts else None
     if popularity is None:
         what = f"a profile for the task {task!r}" if task else "a profile"
+        has = f"only {', '.join(sorted(counts.tokens))}" if counts and counts.tokens else "none"
         raise ShardError(
-            f"This build needs {what}, and the model has none. "
+            f"This build needs {what}, and the model has {has}. "
             "Add --calibrate, or run `mep calibrate` first."
         )
     return popularity

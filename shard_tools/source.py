@@ -88,7 +88,7 @@ class Source:
     def identity(self, file: str) -> str:
         """Changes whenever the file's contents do."""
         status = (self.folder / file).stat()
-        return fingerprint([self.name, file, status.st_size, status.st_mtime_ns])
+        return fingerprint([file, status.st_size, status.st_mtime_ns])
 
     def header(self, file: str) -> dict[str, Tensor]:
         path = self.local(file)

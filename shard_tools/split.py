@@ -1,5 +1,6 @@
 """Writing the shard format, a layer at a time, so that a kill costs at most one layer."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -78,6 +79,12 @@ def split(
 ) -> Path:
     """With `wait`, another process that is writing the same shards is waited for."""
     plan = Blueprint(checkpoint, recipe, counts)
+    if recipe.ranks and (out / PROFILE).exists() and plan.recipe != _recipe_in(out):
+        # The profile has learned more since this build began, and now ranks experts otherwise.
+        with contextlib.suppress(ShardError):
+            counts = Counts.load(out / PROFILE, plan.structure, plan.shape)
+            plan = Blueprint(checkpoint, recipe, counts)
+            report.inform(f"Keeping the choice of experts that {out} was begun with.")
     _check_folder(out, plan.recipe)
     headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
     require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
@@ -95,6 +102,8 @@ def split(
     previous = mx.set_cache_limit(0)
     try:
         write_json(journal / "recipe.json", {"version": 1, "recipe": plan.recipe})
+        if counts and counts.uses:
+            counts.save(out / PROFILE)
         for leftover in out.rglob(f".*{PARTIAL}"):
             leftover.unlink()
         _Splitter(checkpoint, out, recipe, counts).run()
@@ -105,18 +114,25 @@ def split(
     return out
 
 
+def _recipe_in(out: Path) -> str | None:
+    state = read_state(out / JOURNAL / "recipe.json") or read_state(out / manifest.NAME)
+    return state.get("recipe") if state else None
+
+
 def _check_folder(out: Path, recipe: str) -> None:
     if out.is_file():
         raise ShardError(f"{out} is a file. Name a new or empty folder for the shards.")
-    state = read_state(out / JOURNAL / "recipe.json") or read_state(out / manifest.NAME)
-    if state and state.get("recipe") != recipe:
+    found, elsewhere = _recipe_in(out), "Name another folder, or remove that one."
+    if found not in (None, recipe):
         raise ShardError(
-            f"{out} holds shards of another model, or made with other options. "
-            "Name another folder, or remove that one."
+            f"{out} holds shards of another model or copy of it, or made with other options. "
+            + elsewhere
         )
     names = sorted(os.listdir(out)) if out.exists() else []
     others = [n for n in names if n not in (JOURNAL, ".DS_Store") and not n.startswith("._")]
-    if others and not state:
+    if not found and manifest.TRUNK in others:
+        raise ShardError(f"{out} holds shards whose manifest can't be read. {elsewhere}")
+    if not found and others:
         raise ShardError(f"{out} holds other files, such as {others[0]}. Name an empty folder.")
 
 
@@ -162,13 +178,13 @@ class _Splitter:
         if self.checkpoint.manifest:
             origin = self.checkpoint.manifest.source
         result = Manifest(origin, plan.recipe, plan.trunk, trunk, plan.layers, places, plan.lossy)
-        for name in set(source.small_files()) - _NOT_COPIED:
+        for name in sorted({*source.small_files()} - _NOT_COPIED | {"config.json"}):
             if (source.folder / name).is_file():
-                write_bytes(self.out / name, (source.folder / name).read_bytes())
-        write_bytes(self.out / "config.json", mlxlm.config_bytes(plan.config))
+                data = (source.folder / name).read_bytes()
+                data = mlxlm.config_bytes(plan.config) if name == "config.json" else data
+                write_bytes(self.out / name, data)
+                result.companions[name] = checksum([data])
         write_bytes(self.out / "README.md", card.render(result, source.folder).encode())
-        if self.counts and self.counts.uses:
-            self.counts.save(self.out / PROFILE)
         result.save(self.out)
         report.progress("Sharding", total, total, "bytes")
 

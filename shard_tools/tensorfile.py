@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from .errors import Damaged, ShardError
+from .errors import Damaged
 
 PAGE = 16384
 MAX_HEADER = 100_000_000  # The format's own limit.
@@ -63,14 +63,19 @@ class Tensor:
     offset: int
 
 
+def refuse_stand_ins(file: str, start: bytes) -> None:
+    """What people have in place of weights, known by its first eight bytes."""
+    if start.startswith(b"GGUF"):
+        raise Damaged(f"{file} is a GGUF file. Use the model's safetensors or MLX version.")
+    if start == b"version ":
+        raise Damaged(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull` beside it.")
+
+
 def parse_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, Tensor]:
     """The tensors of `file`, which has `size` bytes that `read(offset, length)` returns."""
     again = "Download or copy it again."
     start = read(0, min(8, size)) if size else b""
-    if start.startswith(b"GGUF"):
-        raise ShardError(f"{file} is a GGUF file. Use the model's safetensors or MLX version.")
-    if start == b"version ":
-        raise ShardError(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull` beside it.")
+    refuse_stand_ins(file, start)
     length = int.from_bytes(start, "little")
     if length > MAX_HEADER:
         raise Damaged(f"{file} is damaged: it claims a header of {length} bytes. {again}")

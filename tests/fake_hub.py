@@ -11,7 +11,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_loopback"
-FAULTS = ("429", "402", "500", "503", "drop", "stall", "wrong", "expired", "no-range", "other-range")
+FAULTS = (
+    "429",
+    "402",
+    "500",
+    "503",
+    "drop",
+    "stall",
+    "wrong",
+    "expired",
+    "no-range",
+    "other-range",
+)
 
 
 def sha256(data):
@@ -183,7 +194,11 @@ class _Handler(BaseHTTPRequestHandler):
         return self.serve(self.hub.blobs[oid])
 
     def serve(self, data, **headers):
-        span, status, data = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")), 200, memoryview(data)
+        span, status, data = (
+            re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")),
+            200,
+            memoryview(data),
+        )
         if span and self.fault != "no-range":
             start = int(span[1]) + (self.fault == "other-range")
             end = min(int(span[2] or len(data)), len(data) - 1)

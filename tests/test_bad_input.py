@@ -40,15 +40,20 @@ STOCK = {
     "config.json in": edit("config.json", lambda data: data[:50]),
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "can't build this qwen3_moe": swap("config.json", b'"num_experts": 16', b'"num_experts": 9'),
+    "Can't load the tokenizer": lambda folder: [f.unlink() for f in folder.glob("tokenizer*")],
+    "plain UTF-8": edit("config.json", lambda data: b"\xef\xbb\xbf" + data),
     "tokenizer": edit("tokenizer.json", lambda data: b"{"),
 }
 SHARDED = {
     "mep.json is damaged": edit("mep.json", lambda data: data[:-9]),
-    "does not match its checksum. Download or shard": swap("mep.json", b"up_proj.scales", b"up_proj.biases"),
+    "does not match its checksum. Download or shard": swap(
+        "mep.json", b"up_proj.scales", b"up_proj.biases"
+    ),
     "newer than this mep": swap("mep.json", b'"version":1', b'"version":2'),
     "leaves the model's folder": swap("mep.json", b"experts/0/0.", b"../0."),
     "path '/0.safetensors' leaves": swap("mep.json", b"experts/0/0.", b"/0."),
     "trunk.safetensors is damaged": edit("trunk.safetensors", lambda data: data[:-2] + b"xx"),
+    "trunk.safetensors is a Git LFS": edit("trunk.safetensors", lambda data: POINTER),
     "trunk.safetensors is truncated": edit("trunk.safetensors", lambda data: data[:-2]),
     "3.safetensors is damaged": edit("experts/1/3.safetensors", lambda data: data[:-2] + b"xx"),
     "3.safetensors: No such file": lambda folder: (folder / "experts/1/3.safetensors").unlink(),
@@ -118,7 +123,9 @@ def test_awkward_paths_and_prompts(stock, tmp_path, monkeypatch, cli):
     cli("shard", "~/link", "--out=~/é out")
 
     def tokens(model, prompt, stdin=None):
-        return json.loads(cli("run", model, prompt, "--max-tokens", 4, "--json", stdin=stdin).stdout)["tokens"]
+        return json.loads(
+            cli("run", model, prompt, "--max-tokens", 4, "--json", stdin=stdin).stdout
+        )["tokens"]
 
     wanted = tokens(stock, "é\nb")
     assert tokens("~/mes modèles [1]", "\ufeffé\r\nb") == wanted
@@ -142,7 +149,12 @@ def test_prompt_files(name, text, tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(b"", "no prompts"), (b'{"prompt": "a"}\n{oops', "line 2"), (b'{"x": 1}', "has no prompt"), (b"a\0", "not text")],
+    [
+        (b"", "no prompts"),
+        (b'{"prompt": "a"}\n{oops', "line 2"),
+        (b'{"x": 1}', "has no prompt"),
+        (b"a\0", "not text"),
+    ],
 )
 def test_broken_prompt_files(data, words, tmp_path):
     (tmp_path / "p.jsonl").write_bytes(data)

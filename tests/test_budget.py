@@ -47,7 +47,9 @@ def test_sizes(text, count):
     assert parse_size(text, whole=1000) == count <= parse_size(spell_up(count))
 
 
-@pytest.mark.parametrize("text", ["8", "", "-1GB", "0GB", "lots", "150%", "1,024MB", "8GBs", float("inf")])
+@pytest.mark.parametrize(
+    "text", ["8", "", "-1GB", "0GB", "lots", "150%", "1,024MB", "8GBs", float("inf")]
+)
 def test_what_is_not_a_size(text):
     with pytest.raises(mep.PagerError, match="unit" if text == "8" else None):
         parse_size(text)
@@ -66,7 +68,9 @@ def test_plan_says_what_a_load_does(roomy):
     least = json.loads(run("plan", roomy, "--json", "--budget", "1MB", "--read-rate", "1GB").stdout)
     budget = f"{least['min_budget_bytes'] + 80 * 10**6}B"
     plan = json.loads(run("plan", roomy, "--json", "--budget", budget).stdout)
-    reply = json.loads(run("run", roomy, "hi", "--budget", budget, "--max-tokens", 2, "--json").stdout)
+    reply = json.loads(
+        run("run", roomy, "hi", "--budget", budget, "--max-tokens", 2, "--json").stdout
+    )
     assert plan["fits"] and not least["fits"] and 0.3 < plan["resident_fraction"] < 0.95
     assert reply["resident_fraction"] == pytest.approx(plan["resident_fraction"], rel=0.05)
     assert sum(plan["memory_bytes"].values()) <= plan["budget_bytes"]
@@ -170,3 +174,32 @@ def test_a_budget_above_the_machines_is_lowered(stock, monkeypatch, caplog):
 def test_the_macos_footprint_is_read_from_the_right_fields():
     info = bytes(16) + b"".join(n.to_bytes(8, "little") for n in range(35))
     assert machine.parse_rusage(info) == (7, 28)
+
+
+@pytest.mark.parametrize("family", ["jamba", "lfm2_moe", "nemotron_h"])
+def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path):
+    model, _ = mep.load(tiny.make(tmp_path / "model", family), resident=0.5)
+    cache = kvcache.make(model)
+    mx.eval(model(tiny.tokens(200), cache=cache), kvcache.arrays(cache))
+    mx.synchronize()
+    held, said = mx.get_active_memory(), kvcache.nbytes(cache)
+    del cache
+    assert held - mx.get_active_memory() < 1.1 * said
+
+
+def test_a_call_without_a_cache_or_with_embeddings_is_chunked_too(stock, reference):
+    model, _ = mep.load(stock, resident=0.25, prefill_chunk=8)
+    model._mep.record_routing()
+    ids = tiny.tokens(20)
+    assert mx.array_equal(model(ids), reference(ids))
+    embedded = model(ids, input_embeddings=model.model.embed_tokens(ids))
+    assert mx.array_equal(embedded, reference(ids))
+    assert [len(chunk) for chunk in model._mep.routing[0]] == [8, 8, 4] * 2
+
+
+def test_what_a_schema_needs_is_refused_if_it_does_not_fit(stock, monkeypatch):
+    from mlx_expert_pager.agent import grammar
+
+    monkeypatch.setattr(grammar, "BYTES_PER_TOKEN", 10**7)
+    with mep.Session(stock, "1GB") as session, pytest.raises(mep.BudgetError, match="schemas"):
+        session.chat("Hi", schema={"type": "boolean"})

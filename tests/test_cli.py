@@ -18,7 +18,9 @@ MEP = [sys.executable, "-m", "mlx_expert_pager"]
 
 
 def test_help_needs_no_mlx():
-    result = subprocess.run([sys.executable, "-X", "importtime", *MEP[1:], "--help"], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *MEP[1:], "--help"], capture_output=True, text=True
+    )
     imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
     assert "shard" in result.stdout and "click" in imported and not imported & {"mlx", "mlx_lm"}
 
@@ -81,7 +83,17 @@ def test_chat_offers_a_model_that_fits_and_says_its_size(hub, stock, roomy, cli,
 def test_cache_lists_and_removes_but_spares_profiles(tmp_path, cli):
     import tiny
 
-    cli("run", tiny.make(tmp_path / "wide", bits=None), "hi", "--bits", 4, "--resident", 0.5, "--max-tokens", 1)
+    cli(
+        "run",
+        tiny.make(tmp_path / "wide", bits=None),
+        "hi",
+        "--bits",
+        4,
+        "--resident",
+        0.5,
+        "--max-tokens",
+        1,
+    )
 
     def kinds():
         return [item["kind"] for item in json.loads(cli("cache", "--json").stdout)]
@@ -103,7 +115,18 @@ def test_doctor(cli, monkeypatch):
 
 @pytest.mark.parametrize("form", ["tiny", "sharded"])
 def test_bench_reports_consistent_figures(form, sharded, cli):
-    args = ("--resident", 0.25, "--prompt-tokens", 8, "--tokens", 8, "--warm-up", 2, "--read-rate", "50MB")
+    args = (
+        "--resident",
+        0.25,
+        "--prompt-tokens",
+        8,
+        "--tokens",
+        8,
+        "--warm-up",
+        2,
+        "--read-rate",
+        "50MB",
+    )
     r = json.loads(cli("bench", sharded if form == "sharded" else form, *args, "--json").stdout)
     assert sum(r["breakdown_seconds"].values()) == pytest.approx(1 / r["decode_tps"])
     assert r["speed_against_resident"] == pytest.approx(r["decode_tps"] / r["resident_decode_tps"])

@@ -103,11 +103,15 @@ def test_a_new_commit_neither_disturbs_a_run_nor_refetches(hub, stock, reference
     assert mep.stats(again).bytes_fetched == 0
 
 
-def test_a_thousand_faults_give_no_wrong_token_and_no_bad_file(hub, sharded, reference, home, monkeypatch):
+def test_a_thousand_faults_give_no_wrong_token_and_no_bad_file(
+    hub, sharded, reference, home, monkeypatch
+):
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
     name, dice = hub.add("org/model", sharded), random.Random(0)
     weights = [0.1 if fault in ("402", "stall") else 1 for fault in fake_hub.FAULTS]
-    hub.fault = lambda kind: dice.choices(fake_hub.FAULTS, weights)[0] if dice.random() < 0.4 else None
+    hub.fault = lambda kind: (
+        dice.choices(fake_hub.FAULTS, weights)[0] if dice.random() < 0.4 else None
+    )
     wanted, answered = tiny.greedy(reference, PROMPT, 6), 0
     manifest = json.loads((sharded / "mep.json").read_text())
     sound = {e["checksum"] for layer in manifest["layers"] for e in layer["experts"]}
@@ -144,7 +148,7 @@ def test_a_conversation_survives_losing_the_hub(hub, hybrid):
     with mep.Session(hub.add("org/model", hybrid), resident=0.25, on_demand=True) as session:
         left = iter(range(100))
         hub.fault = lambda kind: "503" if next(left, None) is None else None
-        with pytest.raises(mep.PagerError, match="Can't fetch .* 503"):
+        with pytest.raises(mep.PagerError, match=r"Can't fetch .* 503"):
             session.chat("hello", max_tokens=8)
         hub.fault = lambda kind: None
         assert session.chat("hello", max_tokens=8).tokens == wanted
@@ -174,7 +178,10 @@ def test_a_damaged_entry_is_fetched_again(hub, sharded, reference, home, cli):
 def test_pull_takes_a_tasks_experts_as_far_as_the_disk_budget_goes(hub, sharded, home, cli):
     name = hub.add("org/model", sharded)
     cli("pull", name, "--disk-budget", "50kB", fails="at least --disk-budget")
-    assert "no profile for code" in cli("pull", name, "--task", "code", "--disk-budget", "300kB").stderr
+    assert (
+        "no profile for code"
+        in cli("pull", name, "--task", "code", "--disk-budget", "300kB").stderr
+    )
     cli("cache", "remove", name)
     assert not entries(home)
     cli("calibrate", sharded, "--task", "code", "--per-task", 1, "--max-tokens", 2)
@@ -186,7 +193,9 @@ def test_pull_takes_a_tasks_experts_as_far_as_the_disk_budget_goes(hub, sharded,
 
 
 def test_plan_reads_headers_only(hub, roomy, cli):
-    plan = json.loads(cli("plan", hub.add("org/model", roomy), "--json", "--read-rate", "1GB").stdout)
+    plan = json.loads(
+        cli("plan", hub.add("org/model", roomy), "--json", "--read-rate", "1GB").stdout
+    )
     assert plan["download_bytes"] == plan["trunk_bytes"] + plan["expert_bytes"]
     cli("run", "org/model", "hi", "--budget", "100MB", fails="smallest that would do")
     assert hub.sent < 100_000

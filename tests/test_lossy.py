@@ -37,7 +37,9 @@ def lowered(folder, bits):
 def test_expert_bits_lower_the_experts_alone(stock, sharded, tmp_path, caplog):
     for name, source in (("a", stock), ("b", sharded)):
         out = shard_tools.shard(source, tmp_path / name, expert_bits=2)
-        assert (out / "trunk.safetensors").read_bytes() == (sharded / "trunk.safetensors").read_bytes()
+        assert (out / "trunk.safetensors").read_bytes() == (
+            sharded / "trunk.safetensors"
+        ).read_bytes()
         assert "lossy" in (out / "README.md").read_text()
         tiny.assert_same(mep.load(out, resident=0.25)[0], lowered(stock, 2))
     assert "lossy: all experts lowered to 2 bits" in caplog.text
@@ -55,7 +57,9 @@ def test_cold_bits_lower_the_rarely_used(resident, stock, tmp_path):
         def __call__(self, x, ids):
             return mx.where(ids[..., None] % 2, self.hot(x, ids), self.cold(x, ids))
 
-    out = shard_tools.shard(stock, tmp_path / "out", cold_bits=2, profile=profile(stock, tmp_path / "p"))
+    out = shard_tools.shard(
+        stock, tmp_path / "out", cold_bits=2, profile=profile(stock, tmp_path / "p")
+    )
     reference = tiny.resident(stock)
     for (path, hot), (_, cold) in zip(*map(mlxlm.expert_modules, (reference, lowered(stock, 2)))):
         replace_module(reference, path, Mixed(hot, cold))
@@ -67,7 +71,9 @@ def test_cold_bits_lower_the_rarely_used(resident, stock, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "granitemoe"])
 def test_a_baked_build_chooses_among_what_is_left(family, tmp_path):
     source = tiny.make(tmp_path / "source", family)
-    out = shard_tools.shard(source, tmp_path / "out", bake="code", profile=profile(source, tmp_path / "p"))
+    out = shard_tools.shard(
+        source, tmp_path / "out", bake="code", profile=profile(source, tmp_path / "p")
+    )
     assert sorted(int(path.stem) for path in out.glob("experts/0/*")) == [1, 3, 5, 7]
     paged, whole = (mep.load(out, resident=share)[0] for share in (0.5, 1.0))
     paged._mep.record_routing()
@@ -103,7 +109,11 @@ def test_eval(stock, sharded, tmp_path, cli):
         assert exact["perplexity"] == exact["reference_perplexity"]
     three, two = (score(shard_tools.shard(stock, tmp_path / f"{n}", expert_bits=n)) for n in (3, 2))
     assert 0 < three["kl_divergence"] < two["kl_divergence"] and two["top1_agreement"] < 1
-    assert 0 < score(stock, "--kv-bits", 8)["kl_divergence"] < score(stock, "--kv-bits", 4)["kl_divergence"]
+    assert (
+        0
+        < score(stock, "--kv-bits", 8)["kl_divergence"]
+        < score(stock, "--kv-bits", 4)["kl_divergence"]
+    )
 
 
 def test_float32_scoring_is_mlx_lms_in_float32(windowed):
@@ -111,3 +121,22 @@ def test_float32_scoring_is_mlx_lms_in_float32(windowed):
     widen(model)
     reference.set_dtype(mx.float32)
     assert mx.allclose(model(tiny.tokens(50)), reference(tiny.tokens(50)), atol=1e-3)
+
+
+def test_a_build_is_repaired_after_its_profile_has_moved_on(stock, tmp_path, cli):
+    cli("calibrate", stock, "--import", profile(stock, tmp_path / "p"))
+    command = ("shard", stock, "-o", tmp_path / "out", "--bake", "code")
+    cli(*command)
+    before = Manifest.load(tmp_path / "out").places
+    own = cli("calibrate", stock, "--export", tmp_path / "p").stdout
+    cli("run", tmp_path / "out", "hi", "--task", "mine", "--resident", 0.5, "--max-tokens", 9)
+    assert cli("calibrate", stock, "--export", tmp_path / "p").stdout == own
+    cli("run", stock, "x" * 900, "--task", "code", "--resident", 0.5, "--max-tokens", 1)
+    (tmp_path / "out/experts/0/1.safetensors").unlink()
+    assert "Keeping the choice" in cli(*command).stderr
+    assert Manifest.load(tmp_path / "out").places == before
+    cli("verify", tmp_path / "out")
+
+
+def test_a_build_that_would_change_nothing_is_refused(stock, tmp_path, cli):
+    cli("shard", stock, "-o", tmp_path / "out", "--expert-bits", 8, fails="or fewer already")

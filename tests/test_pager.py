@@ -4,6 +4,7 @@ import random
 import shutil
 import sys
 import threading
+import time
 
 import mlx.core as mx
 import pytest
@@ -41,7 +42,9 @@ def test_what_lookahead_reads_is_not_a_hit(sharded):
         model, _ = mep.load(sharded, resident=0.5, lookahead=mode, learn=False)
         mx.eval(tiny.steps(model, 0, 1))
         stats[mode] = mep.stats(model)
-    assert (stats["on"].hits, stats["on"].misses) == (stats["off"].hits, stats["off"].misses) == (0, 8)
+    assert (
+        (stats["on"].hits, stats["on"].misses) == (stats["off"].hits, stats["off"].misses) == (0, 8)
+    )
     assert stats["on"].prefetched >= stats["on"].foreseen > 0 == stats["off"].prefetched
 
 
@@ -135,3 +138,26 @@ def test_dropping_a_model_stops_its_threads(sharded):
     del model
     gc.collect()
     assert started and not any(thread.is_alive() for thread in started)
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
+    import numpy as np
+
+    folder = shutil.copytree(sharded, tmp_path / "model")
+    model, _ = mep.load(folder, resident=1 / 16, task="mine")
+    mx.eval(tiny.steps(model, 0, 2))
+    if damaged:
+        shutil.rmtree(folder / "experts")
+    runtime = model._mep
+    runtime.pager.policy.set_profiles({"mine": np.random.default_rng(0).random((4, 16))})
+    rounds = [runtime.prefetcher._round(idle=True) and not time.sleep(0.01) for _ in range(60)]
+    assert rounds[0] and not any(rounds[-10:])
+
+
+def test_a_resize_that_breaks_off_is_finished_later(sharded, reference, monkeypatch):
+    model, _ = mep.load(sharded, resident=0.5)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(pager, "memory_class", lambda: 1 / 0)
+        model._mep.pager.resize(model._mep.pager.pools[0], 8)
+    tiny.assert_same(model, reference)

@@ -61,7 +61,9 @@ def test_profiles_help_and_wrong_ones_do_no_harm():
     helped = simulation.mep(turns, 0.4, right)
     assert helped.miss_rate < 0.85 * lru.miss_rate and best.reads_per_token < helped.reads_per_token
     for profile in ({}, wrong):
-        assert helped.miss_rate < simulation.mep(turns, 0.4, profile).miss_rate < 1.03 * lru.miss_rate
+        assert (
+            helped.miss_rate < simulation.mep(turns, 0.4, profile).miss_rate < 1.03 * lru.miss_rate
+        )
 
 
 def test_routing_corrects_the_classifier_but_not_the_user():
@@ -80,12 +82,17 @@ def test_routing_corrects_the_classifier_but_not_the_user():
 def test_the_optimum_on_a_known_sequence():
     uses = np.array([7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1])
     trace = Trace(uses.reshape(1, -1, 1), 10)
-    assert (simulation.optimal(trace, 0.3).miss_rate, simulation.lru(trace, 0.3).miss_rate) == (0.45, 0.6)
+    assert (simulation.optimal(trace, 0.3).miss_rate, simulation.lru(trace, 0.3).miss_rate) == (
+        0.45,
+        0.6,
+    )
 
 
 def test_synthetic_routing_follows_the_curve():
     trace = curve.synthetic(4, 128, 8, 400)
-    assert simulation.lru(trace, 0.33).miss_rate == pytest.approx(curve.miss_rate(0.33, False), rel=0.2)
+    assert simulation.lru(trace, 0.33).miss_rate == pytest.approx(
+        curve.miss_rate(0.33, False), rel=0.2
+    )
 
 
 def test_tracing_and_simulating(stock, tmp_path, cli):
@@ -94,9 +101,14 @@ def test_tracing_and_simulating(stock, tmp_path, cli):
     reply = json.loads(cli("run", stock, "hi", "--max-tokens", 9, "--trace", file, *options).stdout)
     experts, count = load_trace(file)
     assert (experts.shape, count) == ((4, reply["prompt_tokens"] + 8, 2), 16)
-    result = json.loads(cli("simulate", file, file, "--learn", file, "--plot", tmp_path / "p.svg", *options).stdout)
+    result = json.loads(
+        cli("simulate", file, file, "--learn", file, "--plot", tmp_path / "p.svg", *options).stdout
+    )
     assert 0 < result["optimal"]["reads_per_token"] < result["lru"]["reads_per_token"]
-    assert set(result["mep"]) == {"miss_rate", "reads_per_token"} and "optimal" in (tmp_path / "p.svg").read_text()
+    assert (
+        set(result["mep"]) == {"miss_rate", "reads_per_token"}
+        and "optimal" in (tmp_path / "p.svg").read_text()
+    )
     save_trace(tmp_path / "other.npz", experts[:2], 16)
     cli("simulate", file, tmp_path / "other.npz", *options, fails="different models")
     cli("simulate", stock / "config.json", *options, fails="not a trace")
@@ -108,13 +120,22 @@ def profile_of(folder):
 
 
 def test_each_start_is_warmer_and_says_the_same(sharded, cli):
-    ask = ("run", sharded, "Write a python function", "--max-tokens", 24, "--resident", 0.5, "--json")
+    ask = (
+        "run",
+        sharded,
+        "Write a python function",
+        "--max-tokens",
+        24,
+        "--resident",
+        0.5,
+        "--json",
+    )
     first, second, plain = cli(*ask), cli(*ask), cli(*ask, "--policy", "lru")
     assert "mep calibrate" in first.stderr and "mep calibrate" not in second.stderr
     assert len({str(json.loads(result.stdout)["tokens"]) for result in (first, second, plain)}) == 1
     assert b"python" not in profile_of(sharded).path.read_bytes()
     model, _ = mep.load(sharded, resident=0.5, task="code")
-    model._mep.warm()
+    model._mep.prefetcher.finish()
     rates, resident = profile_of(sharded).counts.popularity("code"), model._mep.whereabouts() < 2
     assert rates[resident].min() >= rates[~resident].max()
     assert (mep.stats(model).hits, mep.stats(model).prefetched) == (0, 32)
@@ -125,7 +146,7 @@ def test_a_long_prompt_leaves_the_hot_experts_alone(roomy):
     hot = np.zeros((4, 256))
     hot[:, :32] = 0.9
     model._mep.pager.policy.set_profiles({"mine": hot})
-    model._mep.warm()
+    model._mep.prefetcher.finish()
     model(tiny.tokens(256))
     assert mep.stats(model).misses > 100 and (model._mep.whereabouts()[:, :32] < 2).all()
 
@@ -151,7 +172,9 @@ def test_a_damaged_or_foreign_profile_is_set_aside(stock, hybrid, caplog):
     theirs.learn("code", np.ones(32), 8)
     theirs.save()
     path = profile_of(stock).path
-    for number, (data, words) in enumerate([(b"junk", "damaged"), (theirs.path.read_bytes(), "another model")]):
+    for number, (data, words) in enumerate(
+        [(b"junk", "damaged"), (theirs.path.read_bytes(), "another model")]
+    ):
         path.write_bytes(data)
         assert not profile_of(stock).counts.tokens and words in caplog.text
         assert path.with_suffix(f".set-aside-{number}").read_bytes() == data
@@ -159,7 +182,9 @@ def test_a_damaged_or_foreign_profile_is_set_aside(stock, hybrid, caplog):
 
 def test_profiles_travel(stock, hybrid, tmp_path, home, cli):
     prompts, file = tmp_path / "p.jsonl", tmp_path / "profile.npz"
-    prompts.write_text('{"prompt": "Draft the lease", "task": "Legal"}\n{"prompt": "solve 2x + 3 = 9"}')
+    prompts.write_text(
+        '{"prompt": "Draft the lease", "task": "Legal"}\n{"prompt": "solve 2x + 3 = 9"}'
+    )
     cli("calibrate", stock, "--prompts", prompts, "--max-tokens", 4, "--export", file)
     cli("shard", stock, "-o", tmp_path / "out")
     shutil.rmtree(home)

@@ -13,7 +13,9 @@ from shard_tools import publish
 
 def test_shard_push_then_run_by_name(hub, stock, tmp_path, cli):
     source = shutil.copytree(stock, tmp_path / "source")
-    (source / "README.md").write_text("---\nlicense: apache-2.0\nbase_model: org/base\n---\nTheirs.")
+    (source / "README.md").write_text(
+        "---\nlicense: apache-2.0\nbase_model: org/base\n---\nTheirs."
+    )
     (source / "LICENSE").write_text("Terms.")
     result = cli("shard", source, "-o", tmp_path / "out", "--push", "me/model", "--private")
     assert result.stdout.strip() == f"{hub.url}/me/model"
@@ -25,7 +27,9 @@ def test_shard_push_then_run_by_name(hub, stock, tmp_path, cli):
     assert [commit for commit, files in repo.commits.items() if "mep.json" in files] == [repo.head]
 
     ask = ("Hello", "--max-tokens", 8, "--json", "--resident")
-    remote, whole = (cli("run", model, *ask, share) for model, share in (("me/model", 0.25), (stock, 1)))
+    remote, whole = (
+        cli("run", model, *ask, share) for model, share in (("me/model", 0.25), (stock, 1))
+    )
     assert json.loads(remote.stdout)["tokens"] == json.loads(whole.stdout)["tokens"]
 
     cli("shard", tmp_path / "out", "--push", "me/model")
@@ -36,7 +40,13 @@ PUSH = "import shard_tools.publish as p, sys; p.BATCH_FILES = 16; p.push(sys.arg
 
 
 def test_a_killed_upload_resumes_and_sends_nothing_twice(hub, sharded, cli):
-    for kind, count in (("preupload", 1), ("upload", 5), ("commit", 2), ("upload", 20), ("commit", 1)):
+    for kind, count in (
+        ("preupload", 1),
+        ("upload", 5),
+        ("commit", 2),
+        ("upload", 20),
+        ("commit", 1),
+    ):
         process = subprocess.Popen([sys.executable, "-c", PUSH, sharded])
         due = hub.requests[kind] + count
         hub.fault = lambda _, p=process, k=kind, n=due: p.kill() if hub.requests[k] >= n else None
@@ -54,7 +64,9 @@ def test_replacing_a_model_withdraws_its_manifest_first(hub, stock, sharded, tmp
     shard_tools.push(sharded, "me/model")
     repo = hub.repos["me/model"]
     known = len(repo.commits)
-    shard_tools.push(shard_tools.shard(stock, tmp_path / "packed", experts_per_shard=16), "me/model")
+    shard_tools.push(
+        shard_tools.shard(stock, tmp_path / "packed", experts_per_shard=16), "me/model"
+    )
     whole = ["mep.json" in files for files in list(repo.commits.values())[known:]]
     assert whole[-1] and not any(whole[:-1])
     assert sum(name.startswith("experts/") for name in repo.files) == 4

@@ -35,8 +35,15 @@ def test_a_ten_turn_tool_loop(kind, request):
             assert reply.stats.cached_tokens >= 0.95 * shared_length(before, prompt)
             before = prompt + reply.tokens
             function = {"name": "look", "arguments": json.dumps({"turn": turn})}
-            call = {"id": "c", "type": "function", "function": {**function, "arguments": {"turn": turn}}}
-            messages += [{**message("assistant", reply.text), "tool_calls": [call]}, message("tool", "ok")]
+            call = {
+                "id": "c",
+                "type": "function",
+                "function": {**function, "arguments": {"turn": turn}},
+            }
+            messages += [
+                {**message("assistant", reply.text), "tool_calls": [call]},
+                message("tool", "ok"),
+            ]
     assert len(prompt) > 2000
     assert reply.tokens == tiny.greedy(tiny.resident(folder), prompt, 6)
 
@@ -51,7 +58,15 @@ def test_edits_and_other_conversations(kind, request):
         ([*first, message("user", "Edited.")], 530),
         ([system, message("user", "Another conversation. " * 4)], 420),
         ([message("user", "Unrelated.")], 0),
-        ([*first, message("user", "Edited."), message("assistant", "Rewritten"), message("user", "?")], 550),
+        (
+            [
+                *first,
+                message("user", "Edited."),
+                message("assistant", "Rewritten"),
+                message("user", "?"),
+            ],
+            550,
+        ),
     ]
     with mep.Session(folder, resident=0.25) as session:
         for messages, least in turns:
@@ -93,7 +108,10 @@ def test_a_foreign_or_damaged_cache_costs_only_a_prefill(stock, hybrid, tmp_path
     with mep.Session(stock, resident=0.25) as session:
         reply = session.resume(file).chat("More", max_tokens=4)
         assert (reply.tokens, reply.stats.cached_tokens) == (wanted, 0) and "damaged" in caplog.text
-        for content, words in ((b"junk", "not a saved"), (data.replace(b'version\\": 1', b'version\\": 2'), "newer")):
+        for content, words in (
+            (b"junk", "not a saved"),
+            (data.replace(b'version\\": 1', b'version\\": 2'), "newer"),
+        ):
             file.write_bytes(content)
             with pytest.raises(mep.PagerError, match=words):
                 session.resume(file)

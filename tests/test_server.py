@@ -18,7 +18,12 @@ from mlx_expert_pager.server.running import listen, make_server
 
 HI = [{"role": "user", "content": "Hi"}]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
-NUMBER = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
+NUMBER = {
+    "type": "object",
+    "properties": {"a": {"enum": [1, 2]}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
 
 
 @pytest.fixture
@@ -40,7 +45,9 @@ def gpt(served):
 
 @pytest.fixture
 def claude(served):
-    return anthropic.Anthropic(base_url=f"http://127.0.0.1:{served.port}", api_key="k", max_retries=0)
+    return anthropic.Anthropic(
+        base_url=f"http://127.0.0.1:{served.port}", api_key="k", max_retries=0
+    )
 
 
 def send(served, body=None, path="/v1/chat/completions", **headers):
@@ -65,21 +72,34 @@ def wait_until(condition):
 def test_openai_plain_and_streamed(gpt):
     options = {"model": "org/never-loaded", "messages": HI, "max_tokens": 9, "temperature": 0}
     whole = gpt.chat.completions.create(**options)
-    chunks = list(gpt.chat.completions.create(**options, stream=True, stream_options={"include_usage": True}))
-    assert "".join(c.choices[0].delta.content or "" for c in chunks[:-1]) == whole.choices[0].message.content
+    chunks = list(
+        gpt.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    )
+    assert (
+        "".join(c.choices[0].delta.content or "" for c in chunks[:-1])
+        == whole.choices[0].message.content
+    )
     assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
     usage = chunks[-1].usage
-    assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (9, usage.prompt_tokens - 1)
+    assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (
+        9,
+        usage.prompt_tokens - 1,
+    )
     assert [model.id for model in gpt.models.list()] == [whole.model] == ["tiny"]
 
     options = {"model": "m", "prompt": "Once", "temperature": 0}
     text = gpt.completions.create(**options)
     assert text.usage.total_tokens == 4 + 16
-    assert "".join(c.choices[0].text for c in gpt.completions.create(**options, stream=True)) == text.choices[0].text
+    assert (
+        "".join(c.choices[0].text for c in gpt.completions.create(**options, stream=True))
+        == text.choices[0].text
+    )
 
 
 def test_openai_tools_and_schemas(gpt, script):
-    tools = [{"type": "function", "function": {"name": "add", "parameters": NUMBER, "strict": True}}]
+    tools = [
+        {"type": "function", "function": {"name": "add", "parameters": NUMBER, "strict": True}}
+    ]
     options = {"model": "m", "messages": HI, "tools": tools}
     script += [CALL, CALL, "Two."]
     whole = gpt.chat.completions.create(**options).choices[0]
@@ -89,9 +109,14 @@ def test_openai_tools_and_schemas(gpt, script):
         call = choice.message.tool_calls[0]
         assert (choice.finish_reason, call.function.arguments) == ("tool_calls", '{"a": 1}')
     history = [*HI, whole.message, {"role": "tool", "tool_call_id": call.id, "content": "2"}]
-    assert gpt.chat.completions.create(**options | {"messages": history}).choices[0].message.content == "Two."
+    assert (
+        gpt.chat.completions.create(**options | {"messages": history}).choices[0].message.content
+        == "Two."
+    )
 
-    forced = gpt.chat.completions.create(**options, tool_choice={"type": "function", "function": {"name": "add"}})
+    forced = gpt.chat.completions.create(
+        **options, tool_choice={"type": "function", "function": {"name": "add"}}
+    )
     assert json.loads(forced.choices[0].message.tool_calls[0].function.arguments)["a"] in (1, 2)
     shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": NUMBER}}
     shaped = gpt.chat.completions.create(model="m", messages=HI, response_format=shape).choices[0]
@@ -102,7 +127,11 @@ def test_anthropic_plain_and_streamed(claude, script):
     options = {"model": "m", "messages": HI, "system": [{"type": "text", "text": "Be brief."}]}
     script += ["Hello END there"] * 3
     whole = claude.messages.create(**options, max_tokens=99, stop_sequences=["END"])
-    assert (whole.content[0].text, whole.stop_reason, whole.stop_sequence) == ("Hello ", "stop_sequence", "END")
+    assert (whole.content[0].text, whole.stop_reason, whole.stop_sequence) == (
+        "Hello ",
+        "stop_sequence",
+        "END",
+    )
     with claude.messages.stream(**options, max_tokens=99) as stream:
         assert "".join(stream.text_stream) == "Hello END there"
         last = stream.get_final_message()
@@ -114,18 +143,34 @@ def test_anthropic_plain_and_streamed(claude, script):
 
 
 def test_anthropic_tools_and_schemas(claude, script):
-    options = {"model": "m", "messages": HI, "max_tokens": 200, "tools": [{"name": "add", "input_schema": NUMBER}]}
+    options = {
+        "model": "m",
+        "messages": HI,
+        "max_tokens": 200,
+        "tools": [{"name": "add", "input_schema": NUMBER}],
+    }
     script += ["Adding." + CALL] * 2 + ["Two."]
     whole = claude.messages.create(**options)
     with claude.messages.stream(**options) as stream:
         streamed = stream.get_final_message()
     for reply in (whole, streamed):
-        assert (reply.stop_reason, reply.content[0].text, reply.content[1].input) == ("tool_use", "Adding.", {"a": 1})
+        assert (reply.stop_reason, reply.content[0].text, reply.content[1].input) == (
+            "tool_use",
+            "Adding.",
+            {"a": 1},
+        )
     result = {"type": "tool_result", "tool_use_id": whole.content[1].id, "content": "2"}
-    history = [*HI, {"role": "assistant", "content": whole.content}, {"role": "user", "content": [result]}]
+    history = [
+        *HI,
+        {"role": "assistant", "content": whole.content},
+        {"role": "user", "content": [result]},
+    ]
     assert claude.messages.create(**options | {"messages": history}).content[0].text == "Two."
 
-    assert claude.messages.create(**options, tool_choice={"type": "any"}).content[0].input["a"] in (1, 2)
+    assert claude.messages.create(**options, tool_choice={"type": "any"}).content[0].input["a"] in (
+        1,
+        2,
+    )
     shape = {"format": {"type": "json_schema", "schema": NUMBER}}
     shaped = claude.messages.create(model="m", messages=HI, max_tokens=99, output_config=shape)
     assert json.loads(shaped.content[0].text)["a"] in (1, 2)
@@ -146,8 +191,26 @@ def test_errors_follow_each_api(gpt, claude, served):
 
 def test_no_field_of_any_type_breaks_the_server(served):
     base = {"messages": HI, "prompt": "Hi", "max_tokens": 1}
-    fields = [*base, "stream", "stop", "tools", "tool_choice", "temperature", "top_k", "seed", "n", "task"]
-    fields += ["response_format", "system", "thinking", "stop_sequences", "output_config", "stream_options"]
+    fields = [
+        *base,
+        "stream",
+        "stop",
+        "tools",
+        "tool_choice",
+        "temperature",
+        "top_k",
+        "seed",
+        "n",
+        "task",
+    ]
+    fields += [
+        "response_format",
+        "system",
+        "thinking",
+        "stop_sequences",
+        "output_config",
+        "stream_options",
+    ]
     odd = [-1, "\ud800", [], [None], {"type": []}, [{"role": "user", "content": [3]}], 1e400]
     odd.append([{"role": "assistant", "tool_calls": [3]}, {"role": [], "function": {"name": 1}}])
     odd.append([{"role": "assistant", "tool_calls": 3, "name": "\ud800"}])
@@ -158,7 +221,11 @@ def test_no_field_of_any_type_breaks_the_server(served):
 
 def test_sampling_differs_between_requests_unless_seeded(gpt):
     def text(**options):
-        return gpt.chat.completions.create(model="m", messages=HI, max_tokens=12, **options).choices[0].message.content
+        return (
+            gpt.chat.completions.create(model="m", messages=HI, max_tokens=12, **options)
+            .choices[0]
+            .message.content
+        )
 
     assert text() != text() and text(seed=1) == text(seed=1)
 
@@ -180,7 +247,9 @@ def test_a_disconnect_cancels_and_the_queue_is_bounded(streamed, served):
 def test_keep_alives_cover_a_wait(served, monkeypatch):
     monkeypatch.setattr(app, "KEEP_ALIVE", 0.01)
     with served.session.engine.runtime.pager.lock:
-        response = send(served, {"messages": HI, "max_tokens": 1, "stream": True}, "/v1/messages").getresponse()
+        response = send(
+            served, {"messages": HI, "max_tokens": 1, "stream": True}, "/v1/messages"
+        ).getresponse()
         lines = [response.readline() for _ in range(4)]
     assert (lines[0], lines[3]) == (b"event: message_start\n", b"event: ping\n")
     assert b"message_stop" in response.read()
@@ -189,12 +258,20 @@ def test_keep_alives_cover_a_wait(served, monkeypatch):
 def test_who_may_call(served, cli, stock):
     path = "/v1/models"
     assert ask(served, path=path, Host="site.example")[0] == 403
-    for origin, status in (("https://site.example", 403), ("null", 403), ("http://localhost:3000", 200)):
+    for origin, status in (
+        ("https://site.example", 403),
+        ("null", 403),
+        ("http://localhost:3000", 200),
+    ):
         assert ask(served, path=path, Origin=origin)[0] == status
     served.api_key = "secret"
     assert ask(served, path=path)[0] == ask(served, path=path, Authorization="Bearer é")[0] == 401
     assert ask(served, path=path, Authorization="Bearer secret")[0] == 200
-    assert ask(served, path=path, **{"x-api-key": "secret"})[0] == ask(served, path="/health")[0] == 200
+    assert (
+        ask(served, path=path, **{"x-api-key": "secret"})[0]
+        == ask(served, path="/health")[0]
+        == 200
+    )
     cli("serve", stock, "--host", "0.0.0.0", fails="--api-key")
     cli("serve", stock, "--port", served.port, fails="another --port")
 
@@ -203,7 +280,12 @@ def storm(served, requests):
     """Sixteen clients, some malformed and some dropped. Every answer must be its own prompt's."""
 
     def body(number):
-        return {"messages": [{"role": "user", "content": f"{number}" * 4}], "max_tokens": 3, "temperature": 1, "seed": number}
+        return {
+            "messages": [{"role": "user", "content": f"{number}" * 4}],
+            "max_tokens": 3,
+            "temperature": 1,
+            "seed": number,
+        }
 
     def answer(number):
         status, text = ask(served, body(number))
@@ -235,10 +317,24 @@ def test_a_thousand_requests_within_the_budget(stock):
     import sys
     import types
 
-    command = [sys.executable, "-m", "mlx_expert_pager", "serve", stock, "--port", "0", "--budget", "330MB", "--context", "512"]
+    command = [
+        sys.executable,
+        "-m",
+        "mlx_expert_pager",
+        "serve",
+        stock,
+        "--port",
+        "0",
+        "--budget",
+        "330MB",
+        "--context",
+        "512",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            port = next(found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line)))
+            port = next(
+                found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line))
+            )
             served = types.SimpleNamespace(port=int(port[1]))
             storm(served, 1000)
             metrics = ask(served, path="/metrics")[1]
@@ -247,3 +343,9 @@ def test_a_thousand_requests_within_the_budget(stock):
         assert (process.wait(60), process.stderr.read()) == (0, "")
     assert 'status="500"' not in metrics
     assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= 330e6
+
+
+def test_anthropic_continues_a_final_assistant_message(claude):
+    begun = [*HI, {"role": "assistant", "content": "The"}]
+    counts = [claude.messages.count_tokens(model="m", messages=m).input_tokens for m in (HI, begun)]
+    assert counts[1] == counts[0] + len("The")

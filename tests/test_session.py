@@ -36,7 +36,9 @@ def call(**arguments):
 @pytest.mark.parametrize("resident", [0.25, 1])
 def test_a_reply_is_mlx_lms(resident, stock, reference):
     with mep.Session(stock, resident=resident) as session:
-        prompt = session.engine.tokenizer.apply_chat_template([user("Hi")], add_generation_prompt=True)
+        prompt = session.engine.tokenizer.apply_chat_template(
+            [user("Hi")], add_generation_prompt=True
+        )
         chunks = list(session.stream("Hi", max_tokens=20))
         reply = chunks[-1].reply
         assert reply.tokens == tiny.greedy(reference, prompt, 20)
@@ -48,7 +50,9 @@ def test_a_reply_is_mlx_lms(resident, stock, reference):
 
 def test_sampling_is_fresh_unless_seeded(session):
     def ask(**options):
-        return session.chat([user("Hi")], max_tokens=12, temperature=1.0, top_p=0.95, top_k=99, **options).tokens
+        return session.chat(
+            [user("Hi")], max_tokens=12, temperature=1.0, top_p=0.95, top_k=99, **options
+        ).tokens
 
     assert ask() != ask()
     assert ask(seed=1) == ask(seed=1) != ask(seed=2)
@@ -88,7 +92,8 @@ def test_the_tool_loop_is_bounded_and_schemas_are_left_to_the_caller(session, sc
 
 
 @pytest.mark.parametrize(
-    "text", ["<tool_call>{oops</tool_call>!", '<tool_call>{"name": "other"}</tool_call>', "<tool_call>{"]
+    "text",
+    ["<tool_call>{oops</tool_call>!", '<tool_call>{"name": "other"}</tool_call>', "<tool_call>{"],
 )
 def test_a_call_that_does_not_parse_is_text(text, session, script):
     script.append(text)
@@ -100,7 +105,9 @@ def test_granites_call_format(session, script):
     from mlx_expert_pager.agent.dialect import Dialect
 
     tokenizer = session.engine.tokenizer
-    tokenizer.chat_template = "{# <|tool_call|> #}{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
+    tokenizer.chat_template = (
+        "{# <|tool_call|> #}{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
+    )
     tokenizer._tool_parser = None
     dialect = session.engine.dialect = Dialect(tokenizer)
     text = '<|tool_call|>[{"name": "add", "arguments": {"a": 4}}]'
@@ -191,7 +198,9 @@ def test_cancelling_keeps_what_was_said(hybrid):
 
 def test_closing_frees_memory_threads_and_files(roomy):
     def held():
-        ours = [t for t in threading.enumerate() if t.name.startswith("mep") and t.name != "mep-reply"]
+        ours = [
+            t for t in threading.enumerate() if t.name.startswith("mep") and t.name != "mep-reply"
+        ]
         return len(ours), len(psutil.Process().open_files()), mx.get_active_memory() // 10**6
 
     before = held()
@@ -205,3 +214,39 @@ def test_closing_frees_memory_threads_and_files(roomy):
     assert stream.result().finish_reason == "cancelled"
     with pytest.raises(mep.PagerError, match="closed"):
         session.chat("Hi")
+
+
+def test_a_tool_may_call_the_session_but_not_its_own_conversation(session, script):
+    def add(a: int) -> str:
+        return session.chat("Again" if a else [user("Aside")]).text
+
+    script += [call(a=0), "inner", call(a=1), "Done."]
+    first, second = session.chat("Go", tools=[add]).tool_calls
+    assert first.result == "inner" and "can't use the conversation" in second.result
+
+
+def test_a_queued_request_is_cancelled_without_waiting_its_turn(session):
+    gate = threading.Event()
+    session._worker.submit(gate.wait)
+    stream = session.stream("Hi")
+    stream.close()
+    gate.set()
+    assert stream.result().finish_reason == "cancelled" and session.messages == []
+
+
+def test_cancelling_a_task_cancels_its_reply(session, monkeypatch):
+    streams, start = [], session.stream
+    monkeypatch.setattr(
+        session, "stream", lambda *a, **k: streams.append(start(*a, **k)) or streams[0]
+    )
+
+    async def impatient():
+        task = asyncio.create_task(session.achat("Hi", max_tokens=3000))
+        await asyncio.sleep(0)
+        task.cancel()
+        while not streams:
+            await asyncio.sleep(0.001)
+        return [[chunk async for chunk in streams[0]] for _ in range(2)]
+
+    chunks, again = asyncio.run(impatient())
+    assert chunks[-1].reply.finish_reason == "cancelled" and again == []

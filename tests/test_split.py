@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
 import tiny
 from safetensors import safe_open
 
@@ -23,10 +22,17 @@ def contents(folder):
 
 def test_the_format(sharded):
     names = {"README.md", "config.json", "experts", "mep.json", "trunk.safetensors"}
-    assert {path.name for path in sharded.iterdir()} == names | {"tokenizer.json", "tokenizer_config.json"}
+    assert {path.name for path in sharded.iterdir()} == names | {
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
     manifest = json.loads((sharded / "mep.json").read_text())
     entry = manifest["layers"][2]["experts"][5]
-    assert (manifest["version"], entry["file"], entry["offset"]) == (1, "experts/2/5.safetensors", 16384)
+    assert (manifest["version"], entry["file"], entry["offset"]) == (
+        1,
+        "experts/2/5.safetensors",
+        16384,
+    )
     assert entry["checksum"] == files.checksum([(sharded / entry["file"]).read_bytes()[16384:]])
     with safe_open(sharded / entry["file"], "np") as shard:
         assert shard.offset_keys()[0] == "5.down_proj.weight" and len(shard.keys()) == 9
@@ -61,7 +67,9 @@ shard_tools.shard(sys.argv[1], sys.argv[2])
 def test_a_split_killed_anywhere_resumes(stock, sharded, tmp_path, cli):
     dice, out = random.Random(0), tmp_path / "out"
     for step in [3, *(dice.randrange(4, 200) for _ in range(4))]:
-        assert subprocess.run([sys.executable, "-c", KILLED, stock, out, str(step)]).returncode == -9
+        assert (
+            subprocess.run([sys.executable, "-c", KILLED, stock, out, str(step)]).returncode == -9
+        )
         assert not (out / "mep.json").exists()
     cli("run", out, "hi", fails="Run the same `mep shard` command again")
     first = (out / "experts/0/0.safetensors").stat().st_ino
@@ -76,7 +84,10 @@ def test_sharding_again_repairs(stock, sharded, tmp_path, cli):
     shard = out / "experts/2/7.safetensors"
     shard.write_bytes(shard.read_bytes()[:-1] + b"x")
     named = cli("verify", out, fails="damaged or missing").stdout.splitlines()
-    assert [line.split("/out/")[1] for line in named] == ["experts/1/3.safetensors", "experts/2/7.safetensors"]
+    assert [line.split("/out/")[1] for line in named] == [
+        "experts/1/3.safetensors",
+        "experts/2/7.safetensors",
+    ]
     cli("shard", stock, "-o", out)
     assert contents(out) == contents(sharded)
 
@@ -109,6 +120,19 @@ def test_other_peoples_files_are_left_alone(stock, sharded, tmp_path, cli):
 def test_shards_can_be_quantised_and_repacked(tmp_path):
     source = tiny.make(tmp_path / "bf16", bits=None)
     direct = shard_tools.shard(source, tmp_path / "direct", bits=4)
-    indirect = shard_tools.shard(shard_tools.shard(source, tmp_path / "wide"), tmp_path / "indirect", bits=4)
+    indirect = shard_tools.shard(
+        shard_tools.shard(source, tmp_path / "wide"), tmp_path / "indirect", bits=4
+    )
     one, other = Manifest.load(direct), Manifest.load(indirect)
-    assert (one.places, one.trunk_file, one.source) == (other.places, other.trunk_file, other.source)
+    assert (one.places, one.trunk_file, one.source) == (
+        other.places,
+        other.trunk_file,
+        other.source,
+    )
+
+
+def test_an_edited_config_is_allowed_but_never_silent(sharded, tmp_path, cli):
+    out = shutil.copytree(sharded, tmp_path / "out")
+    (out / "config.json").write_text((out / "config.json").read_text() + " ")
+    assert "sharded: config.json" in cli("run", out, "hi", "--max-tokens", 1).stderr
+    assert "config.json" in cli("verify", out, fails="damaged or missing").stdout

@@ -51,21 +51,25 @@ def build(
     catalog = checkpoint.catalog or Blueprint(checkpoint, Recipe())
 
     def learn(source: str | Path, **options: Any) -> None:
-        only = recipe.bake if recipe.bake in TASKS else None
         with Session(source, budget, trust_remote_code=trust_remote_code, **options) as session:
-            calibrate(session, built_in_prompts(PROMPTS, only), MAX_TOKENS)
+            calibrate(session, built_in_prompts(PROMPTS, recipe.bake), MAX_TOKENS)
 
-    chooses = recipe.bake or recipe.cold_bits
-    if calibrating and chooses:
+    if calibrating and recipe.ranks:
+        if recipe.bake not in (None, *TASKS):
+            raise UsageError(
+                f"There are no built-in prompts for {recipe.bake}. Choose {', '.join(TASKS)}, or "
+                f"run `mep calibrate --task {recipe.bake} --prompts FILE` and drop --calibrate."
+            )
         learn(model, bits=recipe.bits, revision=revision)
     folder = checkpoint.source.folder
     if not as_it_is:
         folder = out or Path(_folder_name(checkpoint, recipe))
         split(checkpoint, folder, recipe, Profiles(checkpoint.source, catalog).counts)
-    if calibrating and not chooses:
+    if calibrating and not recipe.ranks:
         learn(folder)
     if (counts := Profiles(checkpoint.source, catalog).counts).tokens:
-        counts.save(folder / PROFILE)
+        if not (recipe.ranks or (as_it_is and catalog.lossy and (folder / PROFILE).exists())):
+            counts.save(folder / PROFILE)  # A lossy build keeps the one that chose its experts.
         report.inform(f"The shards carry a profile for {', '.join(sorted(counts.tokens))}.")
     if push:
         return publish.push(folder, push, private=private)

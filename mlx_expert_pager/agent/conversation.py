@@ -4,13 +4,14 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shard_tools import report
 
-from ..errors import translated
+from ..errors import UsageError, translated
 from . import saving, tools
 from .engine import Prompt
 from .replies import Chunk, Reply
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .session import Session
 
 Input = str | list[Message]
+_answering: ContextVar["Conversation"] = ContextVar("answering")
 
 
 class Conversation:
@@ -39,13 +41,20 @@ class Conversation:
         return self.stream(prompt, **options).result()
 
     async def achat(self, prompt: Input, **options: Any) -> Reply:
-        stream = await asyncio.to_thread(self.stream, prompt, **options)
+        starting = asyncio.ensure_future(asyncio.to_thread(self.stream, prompt, **options))
+        try:
+            stream = await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(_cancel_once_started)
+            raise
         async for _ in stream:
             pass
         return stream.result()
 
     def stream(self, prompt: Input, **options: Any) -> Stream:
         request, own = Request.of(**options), isinstance(prompt, str)
+        if own:
+            self._refuse_own_tools()
         given = check_messages([{"role": "user", "content": prompt}] if own else prompt)
         # Checked here, so that a bad request is refused at once and not when its turn comes.
         first = self._session.engine.prepare(
@@ -56,6 +65,7 @@ class Conversation:
             if not own:
                 return self._loop(given, first, request, stream, own)
             with self._turn:
+                _answering.set(self)
                 messages = self.messages + given
                 prepared = self._session.engine.prepare(messages, request, own, self._task)
                 return self._loop(messages, prepared, request, stream, own)
@@ -71,12 +81,14 @@ class Conversation:
 
     def reset(self) -> None:
         """Forget everything but the system prompt."""
+        self._refuse_own_tools()
         with self._turn:
             self.messages = [m for m in self.messages[:1] if m["role"] == "system"]
             self._task, self._tokens = None, []
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The messages and their KV cache, for `Session.resume`."""
+        self._refuse_own_tools()
         engine = self._session.engine
 
         def write() -> None:
@@ -89,6 +101,13 @@ class Conversation:
 
         with self._turn:
             self._session.run(write)
+
+    def _refuse_own_tools(self) -> None:
+        if _answering.get(None) is self:
+            raise UsageError(
+                "A tool can't use the conversation that is waiting for it. "
+                "Pass a list of messages, or use session.conversation()."
+            )
 
     def _start(self, prompt: Prompt, work: Callable[[Stream], Reply]) -> Stream:
         """Tools run on a thread of their own: they may be slow, and may call the session."""
@@ -137,6 +156,11 @@ class Conversation:
                 request = replace(request, tool_choice="auto")
             prompt = self._session.engine.prepare(messages, request, own, prompt.task)
         return replace(reply, tool_calls=calls, messages=added, dropped_messages=dropped)
+
+
+def _cancel_once_started(starting: "asyncio.Future[Stream]") -> None:
+    if not starting.cancelled() and not starting.exception():
+        starting.result().cancel()
 
 
 def _assistant_message(reply: Reply) -> Message:

@@ -16,6 +16,7 @@ from .sampling import Sampler
 from .shelf import Shelf
 from .speculation import DraftModel, Ngrams, Pacer
 
+SHORT = 32  # Tokens that cost less to read again than a pass of their own does.
 SMALL_GAP = 0.04  # A checkpoint this near the last, as a share of the prompt, isn't worth a pass.
 
 
@@ -40,7 +41,7 @@ class Decoder:
             for mark in marks:
                 last = stops[-2] if len(stops) > 1 else first
                 gap = 0 if mark == marks[-1] else SMALL_GAP * end
-                if last + gap < mark < end:
+                if max(last + gap, SHORT) < mark < end:
                     stops.insert(-1, mark)
         try:
             for stop in stops:
@@ -118,8 +119,8 @@ class Decoder:
             return []
         draft = (self.draft or ngrams).propose(history, count)
         if draft and not self._probed:
-            self._probed = True
-            if not self._batches_exactly(history):
+            exact, self._probed = self._batches_exactly(history), True
+            if not exact:
                 report.inform(
                     "Speculation is off: on the CPU it would change this model's rounding."
                 )

@@ -4,6 +4,7 @@ import json
 import math
 import threading
 import uuid
+from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
@@ -52,6 +53,11 @@ class Dialect:
 
     def render(self, messages: list[Message], request: Request, reply: bool = True) -> str:
         """With `reply`, up to where the model's answer starts."""
+        if request.continue_last and len(messages) > 1 and messages[-1]["role"] == "assistant":
+            return (
+                self.render(messages[:-1], replace(request, continue_last=False))
+                + messages[-1]["content"]
+            )
         if not self.tokenizer.has_chat_template:
             lines = [f"{m['role']}: {m['content']}\n" for m in messages]
             return (self.tokenizer.bos_token or "") + "".join(lines) + "assistant:" * reply

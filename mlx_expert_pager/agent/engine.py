@@ -170,6 +170,12 @@ class Engine:
             text, reasoning, parser.calls, tokens, finish, parser.stopped_by, stats, prompt.dropped
         )
 
+    def unanswered(self, prompt: Prompt) -> Reply:
+        """The reply to a request that was cancelled while it waited."""
+        counters = vars(self.runtime.stats()) | dict.fromkeys(_COUNTERS, 0)
+        stats = ReplyStats(**counters, prompt_tokens=len(prompt.tokens), task=prompt.task)
+        return Reply("", "", [], [], "cancelled", None, stats)
+
     def close(self) -> None:
         self.decoder.shelf.caches.clear()
         self.runtime.close()

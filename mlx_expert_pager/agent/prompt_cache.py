@@ -70,6 +70,7 @@ class PromptCache:
         """After a forward pass that broke off, and left some layers a step ahead of the rest."""
         length = len(self.tokens) if self.rewinds else max(self._checkpoints)
         self.restore(self._checkpoints.get(length, {}), length)
+        self.shrink()
 
     def shrink(self) -> None:
         """Drop what rewinding left unused, so that the cache weighs what its length says."""

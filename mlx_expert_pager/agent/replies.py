@@ -11,12 +11,12 @@ class ReplyStats(Stats):
     """The counters are this reply's own."""
 
     prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    accepted_draft_tokens: int
-    prefill_tps: float
-    decode_tps: float
     task: str
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    prefill_tps: float = 0.0
+    decode_tps: float = 0.0
 
 
 @dataclass

@@ -47,6 +47,7 @@ class Request:
     tool_choice: str = "auto"
     max_tool_rounds: int = 8
     schema: dict[str, Any] | None = None
+    continue_last: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> "Request":

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -189,4 +190,12 @@ class Session(Conversation):
 
     def generate(self, prompt: Prompt, request: Request, stream: Stream) -> Reply:
         engine = self.engine
-        return self.run(lambda: engine.reply(prompt, request, stream.put, stream.cancelled))
+        job = stream.job = self._worker.submit(
+            lambda: engine.reply(prompt, request, stream.put, stream.cancelled)
+        )
+        if stream.cancelled.is_set():
+            job.cancel()
+        try:
+            return job.result()
+        except CancelledError:
+            return engine.unanswered(prompt)

@@ -56,7 +56,10 @@ class Shelf:
 
     def charge(self, what: str, nbytes: int) -> None:
         """Set aside memory for something else that a reply needs."""
-        self._others[what] = nbytes
+        plan, others = self._runtime.plan, self._others | {what: nbytes}
+        if plan.budget is not None:
+            plan.refuse_unless_it_fits(sum(others.values()), f" with its {what}")
+        self._others = others
         self._make_room(max(self._reserved, 0), self.caches[:-1])
 
     def _make_room(self, length: int, idle: list[PromptCache]) -> None:

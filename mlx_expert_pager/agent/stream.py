@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -15,6 +16,7 @@ class Stream:
     def __init__(self, interrupt: Callable[[threading.Event], None], prompt_tokens: int):
         self.prompt_tokens = prompt_tokens
         self.reply: Reply | None = None
+        self.job: Future[Reply] | None = None  # Its place in the queue.
         self.cancelled = threading.Event()
         self._finished = threading.Event()
         self._interrupt = interrupt
@@ -28,6 +30,8 @@ class Stream:
         if not self._finished.is_set():
             self.cancelled.set()
             self._interrupt(self.cancelled)
+            if self.job:
+                self.job.cancel()
 
     def result(self) -> Reply:
         try:
@@ -53,6 +57,7 @@ class Stream:
             self._wake()
 
     def __iter__(self) -> Iterator[Chunk]:
+        consumer = threading.current_thread()
         try:
             while not (self._finished.is_set() and self._items.empty()):
                 yield (chunk := _opened(self._items.get()))
@@ -61,7 +66,10 @@ class Stream:
         finally:
             if not self._finished.is_set() and not self.reply:
                 self.cancel()
-                self._finished.wait()  # So that the conversation is settled when the loop is left.
+                # So that the conversation is settled when the loop is left. The garbage collector
+                # may get here on the very thread that this would wait for.
+                if threading.current_thread() is consumer:
+                    self._finished.wait()
 
     def __next__(self) -> Chunk:
         self._iterator = self._iterator or iter(self)
@@ -84,6 +92,8 @@ class Stream:
                 try:
                     chunk = _opened(self._items.get_nowait())
                 except Empty:
+                    if self._finished.is_set() and self._items.empty():
+                        return
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ready.wait(), heartbeat)
                         continue

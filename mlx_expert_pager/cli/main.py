@@ -34,7 +34,12 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group, context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"], "show_default": True}
+    cls=_Group,
+    context_settings={
+        "max_content_width": 100,
+        "help_option_names": ["-h", "--help"],
+        "show_default": True,
+    },
 )
 @click.version_option(__version__, prog_name="mep")
 def main() -> None:

@@ -127,9 +127,13 @@ def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
     rows = [(f.name, f.value, f"{f.gain:+.1%} ± {f.noise:.1%}", "kept" * f.kept) for f in findings]
     show_table(("setting", "value", "time saved", ""), rows)
     changed = {setting: value for setting, value in best.items() if value != TUNABLE[setting]}
-    save_tuning(key, changed)
+    save_tuning(key, {finding.name: best[finding.name] for finding in findings})
     untried = sum(setting not in fixed for setting, _ in tuning.CANDIDATES) - len(findings)
-    click.echo(f"Saved {changed}." if changed else "Nothing beat the defaults beyond the noise.")
+    click.echo(
+        f"Saved {changed}."
+        if changed
+        else "Nothing that was tried beat the defaults beyond the noise."
+    )
     if untried:
         click.echo(f"The time ran out with {untried} untried; raise --minutes for those.")
 

@@ -196,9 +196,8 @@ def remove(names: tuple[str, ...], everything: bool, profiles: bool) -> None:
     found = [item for item in items() if profiles or not item.learned]
     for name in names:
         if not any(item.belongs_to(name) for item in found):
-            raise UsageError(
-                f"Nothing is stored for {name}. `mep cache` lists what is; profiles need --profiles."
-            )
+            hint = "" if profiles else " Profiles go only with --profiles."
+            raise UsageError(f"Nothing is stored for {name}. `mep cache` lists what is.{hint}")
     chosen = [item for item in found if everything or any(map(item.belongs_to, names))]
     for item in chosen:
         item.remove()

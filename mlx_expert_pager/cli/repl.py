@@ -30,7 +30,7 @@ HELP = {
     "/stats": "counters since the model loaded",
     "/map": "which experts are hot, resident, on disk or remote",
     "/task [NAME]": "show or set the task; auto lets the classifier choose",
-    "/budget SIZE": "change the budget",
+    "/budget [SIZE]": "show or change the budget",
     "/save FILE": "save the conversation with its cache",
     "/load FILE": "resume a saved conversation",
     "/reset": "forget the conversation",
@@ -84,7 +84,7 @@ class Chat:
         while True:
             try:
                 line = texts.tidy(read()).strip()
-                if line in ("/exit", "/quit"):
+                if line.lower() in ("/exit", "/quit"):
                     return
                 self._handle(line)
             except EOFError:
@@ -95,7 +95,7 @@ class Chat:
                 display().say(f"Error: {error}", "red")
 
     def _handle(self, line: str) -> None:
-        word, _, argument = line.partition(" ")
+        word, _, argument = ("/help" if line == "/?" else line).partition(" ")
         # A path such as /etc/hosts starts a message, not a command.
         if word.startswith("/") and word[1:].isalpha():
             command = getattr(self, f"do_{word[1:].lower()}", None)
@@ -164,8 +164,13 @@ class Chat:
         click.echo(f"Task: {self.session.engine.task or 'auto'}")
 
     def do_budget(self, budget: str) -> None:
-        self.session.set_budget(budget)
-        click.echo(f"{self.session.stats().resident_fraction:.0%} of experts have slots.")
+        if budget:
+            self.session.set_budget(budget)
+        now, fraction = (
+            self.session.engine.runtime.plan.budget,
+            self.session.stats().resident_fraction,
+        )
+        click.echo(f"Budget: {size(now) if now else 'none'}. {fraction:.0%} of experts have slots.")
 
     def do_save(self, file: str) -> None:
         self.conversation.save(_path(file))

@@ -40,7 +40,7 @@ def classify(prompt: str, previous: str | None = None) -> str:
     scores = _model().scores(text)
     best = int(scores.argmax())
     follows = len(text.split()) <= FOLLOW_UP_WORDS and _FOLLOW_UP.search(text)
-    if previous and follows and (scores[best] < 3 * SURE or TASKS[best] == GENERAL):
+    if previous and follows and (scores[best] < 2.5 * SURE or TASKS[best] == GENERAL):
         return previous
     return TASKS[best] if scores[best] >= SURE else GENERAL
 

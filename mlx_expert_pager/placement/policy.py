@@ -8,12 +8,13 @@ from .slots import SlotTable
 HALF_LIVES = np.array([[2], [16]])  # Tokens.
 DECAYS = 0.5 ** (1 / HALF_LIVES)
 FRESH = float((1 - DECAYS).sum())  # What a use is worth at first.
+PASSED = float(DECAYS.min())
 EVIDENCE_DECAY = 0.5 ** (1 / 4)
 PROFILE_SHARE = 0.75
 TRUST = 8.0  # The evidence that the classifier's word is worth: that of a few tokens.
 MAX_PREFETCH = 32  # Experts a token.
-# A prefetch costs a read for certain, so it must beat its victim by half a use in the long run.
-MARGIN = float(1 - DECAYS.max()) / 2
+# A prefetch costs a read for certain, so it must beat its victim by a use in the long run.
+MARGIN = float(1 - DECAYS.max())
 
 
 class Lru:
@@ -55,7 +56,7 @@ class TaskPolicy(Lru):
 
     def __init__(self, layers: int, experts: int):
         super().__init__(layers, experts)
-        self._size = layers * experts
+        self._size, self._experts = layers * experts, experts
         self._recent = np.zeros((len(DECAYS), self._size))
         self._steps: list[np.ndarray] = []
         self._tasks: list[str] = []
@@ -82,6 +83,9 @@ class TaskPolicy(Lru):
 
     def used(self, keys: np.ndarray) -> None:
         self._steps.append(keys)
+        # A layer that has just run is the furthest from running again, so it gives up slots first.
+        first = keys.item(0) - keys.item(0) % self._experts
+        self.worth[first : first + self._experts] *= PASSED
         if len(keys) == 1:
             self.worth[keys] += FRESH
         else:

@@ -80,16 +80,22 @@ class Plan:
         if whole and not groups:
             self.groups = self._arrange(whole)
 
-    def refuse_unless_it_fits(self) -> None:
-        if not self.fits:
-            hint = " A smaller --context needs less." if self.context > CONTEXTS[0] else ""
-            automatic = self.options.budget_bytes is None
-            raise BudgetError(
-                f"{'The memory that is free,' if automatic else 'A budget of'} "
-                f"{report.size(self.budget or 0)}{',' if automatic else ''} is too small for this "
-                f"model. The smallest that would do is --budget {spell_up(self.safe_min_budget)}.{hint}",
-                self.safe_min_budget,
-            )
+    def refuse_unless_it_fits(self, more: int = 0, reason: str = "") -> None:
+        if (
+            self.budget is None
+            or max(self.min_budget, self._least() + more if more else 0) <= self.budget
+        ):
+            return
+        least = max(self.safe_min_budget, self._least() + more + 12 * MB if more else 0)
+        hint = " A smaller --context needs less." if self.context > CONTEXTS[0] else ""
+        given = f"A budget of {report.size(self.budget)}"
+        if self.options.budget_bytes is None:
+            given = f"The {report.size(self.budget)} of memory that is free"
+        raise BudgetError(
+            f"{given} is too small for this model{reason}. "
+            f"The smallest that would do is --budget {spell_up(least)}.{hint}",
+            least,
+        )
 
     @property
     def safe_min_budget(self) -> int:
@@ -175,9 +181,11 @@ class Plan:
             if self.options.resident is None or least <= self._asked():
                 break
         else:
+            present = max(np.count_nonzero(kinds >= 0, axis=1))
+            enough = math.ceil(1000 * math.ceil(least / layers) / present) / 1000
             raise UsageError(
                 f"--resident {self.options.resident:g} gives {self._asked()} slots, and one step "
-                f"needs {least}. Use at least {math.ceil(least / layers) / experts:.4g}."
+                f"needs {least}. Use at least {enough:g}."
             )
         for group in groups:
             # Where a layer has two layouts, the smaller holds the experts that are rarely used.

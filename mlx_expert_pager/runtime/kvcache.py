@@ -35,6 +35,13 @@ def cut_to_offset(layer: Any) -> None:
         mx.eval(layer.keys, layer.values)
 
 
+def compact(cache: list[Any]) -> None:
+    """Recurrent state is often a slice of a whole chunk's buffer, and would keep all of it alive."""
+    for layer in leaves(cache):
+        if isinstance(layer, caches.ArraysCache):
+            layer.cache = [None if x is None else x * 1 for x in layer.cache]
+
+
 def arrays_in(tree: Any) -> list[mx.array]:
     return [value for _, value in tree_flatten(tree) if isinstance(value, mx.array)]
 

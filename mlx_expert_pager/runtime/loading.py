@@ -69,6 +69,9 @@ def open_model(candidate: Candidate, caller_owns_cache: bool = False) -> nn.Modu
     catalog, options = candidate.catalog, plan.options
     if catalog.lossy:
         report.note(f"This build is lossy: {'; '.join(catalog.lossy)}.")
+    manifest, folder = candidate.checkpoint.manifest, candidate.checkpoint.source.folder
+    if changed := manifest and manifest.changed_companions(folder):
+        report.note(f"Changed or removed since the model was sharded: {', '.join(changed)}.")
     if options.kv_bits:
         report.note(f"The KV cache is quantised to {options.kv_bits} bits, which is lossy.")
     kv = plan.kv(plan.context) if caller_owns_cache else plan.conversation(0)
@@ -84,7 +87,7 @@ def open_model(candidate: Candidate, caller_owns_cache: bool = False) -> nn.Modu
     except BaseException:
         store.close()
         raise
-    weakref.finalize(model, runtime.close)
+    weakref.finalize(model, runtime.close_soon)
     mx.eval(model.parameters())
     machine.return_freed_memory()
     runtime.hold_to_plan()

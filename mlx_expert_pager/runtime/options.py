@@ -122,6 +122,8 @@ def check_task(task: str | None) -> str | None:
 
 
 def save_tuning(key: str, settings: dict[str, Any]) -> None:
+    """Settings that it leaves out keep what an earlier search found."""
+    settings = (read_state(_tuning_path(key)) or {}).get("settings", {}) | settings
     write_json(_tuning_path(key), {"version": 1, "settings": settings})
 
 

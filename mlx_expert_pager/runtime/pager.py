@@ -77,6 +77,7 @@ class Pager:
         self.cancel: threading.Event | None = None
         self.interrupted = False
         self._used: list[Pool] = []
+        self._failed: set[int] = set()
 
     def begin(self, cancellable: bool = True) -> None:
         """Ctrl-C can land between any two lines. So work is bracketed, and unfinished work is
@@ -100,6 +101,8 @@ class Pager:
         outputs, self.outputs = self.outputs, []
         mx.eval(outputs)
         for pool in self.pools:
+            if not hasattr(pool, "memory"):
+                pool.allocate(pool.table.slots)  # A resize broke off.
             for slot, key in enumerate(pool.contents):
                 if key != EMPTY and slot in pool.table.loading:
                     pool.memory.commit(slot)
@@ -123,6 +126,10 @@ class Pager:
         self.outputs = []
         while self._used:
             self._used.pop().in_use = ()
+
+    def settle_outputs(self) -> None:
+        mx.eval(self.outputs)
+        self.release()
 
     def survey(self, pool: Pool, keys: list[int], uses: int) -> list[int]:
         """Count `uses` of the distinct `keys`, hurry those on their way, and return the absent."""
@@ -194,7 +201,9 @@ class Pager:
         for slot, read in list(pool.reads.items()):
             if read.error and read.finished:
                 del pool.reads[slot]
-                pool.table.release(slot)  # If it is needed, reading it again reports why.
+                # Not guessed at again. If it is needed, that read reports what is wrong.
+                self._failed.add(int(pool.table.key_in[slot]))
+                pool.table.release(slot)
             elif read.finished:
                 self._settle(pool, slot)
 
@@ -204,7 +213,8 @@ class Pager:
         for pool in dict.fromkeys(self.pool_of[key] for key in keys):
             mine = [key for key in keys if self.pool_of[key] is pool]
             slot_of = pool.table.slot_of
-            absent = [key for key in mine if key not in slot_of and self.is_local(key)]
+            absent = [key for key in mine if key not in slot_of and key not in self._failed]
+            absent = [key for key in absent if self.is_local(key)]
             if absent:
                 keep = [*pool.in_use, *(slot_of[key] for key in mine if key in slot_of)]
                 room = pool.table.slots // 2 - len(pool.reads)
@@ -232,7 +242,9 @@ class Pager:
         """Returns the experts that were lost and are worth reading again, best first."""
         self.quiesce()
         held = np.array(list(pool.table.slot_of), int)
+        self.interrupted = True
         pool.allocate(slots)
+        self.interrupted = False
         return held[np.argsort(-self.policy.worth[held])][:slots].tolist()
 
     def close(self) -> None:
@@ -248,6 +260,7 @@ class Pager:
 
     def _settle(self, pool: Pool, slot: int) -> None:
         pool.memory.commit(slot)
+        self._failed.discard(pool.contents[slot])
         del pool.reads[slot]
         pool.table.loading.discard(slot)
 

@@ -16,7 +16,6 @@ import numpy as np
 from shard_tools import report
 
 from ..errors import ContextError, PagerError
-from ..placement.policy import MAX_PREFETCH
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
 from ..storage.traces import save_trace
@@ -26,9 +25,9 @@ from .governor import Governor
 from .layer import PagedLayer
 from .lookahead import Lookahead
 from .pager import Pager
+from .prefetcher import Prefetcher
 
 SAVE_TOKENS = 2048
-IDLE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,7 @@ class Runtime:
         self.next_plan: Plan | None = None
         self.routing: list[list[np.ndarray]] | None = None
         self._pending: dict[int, np.ndarray] = {}
-        self._last_pass = 0.0
-        self._warm = threading.Event()
-        self._thread = threading.Thread(target=self._warm_up, name="mep-prefetch", daemon=True)
-        self._thread.start()
+        self.prefetcher = Prefetcher(pager, governor)
         pager.policy.set_profiles(profiles.rates())
         if plan.options.trace:
             self.record_routing()
@@ -92,7 +88,7 @@ class Runtime:
             self.task = task or "general"
             self.pager.policy.expect(task, fixed)
         if self.pager.policy.task:
-            self._warm.set()
+            self.prefetcher.wake()
 
     def set_aside(self, nbytes: int) -> None:
         """Keep so much from the slots, for the KV cache and whatever else the caller holds."""
@@ -141,7 +137,13 @@ class Runtime:
         with self.pager.lock:
             self.pager.policy.set_profiles(self.profiles.rates())
 
-    def forward(self, call: Callable[[slice], mx.array], shape: tuple[int, ...], cache: Any) -> Any:
+    def forward(
+        self,
+        call: Callable[[slice], mx.array],
+        shape: tuple[int, ...],
+        cache: Any,
+        divisible: bool,
+    ) -> mx.array:
         """Run `call` over the tokens, in as many chunks as the workspace needs."""
         if self.closed:
             raise PagerError("This model has been closed. Load it again.")
@@ -154,7 +156,12 @@ class Runtime:
                 f"{batch * (position + tokens)} tokens don't fit the context of {plan.context} "
                 "that the budget reserves. Load with a larger `context`, or send less."
             )
-        if tokens == 1 or not cache:
+        if not divisible and plan.budget and plan.next_chunk(position, tokens, batch) < tokens:
+            raise ContextError(
+                f"{tokens} tokens with a mask of their own can't be cut into chunks, and don't "
+                "fit the budget at once. Pass fewer at a time."
+            )
+        if tokens == 1 or not divisible:
             return self._pass(call, slice(0, tokens), batch)
         logits, done = [], 0
         while done < tokens:
@@ -162,6 +169,7 @@ class Runtime:
                 mx.eval(kvcache.arrays(cache))
             count = plan.next_chunk(position + done, tokens - done, batch)
             logits.append(self._pass(call, slice(done, done + count), batch))
+            kvcache.compact(cache or [])
             done += count
         return logits[0] if len(logits) == 1 else mx.concatenate(logits, axis=1)
 
@@ -169,11 +177,8 @@ class Runtime:
         pager, tokens = self.pager, batch * (span.stop - span.start)
         with pager.lock:
             self.governor.check()
-            began, waited, misses = (
-                time.perf_counter(),
-                pager.counters.read_seconds,
-                pager.counters.misses,
-            )
+            counters, began = pager.counters, time.perf_counter()
+            waited, misses = counters.read_seconds, counters.misses
             try:
                 pager.lazy = True
                 logits = call(span)
@@ -183,13 +188,9 @@ class Runtime:
             finally:
                 pager.lazy = False
                 mx.async_eval(pager.outputs)
-                self._last_pass = time.perf_counter()
             if tokens == 1:
-                waited, misses = (
-                    pager.counters.read_seconds - waited,
-                    pager.counters.misses - misses,
-                )
-                self.lookahead.record(self._last_pass - began, waited, misses)
+                waited, misses = counters.read_seconds - waited, counters.misses - misses
+                self.lookahead.record(time.perf_counter() - began, waited, misses)
             if self.routing is not None:
                 for layer, ids in self._pending.items():
                     self.routing[layer].append(ids)
@@ -197,46 +198,15 @@ class Runtime:
                 self.profiles.learn(self.task, uses, tokens)
                 if self.profiles.unsaved_tokens >= SAVE_TOKENS:
                     self.save_profile()
-            self._prefetch(idle=False)
+            self.prefetcher.after_pass()
         return logits
 
-    def _prefetch(self, idle: bool) -> bool:
-        """One round; False once there is nothing left to do."""
-        pager, lost = self.pager, self.governor.lost
-        if not (idle or lost or pager.policy.task):
-            return False
-        pager.begin(cancellable=False)
-        for pool in pager.pools:
-            pager.harvest(pool)
-        reading = sum(len(pool.reads) for pool in pager.pools)
-        room = max(0, MAX_PREFETCH - reading)
-        keys, lost[:room] = lost[:room], []
-        keys = [key for key in keys if not pager.pool_of[key].table.full]
-        if room and not keys:
-            keys = pager.policy.wanted([pool.table for pool in pager.pools], room, idle)
-        started = pager.prefetch(keys)
-        pager.end()
-        if lost:
-            self._warm.set()
-        return bool(started or reading or lost)
-
-    def warm(self) -> None:
-        """Prefetch now, and return when the slots hold what the policy wants."""
-        with self.pager.lock:
-            while self._prefetch(idle=True):
-                time.sleep(0.001)
-
-    def _warm_up(self) -> None:
-        while self._warm.wait() and not self.closed:
-            time.sleep(0.002)
-            if time.perf_counter() - self._last_pass < IDLE_SECONDS:
-                time.sleep(IDLE_SECONDS)  # Forward passes prefetch for themselves.
-            elif self.pager.lock.acquire(timeout=IDLE_SECONDS):
-                try:
-                    if not self.closed and not self._prefetch(idle=True):
-                        self._warm.clear()
-                finally:
-                    self.pager.lock.release()
+    def close_soon(self) -> None:
+        """For the garbage collector, which may run on a thread that closing has to wait for."""
+        if threading.current_thread().name.startswith("mep-"):
+            threading.Thread(target=self.close).start()
+        else:
+            self.close()
 
     def close(self) -> None:
         """Frees the slots, the threads and the files, and saves the profile and the trace."""
@@ -244,9 +214,7 @@ class Runtime:
             if self.closed:
                 return
             self.closed = True
-            self._warm.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        self.prefetcher.close()
         if self.downloader:
             self.downloader.close()
         self.pager.close()
@@ -268,15 +236,26 @@ def attach(model: nn.Module, runtime: Runtime) -> None:
     @functools.wraps(original.__call__)
     def call(self: nn.Module, inputs: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         kwargs.update(zip(parameters, args))
-        others = [value for name, value in kwargs.items() if name != "cache" and value is not None]
-        if others or inputs.ndim != 2:  # Masks and embeddings can't be cut into chunks.
-            return original.__call__(self, inputs, **kwargs)
+        embeddings, cache = kwargs.get("input_embeddings"), kwargs.get("cache")
+        shape = inputs.shape if embeddings is None else embeddings.shape
+        others = {name for name, value in kwargs.items() if value is not None}
+        divisible = others <= {"cache", "input_embeddings"}
+        if (
+            cache is None
+            and divisible
+            and runtime.plan.next_chunk(0, shape[1], shape[0]) < shape[1]
+        ):
+            cache = kwargs["cache"] = kvcache.make(self)
 
         def chunk(span: slice) -> mx.array:
-            whole = span.stop - span.start == inputs.shape[1]
-            return original.__call__(self, inputs if whole else inputs[:, span], **kwargs)
+            if span.stop - span.start == shape[1]:
+                return original.__call__(self, inputs, **kwargs)
+            cut = {} if embeddings is None else {"input_embeddings": embeddings[:, span]}
+            return original.__call__(
+                self, inputs if inputs is None else inputs[:, span], **kwargs | cut
+            )
 
-        return runtime.forward(chunk, inputs.shape, kwargs.get("cache"))
+        return runtime.forward(chunk, shape, cache, divisible)
 
     members: dict[str, Any] = {"__call__": call, "__module__": original.__module__}
     if quantized := runtime.plan.shape.quantized:

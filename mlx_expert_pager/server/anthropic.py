@@ -46,6 +46,7 @@ class Messages(Exchange):
         shape = optional(optional(body, "output_config", dict) or {}, "format", dict)
         shape = shape or optional(body, "output_format", dict)
         return self.sampling() | {
+            "continue_last": True,
             "stop": optional(body, "stop_sequences", list),
             "tools": optional(body, "tools", list),
             "tool_choice": required(choice, "name", str)

@@ -46,7 +46,7 @@ class Server:
         self.metrics, self.active = Metrics(), 0
         session.run(
             lambda: session.engine.decoder.shelf.charge(
-                "requests", 3 * (queue + 1) * self.max_body // 4
+                "request queue", 3 * (queue + 1) * self.max_body // 4
             )
         )
         self._app = Starlette(

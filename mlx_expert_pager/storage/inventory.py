@@ -22,6 +22,7 @@ class Item:
         return self.kind in ("profile", "tuning")
 
     def belongs_to(self, model: str) -> bool:
+        model = Path(model).resolve().name if Path(model).is_dir() else model
         wanted = model.replace("/", "--").lower()
         name = self.name.replace("/", "--").lower()
         return wanted in (name, name.split("@")[0]) or (

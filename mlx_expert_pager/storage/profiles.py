@@ -11,7 +11,7 @@ from shard_tools import report
 from shard_tools.catalog import Catalog
 from shard_tools.counts import Counts
 from shard_tools.errors import ShardError, explain
-from shard_tools.files import data_home
+from shard_tools.files import data_home, fingerprint
 from shard_tools.manifest import Manifest
 from shard_tools.source import PROFILE, Source
 
@@ -20,10 +20,12 @@ MIN_TOKENS = 32  # Fewer say more about one sentence than about a task.
 
 
 def model_key(source: Source, catalog: Catalog) -> str:
-    """The same for a checkpoint and every build made from it, since they route alike."""
+    """The same for a checkpoint and the builds made from it, unless baking changed the routing."""
     name = catalog.source["name"] if isinstance(catalog, Manifest) else source.short_name
     plain = re.sub(r"[^\w.-]+", "--", str(name))[-120:].lstrip(".")
-    return f"{plain}-{catalog.structure[:8]}"
+    absent = [[layout is None for layout in layer.layouts] for layer in catalog.layers]
+    mark = fingerprint(absent) if any(map(any, absent)) else catalog.structure
+    return f"{plain}-{mark[:8]}"
 
 
 class Profiles:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from shard_tools import report
 from shard_tools.catalog import Blob
 from shard_tools.errors import Damaged
+from shard_tools.manifest import Manifest
 
 from .store import Store
 
@@ -20,6 +21,11 @@ class Findings:
 def verify(store: Store) -> Findings:
     """A damaged entry of the fetched store is dropped, so that it is fetched again."""
     catalog, findings = store.catalog, Findings()
+    if isinstance(catalog, Manifest):
+        changed = catalog.changed_companions(store.source.folder)
+        findings.damaged += [
+            f"changed or missing: {store.source.folder / name}" for name in changed
+        ]
     parts = [("the trunk", block) for block in catalog.trunk_blocks]
     parts += [(f"layer {n}, expert {e}", catalog.expert(n, e)) for n, e in catalog.experts()]
 

@@ -1,0 +1,69 @@
+"""The real model. The first test is in the default run; the rest need `-m real_model`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from huggingface_hub import snapshot_download
+
+import mlx_expert_pager as mep
+import shard_tools
+from shard_tools import mlxlm
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# The kernel's peak for a child starts at its parent's size, so a small process stands between.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
+
+
+def test_in_one_gigabyte_it_says_what_mlx_lm_says(tmp_path):
+    command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "mlx_expert_pager", "run"]
+    options = ["--bits", "4", "--budget", "1GB", "--system", "Help.", "--max-tokens", "4", "--json"]
+    result = subprocess.run([*command, GRANITE, "Hi", *options], capture_output=True, text=True)
+    assert result.returncode == 0 and "Sharding" in result.stderr, result.stderr
+    reply = json.loads(result.stdout)
+    peak = int(result.stderr.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
+    assert max(peak, reply["peak_memory_bytes"]) <= 10**9
+    assert reply["resident_fraction"] < 0.8 and reply["misses"] > 0
+
+    model, tokenizer, config = mlxlm.utils.load(GRANITE, lazy=True, return_config=True)
+    mlxlm.utils.quantize_model(model, config, None, 4)
+    messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": "Hi"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    assert reply["tokens"] == tiny.greedy(model, prompt, 4)
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    if folder := os.environ.get("MEP_GRANITE_SHARDS"):
+        return Path(folder)
+    return shard_tools.shard(snapshot_download(GRANITE), tmp_path_factory.mktemp("granite"), bits=4)
+
+
+@pytest.mark.real_model
+def test_through_the_hub(shards, hub):
+    shard_tools.push(shards, "me/granite")
+    prompt = [1318, 18926, 432]
+    remote, _ = mep.load("me/granite", resident=0.5, on_demand=True)
+    got = tiny.greedy(remote, prompt, 6)
+    assert got == tiny.greedy(mep.load(shards, resident=1)[0], prompt, 6)
+    assert 0 < mep.stats(remote).bytes_fetched < 881e6
+
+
+@pytest.mark.real_model
+def test_the_example_agent_makes_a_real_call(shards, capsys):
+    page = (Path(__file__).parent.parent / "docs" / "python.md").read_text()
+    code = re.search(r"## An agent.*?```python\n(.*?)```", page, re.S)[1]
+    scope = {}
+    exec(code.replace(GRANITE, str(shards)), scope)
+    (call,) = scope["reply"].tool_calls
+    assert (call.name, call.arguments, call.result) == ("stock_level", {"item": "staplers"}, "42")
+    assert "42" in capsys.readouterr().out
