@@ -21,7 +21,7 @@ def parse_size(size: str | float, whole: int | None = None) -> int:
             raise UsageError(f"The size {size!r} needs a unit, as in {number}GB or {number}MB.")
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
             raise UsageError(
-                f"The comma in {size!r} could mark thousands or decimals. Leave it out, or use a dot."
+                f"The comma in {size!r} could mark thousands or decimals. Drop it, or use a dot."
             )
         value = float(number.replace(",", "."))
         if percent and value > 100:

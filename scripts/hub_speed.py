@@ -38,8 +38,8 @@ def main() -> None:
             work()
             share = (hub.sent - sent) / (time.perf_counter() - began) / args.rate
             resolves = hub.requests["resolve"] - resolves
-            print(f"{stage}: {(hub.sent - sent) / 1e6:.0f} MB at {share:.0%} of the link, {resolves} resolves")
-        del model
+            print(f"{stage}: {share:.0%} of the link, {resolves} resolves")
+        model._mep.close()
 
 
 if __name__ == "__main__":

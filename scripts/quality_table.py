@@ -45,7 +45,9 @@ def main() -> None:
         four, shuffled = Path(kept) / "four", Path(kept) / "random.npz"
         model = Manifest.load(shard_tools.shard(args.model, four, expert_bits=4))
         noise = np.random.default_rng(0).random(model.shape)
-        Counts(model.structure, {"code": noise}, {"code": 1}).save(shuffled)
+        # The random choices keep the vital experts too, or beating them would be no test.
+        vital = Counts.load(args.profile, model.structure, model.shape).vital
+        Counts(model.structure, {"code": noise}, {"code": 1}, vital).save(shuffled)
         for name, recipe, random in BUILDS:
             with tempfile.TemporaryDirectory() as out:
                 source = args.model if "expert_bits" in recipe else four

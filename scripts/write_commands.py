@@ -9,7 +9,7 @@ from shard_tools.files import write_bytes
 
 
 def sections(command: click.Command, name: str, parent: click.Context | None) -> list[str]:
-    context = click.Context(command, parent, name, show_default=True, terminal_width=100)
+    context = click.Context(command, parent, name, terminal_width=100, **command.context_settings)
     found = [f"## {context.command_path}\n\n```text\n{command.get_help(context)}\n```\n"]
     for child_name, child in getattr(command, "commands", {}).items():
         found += sections(child, child_name, context)

@@ -43,9 +43,9 @@ def render(manifest: Manifest, source: Path) -> str:
 
 # {name.split("/")[-1]}, sharded for mep
 
-The weights of {base}{f" at `{revision[:12]}`" if revision else ""}, split for mlx-expert-pager, which
-runs them within a memory budget by paging experts. The model is its authors' work, and their
-licence{licence} applies to these files.
+The weights of {base}{f" at `{revision[:12]}`" if revision else ""}, split for
+mlx-expert-pager, which runs them within a memory budget by paging experts. The model is its
+authors' work, and their licence{licence} applies to these files.
 
 ```sh
 mep chat {PLACEHOLDER} --budget 8GB

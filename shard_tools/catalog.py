@@ -104,7 +104,7 @@ class Catalog:
 
 
 class StockCatalog(Catalog):
-    """A checkpoint whose experts are stacked as mlx-lm wants them, so each is a slice of a tensor."""
+    """A checkpoint whose experts are stacked as mlx-lm wants them: each is a slice of a tensor."""
 
     def __init__(self, layers: list[Layer], stacks: list[list[Tensor]], trunk: list[Tensor]):
         self.layers, self._stacks = layers, stacks

@@ -4,6 +4,7 @@ import io
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class Counts:
     structure: str
     uses: dict[str, np.ndarray] = field(default_factory=dict)
     tokens: dict[str, float] = field(default_factory=dict)
+    # Experts that no build may lose, however rarely they are used. None until they are looked for.
+    vital: np.ndarray | None = None
 
     def rates(self) -> dict[str, np.ndarray]:
         """The share of a task's tokens that use each expert."""
@@ -36,8 +39,10 @@ class Counts:
     def save(self, path: Path) -> None:
         tasks = sorted(self.uses)
         buffer = io.BytesIO()
+        optional: dict[str, Any] = {} if self.vital is None else {"vital": self.vital}
         np.savez(
             buffer,
+            **optional,
             version=VERSION,
             structure=self.structure,
             tasks=np.array(tasks, dtype=str),
@@ -62,6 +67,7 @@ class Counts:
                 structure,
                 dict(zip(tasks, uses.astype(np.float32), strict=True)),
                 dict(zip(tasks, map(float, tokens), strict=True)),
+                data["vital"].astype(bool).reshape(shape) if "vital" in data else None,
             )
         except (ValueError, KeyError, TypeError) as error:
             raise ShardError(f"The profile {path} is damaged, or is not a profile.") from error

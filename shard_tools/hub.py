@@ -61,7 +61,7 @@ class Quota:
         return info.reset_in_seconds
 
     def delay(self, requests: int) -> float:
-        """Zero if the background may spend `requests` now, which books them; else how long to wait."""
+        """Zero if the background may spend `requests` now, which books them; else the wait."""
         now = time.monotonic()
         with self._lock:
             while self._spent and self._spent[0] < now - self._window:

@@ -70,9 +70,9 @@ def check_limits(files_per_layer: list[int]) -> None:
     if total > quota // 2:
         report.note(
             f"Each of the {total} shards costs its users one hub request, and they get {quota} in "
-            f"{window // 60} minutes: about {quota // window} shards a second, and half that in the "
-            "background. That suits people who fetch on demand. If most will download it all, "
-            "--experts-per-shard 32 or more serves them better; mep still reads one expert at a time."
+            f"{window // 60} minutes: about {quota // window} shards a second, and half that in "
+            "the background. That suits people who fetch on demand. If most will download it all, "
+            "--experts-per-shard 32 or more serves them better."
         )
 
 

@@ -220,4 +220,5 @@ def _popularity(counts: Counts | None, task: str | None = None) -> np.ndarray:
             f"This build needs {what}, and the model has {has}. "
             "Add --calibrate, or run `mep calibrate` first."
         )
-    return popularity
+    assert counts
+    return popularity if counts.vital is None else np.where(counts.vital, np.inf, popularity)

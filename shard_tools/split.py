@@ -86,6 +86,11 @@ def split(
             plan = Blueprint(checkpoint, recipe, counts)
             report.inform(f"Keeping the choice of experts that {out} was begun with.")
     _check_folder(out, plan.recipe)
+    if recipe.ranks and counts and counts.vital is None:
+        report.note(
+            "This profile doesn't mark the rare experts that the model can't do without, so the "
+            "build may be ruined. Use one from `mep calibrate`, and check with `mep eval`."
+        )
     headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
     require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
     checkpoint.source.download(checkpoint.files)

@@ -6,6 +6,7 @@ from importlib import metadata
 
 import pexpect
 import pytest
+import tiny
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.cli import choosing
@@ -29,8 +30,8 @@ def test_run_under_macos_open_file_limit(roomy, tmp_path, cli):
     cli("shard", roomy, "-o", tmp_path / "out")
     command = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", *MEP, "run", tmp_path / "out", "hi"]
     reply = json.loads(subprocess.check_output([*command, "--max-tokens", "2", "--json"]))
-    keys = "hits misses prefetched bytes_read bytes_fetched resident_fraction prompt_tokens cached_tokens"
-    keys += " prefill_tps decode_tps peak_memory_bytes task text tokens"
+    keys = "hits misses prefetched bytes_read bytes_fetched resident_fraction prompt_tokens"
+    keys += " cached_tokens prefill_tps decode_tps peak_memory_bytes task text tokens"
     assert set(keys.split()) <= set(reply) and reply["prefetched"] == 1024
 
 
@@ -81,8 +82,6 @@ def test_chat_offers_a_model_that_fits_and_says_its_size(hub, stock, roomy, cli,
 
 
 def test_cache_lists_and_removes_but_spares_profiles(tmp_path, cli):
-    import tiny
-
     cli(
         "run",
         tiny.make(tmp_path / "wide", bits=None),

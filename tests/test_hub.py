@@ -12,6 +12,7 @@ import fake_hub
 import pytest
 import tiny
 from huggingface_hub import constants, hf_hub_download
+from waiting import wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.storage.fetched import FetchedStore, disk_cost
@@ -20,13 +21,6 @@ from shard_tools.hub import Quota
 
 EXPERT = 6912
 PROMPT = [5, 6, 7]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def entries(home):

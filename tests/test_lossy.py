@@ -140,3 +140,16 @@ def test_a_build_is_repaired_after_its_profile_has_moved_on(stock, tmp_path, cli
 
 def test_a_build_that_would_change_nothing_is_refused(stock, tmp_path, cli):
     cli("shard", stock, "-o", tmp_path / "out", "--expert-bits", 8, fails="or fewer already")
+
+
+def test_an_expert_with_an_outsized_output_is_kept_however_rare(tmp_path, cli):
+    model, config = tiny.build("qwen3_moe", mx.float32, num_experts_per_tok=6)
+    down = model.layers[1].mlp.switch_mlp.down_proj
+    down.weight = down.weight * mx.where(mx.arange(8) == 2, 1000, 1)[:, None, None]
+    folder = tiny.save(tmp_path / "model", config, mlxlm.parameters(model))
+    uses = np.ones((4, 8)) - np.eye(8)[2]
+    Counts(Checkpoint(folder).catalog.structure, {"code": uses}, {"code": 99}).save(tmp_path / "p")
+    cli("calibrate", folder, "--import", tmp_path / "p")
+    cli("shard", folder, "-o", tmp_path / "out", "--bake", "code", "--keep", 0.75)
+    kept = [bool(layer.layouts[2]) for layer in Manifest.load(tmp_path / "out").layers]
+    assert kept == [False, True, False, False]

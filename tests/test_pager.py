@@ -1,5 +1,6 @@
 """Counting, reading once, and staying usable when things break."""
 
+import gc
 import random
 import shutil
 import sys
@@ -7,6 +8,7 @@ import threading
 import time
 
 import mlx.core as mx
+import numpy as np
 import pytest
 import tiny
 
@@ -89,7 +91,7 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(threaded, sharded, reference
         lines = iter(range(dice.randrange(4000)))
 
         def interrupt(frame, event, _, lines=lines):
-            # As a real signal does, it lands on calls and returns, not between a lock and its block.
+            # On calls and returns, which is where Python looks for signals.
             ours = "mlx_expert_pager" in frame.f_code.co_filename
             if ours and event in ("call", "return", "c_return") and next(lines, None) is None:
                 raise KeyboardInterrupt
@@ -130,8 +132,6 @@ def test_a_trial_settles_on_the_cheaper(cheaper):
 
 
 def test_dropping_a_model_stops_its_threads(sharded):
-    import gc
-
     before = set(threading.enumerate())
     model, _ = mep.load(sharded, resident=0.25)
     started = {t for t in set(threading.enumerate()) - before if t.name.startswith("mep")}
@@ -142,8 +142,6 @@ def test_dropping_a_model_stops_its_threads(sharded):
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
-    import numpy as np
-
     folder = shutil.copytree(sharded, tmp_path / "model")
     model, _ = mep.load(folder, resident=1 / 16, task="mine")
     mx.eval(tiny.steps(model, 0, 2))

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from ..placement.classifier import TASKS
 from ..runtime.options import check_task
 from ..storage.profiles import Profiles
-from .calibration import MAX_TOKENS, PROMPTS, built_in_prompts, calibrate
+from .calibration import MAX_TOKENS, PROMPTS, built_in_prompts, calibrate, mark_vital
 from .session import Session
 
 
@@ -61,6 +61,11 @@ def build(
                 f"run `mep calibrate --task {recipe.bake} --prompts FILE` and drop --calibrate."
             )
         learn(model, bits=recipe.bits, revision=revision)
+    known = Profiles(checkpoint.source, catalog).counts
+    if recipe.ranks and known.tokens and known.vital is None:
+        options: dict[str, Any] = {"bits": recipe.bits, "revision": revision}
+        with Session(model, budget, trust_remote_code=trust_remote_code, **options) as session:
+            mark_vital(session)
     folder = checkpoint.source.folder
     if not as_it_is:
         folder = out or Path(_folder_name(checkpoint, recipe))

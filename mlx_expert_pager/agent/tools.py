@@ -21,7 +21,7 @@ def schema_of(tool: Tool) -> dict[str, Any]:
             name = tool.__name__
         except (pydantic.PydanticUserError, AttributeError) as error:
             raise UsageError(
-                f"Can't describe the tool {tool!r}. Use a function whose parameters have JSON types."
+                f"Can't describe the tool {tool!r}. Give its parameters JSON types."
             ) from error
         parameters.pop("additionalProperties", None)
         for parameter in parameters.get("properties", {}).values():

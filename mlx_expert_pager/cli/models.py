@@ -64,26 +64,22 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     result = describe(Candidate(model, Options.of(**flags.given(options))), rate)
     if as_json:
         return show_json(result)
-    least = spell_up(result["min_budget_bytes"])
+    least, budget = spell_up(result["min_budget_bytes"]), result["budget_bytes"]
+    within, smallest = f" in {size(budget)}" if budget else "", f"The smallest budget is {least}."
     if result["fits"]:
-        within = f" in {size(result['budget_bytes'])}" if result["budget_bytes"] else ""
-        click.echo(
-            f"It fits{within}, with a context of {result['context']}. The smallest budget is {least}.\n"
-        )
+        click.echo(f"It fits{within}, with a context of {result['context']}. {smallest}\n")
         names = {"kv_cache": "KV cache"}
         show_table(None, [(names.get(k, k), size(n)) for k, n in result["memory_bytes"].items()])
+        first, last = result["resident_fraction"], result["resident_fraction_at_full_context"]
         click.echo(
-            f"\n{result['resident_fraction']:.0%} of {size(result['expert_bytes'])} of experts have slots at "
-            f"first, and {result['resident_fraction_at_full_context']:.0%} once the context is full."
+            f"\n{first:.0%} of {size(result['expert_bytes'])} of experts have slots at first, "
+            f"and {last:.0%} once the context is full."
         )
     else:
-        click.echo(
-            f"It does not fit in {size(result['budget_bytes'])}. The smallest budget is {least}."
-        )
+        click.echo(f"It does not fit{within}. {smallest}")
     once = ", sharded once on first use" if result["needs_sharding"] else ""
-    click.echo(
-        f"To download: {size(result['download_bytes'])}. On disk: {size(result['disk_bytes'])}{once}."
-    )
+    download, disk = size(result["download_bytes"]), size(result["disk_bytes"])
+    click.echo(f"To download: {download}. On disk: {disk}{once}.")
     if result["lossy"]:
         click.echo(f"This build is lossy: {'; '.join(result['lossy'])}.")
     click.echo(f"\nForecast for {result['hardware']}, reading {size(result['read_rate'])}/s:")
@@ -147,7 +143,7 @@ def verify(model: str, **options: Any) -> None:
         click.echo("\n".join(dict.fromkeys(findings.damaged)))
         raise PagerError(
             "The parts listed are damaged or missing. Download them again, or repeat the "
-            "`mep shard` command that made them; `mep cache remove` clears shards that mep made itself."
+            "`mep shard` command that made them; `mep cache remove` clears those mep made itself."
         )
     how = (
         "match their checksums"

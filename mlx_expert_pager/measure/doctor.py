@@ -47,10 +47,11 @@ def _installed(names: tuple[str, ...]) -> list[str]:
 
 
 def _system() -> Result:
+    system = f"{platform.platform()}, Python {platform.python_version()}"
     memory, files = size(psutil.virtual_memory().total), resource.getrlimit(resource.RLIMIT_NOFILE)
     return (
         True,
-        f"{platform.platform()}, Python {platform.python_version()}, {memory}, {files[0]} open files",
+        f"{system}, {memory}, {files[0]} open files",
     )
 
 

@@ -24,9 +24,9 @@ class Replay:
     def __init__(self, model: nn.Module, paths: list[str], trace: Trace, shape: tuple[int, int]):
         if len(trace.experts) < len(paths) or (trace.num_experts, trace.experts.shape[2]) != shape:
             raise UsageError(
-                f"The trace has {len(trace.experts)} layers that choose {trace.experts.shape[2]} of "
-                f"{trace.num_experts} experts; the model has {len(paths)} that choose {shape[1]} of "
-                f"{shape[0]}. Record one from this model with --trace."
+                f"The trace has {len(trace.experts)} layers that choose {trace.experts.shape[2]} "
+                f"of {trace.num_experts} experts; the model has {len(paths)} that choose "
+                f"{shape[1]} of {shape[0]}. Record one from this model with --trace."
             )
         self.trace, self.cursors = trace, [0] * len(paths)
         self.ids = [mx.array(layer.astype(np.uint32)) + 0 for layer in trace.experts[: len(paths)]]

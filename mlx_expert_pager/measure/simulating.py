@@ -36,7 +36,7 @@ def compare(trace: Trace, rates: Rates, resident: float) -> dict[str, Outcome]:
     top_k, slots = trace.experts.shape[2], simulation.slots_per_layer(resident, trace.num_experts)
     if slots < top_k:
         raise UsageError(
-            f"--resident {resident:g} gives a layer {slots} slots, and a token uses {top_k} experts. "
+            f"--resident {resident:g} gives a layer {slots} slots, and a token uses {top_k}. "
             f"Use at least {top_k / trace.num_experts:g}."
         )
     return {

@@ -52,7 +52,7 @@ class Plan:
         in_use: int,
         groups: list[grouping.Group] | None = None,
     ) -> None:
-        """`in_use` is what the process holds apart from the model. A loaded one has its `groups`."""
+        """`in_use` is the process without the model. A loaded model keeps its `groups`."""
         self.in_use = in_use
         self.catalog, self.shape, self.options, self.extra = catalog, shape, options, extra
         self.layouts: list[Layout] = list(
@@ -115,7 +115,7 @@ class Plan:
         return self.kv(tokens) + snapshots
 
     def work(self, tokens: int, position: int) -> int:
-        """An upper bound on what a forward pass of `tokens`, ending at `position`, holds at once."""
+        """A bound on what a forward pass of `tokens`, ending at `position`, holds at once."""
         s = self.shape
         # Counted as if attention were never fused, which depends on the backend and head size.
         attention = tokens * position * (3 * s.heads * s.itemsize + 2)

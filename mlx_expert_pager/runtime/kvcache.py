@@ -36,7 +36,7 @@ def cut_to_offset(layer: Any) -> None:
 
 
 def compact(cache: list[Any]) -> None:
-    """Recurrent state is often a slice of a whole chunk's buffer, and would keep all of it alive."""
+    """Recurrent state is often a slice of a whole chunk's buffer, and would keep it alive."""
     for layer in leaves(cache):
         if isinstance(layer, caches.ArraysCache):
             layer.cache = [None if x is None else x * 1 for x in layer.cache]

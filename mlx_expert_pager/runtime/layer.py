@@ -28,7 +28,7 @@ class PagedExperts(nn.Module):
         # Models hang other things on their expert module, such as a norm.
         projections = mlxlm.projections(original)
         dict.update(self, {name: v for name, v in original.items() if name not in projections})
-        self.layer = layer
+        self.layer: Any = layer
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
         return self.layer(x, indices)

@@ -133,8 +133,8 @@ def _start_background(runtime: Runtime, options: Options) -> None:
     paging = runtime.stats().resident_fraction < 1
     if paging and options.policy != "lru" and options.learn and not counts.tokens:
         report.inform(
-            "This model has no profile yet, so it evicts by recent use alone and learns as you go. "
-            "`mep calibrate` makes one now."
+            "This model has no profile yet, so it evicts by recent use alone, as plain LRU does, "
+            "and learns as you go. `mep calibrate` makes one now."
         )
     runtime.expect(options.task, fixed=bool(options.task))
     if not store.hub or options.on_demand or options.disk_budget or constants.HF_HUB_OFFLINE:

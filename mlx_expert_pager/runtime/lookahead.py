@@ -71,7 +71,7 @@ class Lookahead:
         self.pager.prefetch(keys, AHEAD)
 
     def record(self, seconds: float, read_seconds: float, misses: int) -> None:
-        """One decoded token. Its wait is scaled to the usual number of misses, which vary widely."""
+        """One decoded token. Its wait is scaled to the usual number of misses, which vary."""
         self._mean_misses += (misses - self._mean_misses) / (16 if self._mean_misses else 1)
         wait = read_seconds * self._mean_misses / misses if misses else 0
         self.trial.record(seconds - read_seconds + wait)

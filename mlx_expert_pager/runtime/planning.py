@@ -95,7 +95,7 @@ class Candidate:
         if self.pending:
             size = report.size(self.catalog.trunk_bytes + self.catalog.expert_bytes)
             report.note(
-                f"Sharding {self.original.source.name} once, into {size} under {self.pending.parent}."
+                f"Sharding {self.original.source.name} once, into {size} in {self.pending.parent}."
             )
             split(self.checkpoint, self.pending, self.recipe, wait=True)
             self._use_shards()

@@ -88,10 +88,9 @@ class Profiles:
         if self._shipped and self._shipped.exists():
             try:
                 shipped = self.load(self._shipped)
-                counts.uses, counts.tokens = (
-                    shipped.uses | counts.uses,
-                    shipped.tokens | counts.tokens,
-                )
+                counts.uses = shipped.uses | counts.uses
+                counts.tokens = shipped.tokens | counts.tokens
+                counts.vital = shipped.vital if counts.vital is None else counts.vital
             except ShardError as error:
                 self._shipped = None
                 report.note(f"{error} It is ignored.")
@@ -99,7 +98,8 @@ class Profiles:
 
 
 def _merged(old: Counts, new: Counts) -> Counts:
-    merged = Counts(old.structure, dict(old.uses), dict(old.tokens))
+    vital = old.vital if new.vital is None else new.vital
+    merged = Counts(old.structure, dict(old.uses), dict(old.tokens), vital)
     for task, tokens in new.tokens.items():
         uses = new.uses[task].astype(np.float32)
         # Whole layers don't report their routing; they keep the rates they had.
