@@ -8,7 +8,6 @@ from click.testing import CliRunner
 from huggingface_hub import constants
 
 import shard_tools
-from mlx_expert_pager.agent.decoding import Decoder
 from shard_tools import hub as hub_client
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -101,6 +100,8 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def script(monkeypatch):
     """Random weights say nothing useful, so this makes the model's next replies the given texts."""
+    from mlx_expert_pager.agent.decoding import Decoder
+
     texts, decode = [], Decoder.decode
 
     def scripted(self, cache, prompt, sampler, limit, ends):

@@ -1,10 +1,11 @@
-"""Holding the output to a JSON schema, through llguidance."""
+"""Holding the output to a JSON schema, through llguidance.
+
+It is imported on first use, so that a chat without schemas keeps that memory for slots.
+"""
 
 import json
 from typing import Any
 
-import llguidance
-import llguidance.hf
 import mlx.core as mx
 import numpy as np
 
@@ -34,6 +35,8 @@ def schema_for(request: Request) -> dict[str, Any] | None:
 
 
 def compile_schema(schema: dict[str, Any]) -> str:
+    import llguidance
+
     # With free whitespace a weak model can pad for ever.
     spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     try:
@@ -46,7 +49,9 @@ def compile_schema(schema: dict[str, Any]) -> str:
     return grammar
 
 
-def vocabulary(tokenizer: Any, size: int) -> llguidance.LLTokenizer:
+def vocabulary(tokenizer: Any, size: int) -> Any:
+    import llguidance.hf
+
     try:
         ends = sorted(tokenizer.eos_token_ids)
         return llguidance.hf.from_tokenizer(tokenizer._tokenizer, max(size, len(tokenizer)), ends)
@@ -55,7 +60,9 @@ def vocabulary(tokenizer: Any, size: int) -> llguidance.LLTokenizer:
 
 
 class Constraint:
-    def __init__(self, words: llguidance.LLTokenizer, grammar: str):
+    def __init__(self, words: Any, grammar: str):
+        import llguidance
+
         self._matcher = llguidance.LLMatcher(words, grammar, log_level=0)
 
     def apply(self, logits: mx.array) -> mx.array:

@@ -6,8 +6,6 @@ import json
 from collections.abc import Callable
 from typing import Any, cast
 
-import pydantic
-
 from ..errors import UsageError
 
 Tool = Callable[..., Any] | dict[str, Any]
@@ -16,6 +14,8 @@ Tool = Callable[..., Any] | dict[str, Any]
 def schema_of(tool: Tool) -> dict[str, Any]:
     """In the form that chat templates expect, which is OpenAI's."""
     if callable(tool):
+        import pydantic  # Only functions need it, and it takes memory from slots.
+
         try:
             parameters = pydantic.TypeAdapter(cast(Any, tool)).json_schema()
             name = tool.__name__
@@ -44,6 +44,8 @@ def schema_of(tool: Tool) -> dict[str, Any]:
 
 def run(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
     """A failure is the tool's result too, so that the model can correct itself."""
+    import pydantic
+
     try:
         result = pydantic.validate_call(function)(**arguments)
         if inspect.iscoroutine(result):

@@ -3,7 +3,9 @@
 Commands import what they need when they run, so that `mep --help` doesn't load MLX.
 """
 
+import io
 import os
+import sys
 from typing import Any
 
 import click
@@ -49,6 +51,8 @@ def main() -> None:
     7.5GiB, 512MB or 50%.
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A reply may hold what the locale can't show.
 
 
 for command in (*talking.COMMANDS, *models.COMMANDS, *profiles.COMMANDS, *measuring.COMMANDS):
