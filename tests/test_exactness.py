@@ -184,3 +184,15 @@ def test_a_vision_tower_is_neither_read_nor_charged(tmp_path):
     models = [mep.load(folder, resident=0.5)[0] for folder in (plain, seeing)]
     assert models[0]._mep.plan.trunk == models[1]._mep.plan.trunk
     tiny.assert_same(models[1], tiny.resident(seeing))
+
+
+def test_a_slot_is_kept_for_a_kernel_that_has_not_run_yet(stock, reference):
+    model, _ = mep.load(stock, resident=1 / 16)
+    paged, resident = (m.layers[0].mlp.switch_mlp for m in (model, reference))
+    x = mx.random.normal((1, 1, 64)).astype(mx.bfloat16)
+    choices = [mx.array([[[expert, expert + 1]]], mx.uint32) for expert in range(0, 16, 2)]
+    mx.eval(x, choices)
+    # The ids are known at once, while the input keeps the device busy for a good while.
+    late = mx.depends(x, mx.sort(mx.random.uniform(shape=(2**20,))))
+    got = [paged(late, ids) for ids in choices]
+    assert all(mx.array_equal(y, resident(x, ids)) for y, ids in zip(got, choices))

@@ -59,11 +59,13 @@ def test_through_the_hub(shards, hub):
 
 
 @pytest.mark.real_model
-def test_the_example_agent_makes_a_real_call(shards, capsys):
+def test_the_example_agent_makes_a_real_call(shards):
     page = (Path(__file__).parent.parent / "docs" / "python.md").read_text()
     code = re.search(r"## An agent.*?```python\n(.*?)```", page, re.S)[1]
-    scope = {}
-    exec(code.replace(GRANITE, str(shards)), scope)
-    (call,) = scope["reply"].tool_calls
-    assert (call.name, call.arguments, call.result) == ("stock_level", {"item": "staplers"}, "42")
-    assert "42" in capsys.readouterr().out
+    # In a process of its own, since the budget counts everything that the process holds.
+    output = subprocess.check_output(
+        [sys.executable, "-c", code.replace(GRANITE, str(shards))], text=True
+    )
+    calls, answer = output.split(")] ")
+    assert "name='stock_level', arguments={'item': 'staplers'}, result='42'" in calls
+    assert "42" in answer
