@@ -101,7 +101,8 @@ def test_a_call_that_does_not_parse_is_text(text, session, script):
     assert (reply.text, reply.tool_calls) == (text, [])
 
 
-def test_granites_call_format(session, script):
+@pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>"])
+def test_granites_call_format(opener, session, script):
     from mlx_expert_pager.agent.dialect import Dialect
 
     tokenizer = session.engine.tokenizer
@@ -111,7 +112,7 @@ def test_granites_call_format(session, script):
     tokenizer._tool_parser = None
     dialect = session.engine.dialect = Dialect(tokenizer)
     text = '<|tool_call|>[{"name": "add", "arguments": {"a": 4}}]'
-    script += [text, "Five."]
+    script += [text.replace("<|tool_call|>", opener), "Five."]
     assert session.chat("Add", tools=[add]).tool_calls[0].result == "5"
     assert dialect._for_template(session.messages[1])["content"] == text
 

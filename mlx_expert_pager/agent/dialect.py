@@ -20,12 +20,13 @@ class Dialect:
     def __init__(self, tokenizer: Any):
         self.tokenizer, self._lock = tokenizer, threading.Lock()
         template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else ""
-        self.call_start, self.call_end = tokenizer.tool_call_start, tokenizer.tool_call_end
+        self.call_starts, self.call_end = [tokenizer.tool_call_start], tokenizer.tool_call_end
         self._parse = tokenizer.tool_parser
         if self._parse is None and GRANITE_CALL in template:
-            self.call_start, self.call_end = GRANITE_CALL, ""
+            # The small Granites often write the second, though their template asks for the first.
+            self.call_starts, self.call_end = [GRANITE_CALL, "<tool_call>"], "</tool_call>"
         # Granite 3's template drops an assistant's calls, so they go into its text.
-        self._inline_calls = self.call_start == GRANITE_CALL and "tool_calls" not in template
+        self._inline_calls = GRANITE_CALL in self.call_starts and "tool_calls" not in template
         self.think_start, self.think_end = tokenizer.think_start, tokenizer.think_end
         self.noise: list[str] = list(tokenizer.structural_markers or ())
         if self.think_start is None and "<|channel|>analysis" in template:

@@ -15,7 +15,7 @@ class Parser:
 
     def __init__(self, dialect: Dialect, request: Request, state: int, raw: bool = False):
         self._dialect, self._request, self._state = dialect, request, state
-        self.text = self.reasoning = self._held = self._call = ""
+        self.text = self.reasoning = self._held = self._call = self._opener = ""
         self.calls: list[ToolCall] = []
         self.stopped_by: str | None = None
         self._fresh = False  # Whitespace that only separates the parts is dropped.
@@ -24,7 +24,7 @@ class Parser:
         if not raw and request.schema is None:
             exits = {d.think_start: REASONING, **dict.fromkeys(d.noise, TEXT)}
             if request.tools and request.tool_choice != "none":
-                exits[d.call_start] = CALL
+                exits.update(dict.fromkeys(d.call_starts, CALL))
         exits.update(dict.fromkeys(request.stop))
         tables: list[dict[Any, int | None]] = [exits, {d.think_end: TEXT}, {d.call_end: TEXT}, {}]
         self._exits = [{marker: to for marker, to in t.items() if marker} for t in tables]
@@ -46,7 +46,7 @@ class Parser:
             if (state := exits[marker]) is None:
                 self.stopped_by = marker
             else:
-                self._state, self._fresh = state, True
+                self._state, self._fresh, self._opener = state, True, marker
         if last:
             self._leave("")
         return Chunk(self.text[text:], self.reasoning[reasoning:])
@@ -66,10 +66,7 @@ class Parser:
     def _leave(self, marker: str) -> None:
         call, self._call = self._call, ""
         if self._state == CALL:
-            calls, call = (
-                self._dialect.parse_calls(call, self._request),
-                self._dialect.call_start + call,
-            )
+            calls, call = self._dialect.parse_calls(call, self._request), self._opener + call
         elif self._state == FORCED_CALL:
             try:
                 calls = as_calls(json.loads(call), self._request.names)
