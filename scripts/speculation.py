@@ -21,20 +21,29 @@ def main() -> None:
     parser.add_argument("case", choices=PROMPTS)
     parser.add_argument("--bits", type=int)
     parser.add_argument("--resident", type=float, default=0.33)
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=32)
     args = parser.parse_args()
     results = []
     for mode in ("off", "on" if args.case == "edit" else "auto"):
         options: dict[str, Any] = {"bits": args.bits, "speculation": mode, "learn": False}
         with mep.Session(args.model, resident=args.resident, system="Help.", **options) as session:
             prompt = [*session.messages, {"role": "user", "content": PROMPTS[args.case]}]
-            session.chat(prompt, max_tokens=1)  # So that only decoding is counted.
-            reply = session.chat(prompt, max_tokens=args.tokens)
+            if args.case == "edit":  # Or a small model rewrites the text in its own words.
+                prompt.append(
+                    {
+                        "role": "assistant",
+                        "content": "The bridge was closed on Friday after engineers found",
+                    }
+                )
+            # So that the prefill, and the CPU's one probe of batches, are not counted.
+            session.chat(prompt, max_tokens=2, continue_last=True)
+            reply = session.chat(prompt, max_tokens=args.tokens, continue_last=True)
         stats = reply.stats
         results.append((reply.tokens, stats.bytes_read / len(reply.tokens), stats.decode_tps))
         print(
             f"{mode}: {len(reply.tokens)} tokens, {stats.accepted_draft_tokens} from drafts, "
-            f"{results[-1][1] / 1e6:.1f} MB read a token, {stats.decode_tps:.2f} tokens/s",
+            f"{results[-1][1] / 1e6:.1f} MB read a token, {stats.decode_tps:.2f} tokens/s"
+            f"\n{reply.text}",
             flush=True,
         )
     off, on = results
