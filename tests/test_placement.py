@@ -191,3 +191,11 @@ def test_profiles_travel(stock, hybrid, tmp_path, home, cli):
     assert set(profile_of(tmp_path / "out").counts.tokens) == {"legal", "math"}
     assert "legal" in cli("calibrate", stock, "--import", file).stdout
     cli("calibrate", hybrid, "--import", file, fails="another model")
+
+
+def test_tasks_cannot_pile_up(stock):
+    profile = profile_of(stock)
+    for number in [*range(100), 0]:
+        profile.learn(f"task{number}", np.ones(64), 1)
+    profile.save()
+    assert len(profile.counts.tokens) == profiles.MAX_TASKS and profile.counts.tokens["task0"] == 2

@@ -116,7 +116,7 @@ class Options:
 def check_task(task: str | None) -> str | None:
     if task is None or str(task).lower() == "auto":
         return None
-    if not re.fullmatch(r"\w[\w-]{0,39}", str(task)):
+    if not isinstance(task, str) or not re.fullmatch(r"\w[\w-]{0,39}", task):
         raise UsageError(f"{task!r} can't name a task. Use up to 40 letters, digits, - and _.")
     return task.lower()
 

@@ -16,6 +16,7 @@ from shard_tools.manifest import Manifest
 from shard_tools.source import PROFILE, Source
 
 HALF_LIFE = 20_000  # A task's counts halve over so many further tokens of that task.
+MAX_TASKS = 32  # A server's clients can name tasks, and each takes memory.
 MIN_TOKENS = 32  # Fewer say more about one sentence than about a task.
 
 
@@ -39,6 +40,9 @@ class Profiles:
 
     def learn(self, task: str, uses: np.ndarray, tokens: int) -> None:
         with self._lock:
+            known = self.counts.tokens.keys() | self._unsaved.tokens.keys()
+            if task not in known and len(known) >= MAX_TASKS:
+                return
             self._unsaved.uses[task] = self._unsaved.uses.get(task, 0) + uses.reshape(self._shape)
             self._unsaved.tokens[task] = self._unsaved.tokens.get(task, 0) + tokens
 
