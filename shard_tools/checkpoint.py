@@ -26,7 +26,6 @@ class Checkpoint:
         trust_remote_code: bool = False,
     ):
         self.source = source = open_source(model, revision)
-        self.trust_remote_code = trust_remote_code
         self.manifest = Manifest.load(source.folder) if source.sharded else None
         self.config = mlxlm.load_config(source)
         self.classes = mlxlm.model_classes(self.config, source.folder, trust_remote_code)

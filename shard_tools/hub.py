@@ -1,5 +1,6 @@
 """Ranged reads from one commit of a hub repository, through whatever the network does."""
 
+import hashlib
 import re
 import threading
 import time
@@ -218,6 +219,11 @@ class HubClient:
                     break  # A body read to its end keeps the connection; this one can't be.
             if position < end:
                 raise _Retry("the connection closed early")
+
+
+def git_hash(data: bytes) -> str:
+    """How the hub names a file that is not in LFS."""
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
 def refusal(repo: str, status: int, file: str | None = None) -> str:

@@ -212,7 +212,7 @@ class HubSource(Source):
             )
         for _ in range(hub.ATTEMPTS):
             data = self.client.read_bytes(name, 0, size)
-            as_git = hashlib.sha1(b"blob %d\0" % size + data).hexdigest()
+            as_git = hub.git_hash(data)
             if not _is_hash(oid) or oid in (as_git, hashlib.sha256(data).hexdigest()):
                 return data
         raise Unreachable(f"{name} of {self.name} keeps arriving damaged. Check the network.")

@@ -88,6 +88,14 @@ def model_classes(config: Config, folder: Path, trust_remote_code: bool) -> tupl
         ) from error
 
 
+def load_weights(source: Source, files: list[str]) -> Weights:
+    """Lazy arrays of `files`, which must be local."""
+    weights: Weights = {}
+    for file in files:
+        weights.update(mx.load(str(source.local(file)), format="safetensors"))
+    return weights
+
+
 def build(
     classes: tuple[Any, Any], config: Config, weights: Weights, sanitize: bool
 ) -> tuple[nn.Module, Config]:

@@ -13,7 +13,7 @@ from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundEr
 
 from . import card, manifest, report
 from .errors import ShardError, explain
-from .hub import ANONYMOUS_QUOTA
+from .hub import ANONYMOUS_QUOTA, git_hash
 from .manifest import Manifest
 from .reading import LocalFiles
 from .source import Source
@@ -167,4 +167,4 @@ def _same(data: Path | bytes, remote: Any) -> bool:
         with data.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == remote.lfs.sha256
     data = data.read_bytes() if isinstance(data, Path) else data
-    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest() == remote.blob_id
+    return git_hash(data) == remote.blob_id

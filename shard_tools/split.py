@@ -143,7 +143,7 @@ def _check_folder(out: Path, recipe: str) -> None:
 
 class _Splitter:
     def __init__(self, checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None):
-        self.checkpoint, self.out, self.counts = checkpoint, out, counts
+        self.checkpoint, self.out = checkpoint, out
         self.per_shard = recipe.experts_per_shard
         self.inputs = LocalFiles(checkpoint.source, keep_open=False)
         self.outputs = LocalFiles(Source(out), keep_open=False)
@@ -160,10 +160,7 @@ class _Splitter:
     def _source_weights(self) -> mlxlm.Weights:
         if self.checkpoint.manifest:
             return read_trunk(self.checkpoint.manifest, self.inputs.read)
-        weights: mlxlm.Weights = {}
-        for file in self.checkpoint.files:
-            weights.update(mx.load(self.inputs.path(file), format="safetensors"))
-        return weights
+        return mlxlm.load_weights(self.checkpoint.source, self.checkpoint.files)
 
     def run(self) -> None:
         plan, source = self.plan, self.checkpoint.source
@@ -234,9 +231,10 @@ class _Splitter:
                 mx.eval(stack)
         present = [(e, layout) for e, layout in enumerate(layer.layouts) if layout]
         places: list[Place | None] = [None] * layer.num_experts
+        number = self._number(index)
         for start in range(0, len(present), self.per_shard):
             group = present[start : start + self.per_shard]
-            name = f"experts/{self._number(index)}/{group[0][0]}.safetensors"
+            name = f"experts/{number}/{group[0][0]}.safetensors"
             with atomic(self.out / name, durable=False) as file:
                 file.write(
                     make_header(

@@ -1,6 +1,5 @@
 """Guessing the next tokens, so that one pass over the experts can confirm several."""
 
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -43,10 +42,9 @@ class DraftModel:
             theirs
         ):
             raise UsageError(f"The draft model {source.name} has another tokenizer. Use a sibling.")
-        paths = [source.local(file) or Path() for file in source.weight_files()]
         for file in source.weight_files():
             source.header(file)  # Refuses a damaged file by name.
-        weights = {k: v for p in paths for k, v in mx.load(str(p), format="safetensors").items()}
+        weights = mlxlm.load_weights(source, source.weight_files())
         classes = mlxlm.model_classes(config, source.folder, trust_remote_code)
         self._model: nn.Module = mlxlm.build(classes, config, weights, sanitize=True)[0]
         if mlxlm.expert_modules(self._model) and not config.get("quantization"):

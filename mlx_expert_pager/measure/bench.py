@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from shard_tools import mlxlm
 from shard_tools.arrays import filled
 from shard_tools.catalog import Catalog
 from shard_tools.checkpoint import Checkpoint, stacked
@@ -86,8 +87,7 @@ def load_resident(checkpoint: Checkpoint) -> nn.Module:
     catalog = checkpoint.catalog
     if not checkpoint.manifest or not catalog:
         checkpoint.source.download(checkpoint.files)
-        paths = (str(checkpoint.source.local(file)) for file in checkpoint.files)
-        weights = {k: v for path in paths for k, v in mx.load(path, format="safetensors").items()}
+        weights = mlxlm.load_weights(checkpoint.source, checkpoint.files)
     else:
         store = Store(checkpoint.source, catalog)
         weights = read_trunk(catalog, store.read_block)

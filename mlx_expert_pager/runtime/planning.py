@@ -80,14 +80,14 @@ class Candidate:
     def replan(self, options: Options) -> Plan:
         return Plan(self.catalog, self.shape, options, self.extra, self.in_use)
 
-    def download_bytes(self, everything: bool = True) -> int:
+    def download_bytes(self) -> int:
         source = self.checkpoint.source
         if self.pending:
             return sum(
                 source.size(file) for file in self.checkpoint.files if not source.local(file)
             )
         store = self.store()
-        experts = within_budget(store, by_popularity(store, None)) if everything else []
+        experts = within_budget(store, by_popularity(store, None))
         return store.missing(self.catalog.trunk_blocks + experts)
 
     def prepare(self) -> None:
