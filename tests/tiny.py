@@ -4,38 +4,43 @@ import json
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 from mlx_expert_pager.measure.synthetic import write_tokenizer
 from shard_tools import mlxlm
 
 VOCABULARY = 320
+TOLERANCE = 0.03  # Of `distance`, for prefill on a GPU.
 WINDOWS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
+# On Hopper GPUs MLX's product is wrong for a matrix as narrow as one quantisation group, which no
+# real model has. A CPU is spared the work.
+WIDTH = 64 if mx.default_device() == mx.cpu else 192
 
 # Each family reads the keys it knows.
 COMMON = {
-    **dict.fromkeys(["hidden_size", "intermediate_size", "intermediate_size_mlp"], 64),
-    **dict.fromkeys(["moe_intermediate_size", "moe_hidden_size", "shared_intermediate_size"], 64),
+    **dict.fromkeys(["hidden_size", "intermediate_size", "intermediate_size_mlp"], WIDTH),
+    **dict.fromkeys(["moe_intermediate_size", "moe_hidden_size"], WIDTH),
+    **dict.fromkeys(["shared_intermediate_size", "shared_expert_intermediate_size"], WIDTH),
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 8),
     **dict.fromkeys(["num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"], 2),
     **dict.fromkeys(["n_shared_experts", "num_shared_experts", "num_shared_expert"], 1),
     **dict.fromkeys(["n_group", "topk_group", "n_groups", "mamba_n_groups"], 1),
     **dict.fromkeys(["first_k_dense_replace", "num_dense_layers", "decoder_sparse_step"], 1),
-    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "linear_num_key_heads"], 2),
-    **dict.fromkeys(["linear_num_value_heads", "full_attention_interval"], 2),
-    **dict.fromkeys(["mamba_num_heads", "mamba_n_heads", "num_hidden_layers"], 4),
+    **dict.fromkeys(["num_attention_heads", "linear_num_value_heads"], WIDTH // 32),
+    **dict.fromkeys(["num_key_value_heads", "linear_num_key_heads", "full_attention_interval"], 2),
+    **dict.fromkeys(["mamba_num_heads", "mamba_n_heads"], WIDTH // 16),
     **dict.fromkeys(["head_dim", "global_head_dim", "mamba_head_dim", "mamba_d_head"], 32),
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "rotary_dim"], 32),
     **dict.fromkeys(["ssm_state_size", "mamba_d_state"], 32),
-    **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"], 64),
+    **dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"], WIDTH),
     **dict.fromkeys(["linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", "conv_L_cache"], 4),
     **dict.fromkeys(["rms_norm_eps", "norm_eps", "layer_norm_epsilon", "post_norm_eps"], 1e-5),
     **dict.fromkeys(["attention_bias", "mlp_bias", "use_bias", "conv_bias", "use_cla"], False),
     **dict.fromkeys(["tie_word_embeddings", "mamba_proj_bias"], False),
     **dict.fromkeys(["norm_topk_prob", "use_qk_norm", "use_conv_bias", "mamba_conv_bias"], True),
     **dict.fromkeys(["logits_scaling", "embedding_multiplier", "residual_multiplier"], 1.0),
-    "shared_expert_intermediate_size": 64,
-    "moe_shared_expert_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": WIDTH,
+    "num_hidden_layers": 4,
     "qk_rope_head_dim": 32,
     "vocab_size": VOCABULARY,
     "max_position_embeddings": 32768,
@@ -114,7 +119,7 @@ NESTED = {"gemma4", "llama4", "muse_spark", "qwen3_5_moe"}
 def config_for(family, **changes):
     config = {**COMMON, **FAMILIES[family], "model_type": family, **changes}
     if family in NESTED:
-        towers = {"audio_config": {"out_hidden_size": 64}, "out_hidden_size": 64}
+        towers = {"audio_config": {"out_hidden_size": WIDTH}, "out_hidden_size": WIDTH}
         outer = {"model_type": family, "vocab_size": config["vocab_size"], "text_config": config}
         return outer | (towers if family == "muse_spark" else {})
     return config
@@ -172,6 +177,9 @@ def resident(folder, widen=False):
     from shard_tools.routers import replace_module
 
     model = mlxlm.utils.load_model(folder)[0]
+    # Experts cut from a fused tensor are strided, and MLX's CUDA prefill reads them as dense.
+    model.update(tree_map(mx.contiguous, model.parameters()))
+    mx.eval(model.parameters())
     for path, module in mlxlm.expert_modules(model) if widen else ():
         replace_module(model, path, _InFloat32(module))
     return model
@@ -188,15 +196,20 @@ def steps(model, prompt=40, decode=6):
     return [model(ids[:, a:b], cache=cache) for a, b in spans]
 
 
+def distance(got, wanted):
+    """How far the median token's logits are off, as a share of their norm."""
+    a, b = got.astype(mx.float32), wanted.astype(mx.float32)
+    error = mx.linalg.norm(a - b, axis=-1) / mx.linalg.norm(b, axis=-1)
+    return mx.sort(error.flatten())[error.size // 2].item()
+
+
 def assert_same(model, reference):
     """The same answers: bit for bit, but for prefill on a GPU."""
     got, wanted = steps(model), steps(reference)
     mx.eval(got, wanted)  # All at once, so that a slot overwritten too soon shows.
     assert all(mx.isfinite(logits).all().item() for logits in wanted)
     if mx.default_device() == mx.gpu:
-        a, b = got[0].astype(mx.float32), wanted[0].astype(mx.float32)
-        error = mx.linalg.norm(a - b, axis=-1) / mx.linalg.norm(b, axis=-1)
-        assert mx.sort(error.flatten())[error.size // 2].item() < 0.03
+        assert distance(got[0], wanted[0]) < TOLERANCE
         got, wanted = steps(model, 0, 12), steps(reference, 0, 12)
     assert [mx.array_equal(a, b).item() for a, b in zip(got, wanted)] == [True] * len(wanted)
 
