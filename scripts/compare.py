@@ -3,8 +3,10 @@
     pip install --no-deps boyle
     python scripts/compare.py qwen3-30b-a3b --trace TURNS/*.npz
 
-Each contender runs in a process of its own. On CUDA, paging runs with CUDA graphs off; a wholly
-resident model runs with them off and on, and is given its better time.
+Each contender runs in a process of its own, and those of one row take turns of a few tokens, so
+that a machine whose speed drifts treats them alike. They must all fit in memory together. On CUDA,
+paging runs with CUDA graphs off; a wholly resident model runs with them off and on, and is given
+its better time.
 """
 
 import argparse
@@ -12,8 +14,10 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 from mlx_expert_pager.measure import bench, shapes
@@ -25,76 +29,96 @@ from mlx_expert_pager.sizes import parse_size
 from mlx_expert_pager.storage.traces import load_trace
 from shard_tools import mlxlm
 
+Result = dict[str, Any]
+PAUSED = "paused"
 
-def contend(args: argparse.Namespace, who: str) -> dict[str, Any]:
+
+def pause() -> None:
+    print(PAUSED, flush=True)
+    input()
+
+
+def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
     traces = [Trace(*load_trace(path)) for path in args.trace]
     # A prompt may be longer than the traces, which then go round again.
     trace = joined(traces * 2) if traces else None
-    work = bench.Workload(args.prompt_tokens, args.tokens, args.warm_up, trace)
-    long = replace(work, prompt_tokens=args.long_prompt or 1, tokens=1, warm_up=0)
-    results: dict[str, Any] = {}
-    if who == "mep":
-        for fraction in args.resident:
-            results[f"{fraction:g}"] = paged(args, fraction, work)
-        if args.read_rate:
-            slow: Any = {"read_rate": float(parse_size(args.read_rate)), "read_latency": 1e-4}
-            results["throttled"] = paged(args, args.resident[0], replace(work, **slow))
-            if args.long_prompt:
-                results["prefill"] = paged(args, args.resident[0], replace(long, **slow))
-        return results
-    run = bench.Bench(args.model, Options(resident=args.resident[0]), work)
+    work = bench.Workload(args.prompt_tokens, args.tokens, args.warm_up, trace, pause=pause)
+    if "prefill" in who:
+        work = bench.Workload(args.long_prompt, 1, 0, trace)
+    if "throttled" in who:
+        work = replace(work, read_rate=parse_size(args.read_rate), read_latency=1e-4)
+    if who.startswith("mep"):
+        options = Options(resident=fraction, paged_share=args.paged_share)
+        run = bench.Bench(args.shards or args.model, options, work)
+        if args.learn:
+            run.runtime.pager.policy.set_profiles(read(args.trace, args.learn)[1])
+        with closing(run):
+            return run.paged()
+    run = bench.Bench(args.model, Options(resident=fraction), work)
     run.close()
-    folder = run.candidate.checkpoint.source.folder
-    if who == "mlx-lm":
-        results["decode"] = vars(run.resident())
-        if args.long_prompt:
-            run.work, run.prompt = long, (run.prompt * args.long_prompt)[: args.long_prompt]
-            results["prefill"] = vars(run.resident())
-        return results
+    if who.startswith("mlx-lm"):
+        return vars(run.resident() or sys.exit("mlx-lm can't hold this model here."))
     from boyle._runtime import apply_expert_offload
 
-    for fraction in (f for f in args.resident if f < 1):
-        model, _ = mlxlm.utils.load_model(folder, lazy=True)
-        slots = [slots_per_layer(fraction, layer.num_experts) for layer in run.catalog.layers]
-        assert apply_expert_offload(model, folder, capacity_plan=slots, direct=False) == len(slots)
-        replay = run.replayed(model)
-        bench.warm(model, run.prompt, run.work, replay)
-        results[f"{fraction:g}"] = vars(bench.generate(model, run.prompt, run.work))
-        del model, replay
-        machine.return_freed_memory()
+    folder = run.candidate.checkpoint.source.folder
+    model, _ = mlxlm.utils.load_model(folder, lazy=True)
+    slots = [slots_per_layer(fraction, layer.num_experts) for layer in run.catalog.layers]
+    assert apply_expert_offload(model, folder, capacity_plan=slots, direct=False) == len(slots)
+    bench.warm(model, run.prompt, run.work, run.replayed(model))
+    return vars(bench.generate(model, run.prompt, run.work))
+
+
+def race(names: list[str], fraction: float) -> dict[str, Result]:
+    """All load and warm up at once. From then on, one runs at a time."""
+    running, results = {}, {}
+    for who in names:
+        command = [sys.executable, *sys.argv, "--only", who, "--resident", str(fraction)]
+        env = {**os.environ, "MLX_USE_CUDA_GRAPHS": str(int("graphs" in who))}
+        running[who] = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True)
+    started = False
+    while running:
+        for who, process in list(running.items()):
+            assert process.stdout
+            if started:
+                print(file=process.stdin, flush=True)
+            line = next((x for x in process.stdout if x.startswith((PAUSED, "{"))), "")
+            if not line.startswith(PAUSED):
+                if running.pop(who).wait():
+                    sys.exit(f"{who} failed.")
+                results[who] = json.loads(line)
+                print(who, fraction, line, end="", file=sys.stderr)
+        started = True
     return results
 
 
-def paged(args: argparse.Namespace, fraction: float, work: bench.Workload) -> dict[str, Any]:
-    run = bench.Bench(args.shards or args.model, Options(resident=fraction), work)
-    if args.learn:
-        run.runtime.pager.policy.set_profiles(read(args.trace, args.learn)[1])
-    try:
-        return run.paged()
-    finally:
-        run.close()
+def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
+    names = ["mlx-lm", "mep"]
+    if machine.backend() == "cuda":
+        names += ["mlx-lm graphs"] + ["mep graphs"] * (fraction == 1)
+    names += ["boyle"] * (fraction < 1 and not args.no_boyle) + ["mep throttled"] * throttle
+    results = race(names, fraction)
+    resident = min((results[who] for who in names if "mlx-lm" in who), key=lambda r: r["token"])
+    base = resident["token"]
+    token = min(results[who]["token_seconds"] for who in ("mep", "mep graphs") if who in results)
+    print(f"resident mlx-lm: {1e3 * base:.2f} ms a token")
+    line = f"mep {fraction:g}: {1e3 * token:.2f} ms, {base / token:.2f} x resident's speed"
+    if theirs := results.get("boyle", {}).get("token"):
+        line += f"; boyle {1e3 * theirs:.2f} ms, so {theirs / token:.2f} x its speed"
+        line += f" and {(token - base) / (theirs - base):.2f} x the time it adds"
+    print(line)
+    if slow := results.get("mep throttled"):
+        ratios = bench.compare(slow, bench.Timing(**resident), parse_size(args.read_rate))
+        token, ratio = slow["token_seconds"], ratios["time_against_limit"]
+        print(f"mep throttled: {1e3 * token:.2f} ms, {ratio:.2f} x the limit")
 
 
-def best(args: argparse.Namespace, who: str) -> dict[str, Any]:
-    runs = []
-    both = machine.backend() == "cuda" and who != "boyle"
-    for graphs in "01" if both else "0":
-        command = [sys.executable, *sys.argv, "--only", who]
-        if graphs == "1":
-            command += ["--resident", "1", "--read-rate", "", "--long-prompt", "0"]
-        env = {**os.environ, "MLX_USE_CUDA_GRAPHS": graphs}
-        output = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout
-        runs.append(json.loads(output.splitlines()[-1]))
-        print(who, f"graphs={graphs}", json.dumps(runs[-1]), file=sys.stderr)
-
-    def cost(name: str, result: dict[str, float]) -> float:
-        stage = "prefill" if name == "prefill" else "token"
-        return result.get(stage) or result[f"{stage}_seconds"]
-
-    return {
-        name: min((run[name] for run in runs if name in run), key=lambda r: cost(name, r))
-        for name in runs[0]
-    }
+def prefill(args: argparse.Namespace) -> None:
+    resident, ours = (
+        race([who], args.resident[0])[who] for who in ("mlx-lm prefill", "mep throttled prefill")
+    )
+    ratios = bench.compare(ours, bench.Timing(**resident), parse_size(args.read_rate))
+    seconds, ratio = ours["prefill_seconds"], ratios["prefill_against_limit"]
+    print(f"mep cold prefill: {seconds:.2f} s, {ratio:.2f} x the limit")
 
 
 def main() -> None:
@@ -115,30 +139,18 @@ def main() -> None:
     )
     parser.add_argument("--long-prompt", type=int, help="also time a cold, throttled prefill")
     parser.add_argument("--shards", help="page from these shards of the same model")
+    parser.add_argument("--paged-share", type=float, help="as the option of a load")
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only:
-        return print(json.dumps(contend(args, args.only)))
+        return print(json.dumps(contend(args, args.only, args.resident[0])))
     shapes.built_in(args.model)
-    resident, ours = best(args, "mlx-lm"), best(args, "mep")
-    boyle = {} if args.no_boyle else best(args, "boyle")
-    base = resident["decode"]["token"]
-    print(f"{machine.describe()}\nresident mlx-lm: {1e3 * base:.2f} ms a token")
-    for name, result in ours.items():
-        token = result["token_seconds"]
-        line = f"mep {name}: {1e3 * token:.2f} ms, {base / token:.2f} x resident's speed"
-        if theirs := boyle.get(name, {}).get("token"):
-            line += f"; boyle {1e3 * theirs:.2f} ms, so {theirs / token:.2f} x its speed"
-            line += f" and {(token - base) / (theirs - base):.2f} x the time it adds"
-        if name in ("throttled", "prefill"):
-            timing = bench.Timing(**resident["prefill" if name == "prefill" else "decode"])
-            ratios = bench.compare(result, timing, parse_size(args.read_rate))
-            line += f"; {ratios['time_against_limit']:.2f} x the limit"
-            if name == "prefill":
-                seconds, ratio = result["prefill_seconds"], ratios["prefill_against_limit"]
-                line = f"mep cold prefill: {seconds:.2f} s, {ratio:.2f} x the limit"
-        print(line)
+    print(machine.describe())
+    for index, fraction in enumerate(args.resident):
+        decoding(args, fraction, throttle=bool(args.read_rate) and not index)
+    if args.read_rate and args.long_prompt:
+        prefill(args)
 
 
 if __name__ == "__main__":

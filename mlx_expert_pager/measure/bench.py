@@ -1,8 +1,10 @@
 """Timing a model under mlx-lm's own generation loop: paged, and resident where that fits."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import mlx.core as mx
@@ -31,6 +33,9 @@ from . import disk
 from .replay import STAND_IN, Replay
 from .shapes import built_in
 
+TURN = 16  # Tokens between two pauses.
+SETTLING = 2  # Tokens after a pause that are not timed: the loop runs a step ahead, for free there.
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -40,6 +45,7 @@ class Workload:
     trace: Trace | None = None
     read_rate: float | None = None
     read_latency: float = 0.0
+    pause: Callable[[], object] | None = None  # Lets others take their turn, off the clock.
 
     @property
     def length(self) -> int:
@@ -64,20 +70,27 @@ def generate(model: nn.Module, prompt: list[int], work: Workload, mark: Any = st
         mx.eval(kvcache.arrays(cache))
     prefill = time.perf_counter() - began
     mark("prefill")
-    times = []
-    for _ in generate_step(
+    steps, last = [], began
+    tokens = generate_step(
         ids[-1:], model, max_tokens=1 + work.warm_up + work.tokens, prompt_cache=cache
-    ):
-        times.append(time.perf_counter())
-        if len(times) == 1 + work.warm_up:
+    )
+    for timed, _ in enumerate(tokens, -work.warm_up):
+        steps.append(time.perf_counter() - last)
+        if timed == 0:
             mark("warm-up")
-    return Timing(prefill, times[0] - began, (times[-1] - times[work.warm_up]) / work.tokens)
+        if work.pause and timed >= 0 and timed % TURN == 0:
+            work.pause()
+        last = time.perf_counter()
+    counted = steps[1 + work.warm_up :]
+    if work.pause and work.tokens > SETTLING:
+        counted = [step for i, step in enumerate(counted) if i % TURN >= SETTLING]
+    return Timing(prefill, steps[0], fmean(counted))
 
 
 def warm(model: nn.Module, prompt: list[int], work: Workload, replay: Replay | None) -> None:
     """A GPU compiles its kernels on first use, which no figure should include."""
     if machine.backend() != "cpu":
-        generate(model, prompt, replace(work, warm_up=2, tokens=min(2, work.tokens)))
+        generate(model, prompt, replace(work, warm_up=2, tokens=min(2, work.tokens), pause=None))
     if replay:
         replay.seek(0)
 
