@@ -5,11 +5,14 @@ Import this before anything else of mlx-lm's: it guards the import.
 
 import contextlib
 import copy
+import functools
 import importlib.util
 import io
 import json
+import math
 import resource
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -183,15 +186,33 @@ def layout_of(module: nn.Module) -> Layout:
     return Layout.of([Spec(s.name, s.dtype, s.shape[1:]) for s in specs], quantization)
 
 
+@functools.cache
+def _rows(inputs: tuple[int, ...], indices: tuple[int, ...]) -> mx.array:
+    rows = mx.arange(math.prod(inputs), dtype=mx.uint32).reshape(inputs)
+    rows = mx.contiguous(mx.broadcast_to(rows, mx.broadcast_shapes(inputs, indices)))
+    mx.eval(rows)
+    return rows
+
+
+class _Quantized(switch_layers.QuantizedSwitchLinear):
+    """The same product. Left to itself, MLX numbers the input's rows anew for each call, and
+    in decoding that takes more kernels than the products do."""
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        if sorted_indices or "bias" in self or "global_scale" in self:
+            return super().__call__(x, indices, sorted_indices)
+        weights = self["weight"], self["scales"], self.get("biases")
+        rows = _rows(x.shape[:-2], indices.shape)
+        return mx.gather_qmm(
+            x, *weights, rows, indices, True, self.group_size, self.bits, self.mode
+        )
+
+
 def bind(module: nn.Module, layout: Layout, arrays: Weights) -> nn.Module:
     """A copy of an expert module that computes with `arrays`, stacked in `layout`."""
     bound, settings = copy.copy(module), dict(layout.quantization)
     for name in projections(module):
-        kind = switch_layers.SwitchLinear
-        if name in settings:
-            kind = switch_layers.QuantizedSwitchLinear
-        child = kind.__new__(kind)  # Its constructor would draw and quantise random weights.
-        nn.Module.__init__(child)
+        child = _blank(_Quantized if name in settings else switch_layers.SwitchLinear)
         if name in settings:
             child.group_size, child.bits, child.mode = settings[name]
             child.global_scale = None
@@ -200,6 +221,33 @@ def bind(module: nn.Module, layout: Layout, arrays: Weights) -> nn.Module:
                 setattr(child, key[len(name) + 1 :], array)
         bound[name] = child
     return bound
+
+
+def compiled(module: nn.Module, layout: Layout) -> Callable[..., mx.array] | None:
+    """`bind` as one call on the input, the indices and the tensors, which spares Python's time.
+
+    Only for the plain block, whose activation mlx-lm fuses too: more fusing could round otherwise.
+    """
+    plain = type(module) is switch_layers.SwitchGLU
+    plain = plain and type(module.activation) is switch_layers.SwiGLU
+    biased = any(spec.name.endswith(".bias") for spec in layout.tensors)
+    return _compiled_glu(layout) if plain and not biased else None
+
+
+@functools.cache
+def _compiled_glu(layout: Layout) -> Callable[..., mx.array]:
+    """The tensors are arguments, because MLX's cache would keep captured ones alive."""
+    module = _blank(switch_layers.SwitchGLU)
+    module.activation = switch_layers.SwiGLU()
+    module.gate_proj = module.up_proj = module.down_proj = _blank(switch_layers.SwitchLinear)
+    names = [spec.name for spec in layout.tensors]
+    return mx.compile(lambda x, ids, *own: bind(module, layout, dict(zip(names, own)))(x, ids))
+
+
+def _blank(kind: type[nn.Module]) -> nn.Module:
+    module = kind.__new__(kind)  # Its constructor would draw and quantise random weights.
+    nn.Module.__init__(module)
+    return module
 
 
 def load_tokenizer(source: Source, config: Config, trust_remote_code: bool) -> Any:

@@ -60,6 +60,14 @@ def test_bits_differ_by_layer_and_projection(tmp_path):
     check_both_forms(tiny.make(tmp_path / "stock", choose=choose))
 
 
+@pytest.mark.parametrize("resident", [0.1, 0.5, 0.95])
+def test_the_kernels_that_real_sizes_get(resident, tmp_path):
+    """A GPU tiles its products only from eight rows, and widths that are multiples of 128."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 32}
+    folder = tiny.make(tmp_path / "stock", num_experts_per_tok=8, **sizes)
+    check_both_forms(folder, resident=resident, lookahead="on")
+
+
 @pytest.mark.parametrize("slots", range(1, 17))
 def test_from_the_fewest_slots_to_all(slots, sharded, reference):
     model, _ = mep.load(sharded, resident=slots / 16)
@@ -99,6 +107,24 @@ def test_the_probe_passes_here_and_catches_lost_writes():
 
     assert backend.memory_class().name != "copied"
     assert not backend.works(Forgetful)
+
+
+def test_the_exchange_works_here_and_stale_answers_are_caught():
+    class Stale(backend.Exchange):
+        def send(self, slots, shape):
+            return vars(self).setdefault("first", super().send(slots, shape))
+
+    chosen = type(backend.new_exchange())
+    assert chosen is (backend.Mailbox if mx.cuda.is_available() else backend.Exchange)
+    assert backend.carries(chosen) and not backend.carries(Stale)
+
+
+@pytest.mark.parametrize("count", [2, 3, 7, 40, 140])
+def test_a_few_tokens_at_once(count, sharded, reference):
+    """Drafts and short turns, on both sides of each size at which another path is taken."""
+    model, _ = mep.load(sharded, resident=0.5, lookahead="on")
+    got, wanted = (tiny.steps(m, count, 0)[0] for m in (model, reference))
+    assert tiny.distance(got, wanted) <= (0 if ON_CPU else tiny.TOLERANCE)
 
 
 def test_packed_shards(stock, reference, tmp_path):
@@ -189,7 +215,7 @@ def test_a_vision_tower_is_neither_read_nor_charged(tmp_path):
 def test_a_slot_is_kept_for_a_kernel_that_has_not_run_yet(stock, reference):
     model, _ = mep.load(stock, resident=1 / 16)
     paged, resident = (m.layers[0].mlp.switch_mlp for m in (model, reference))
-    x = mx.random.normal((1, 1, 64)).astype(mx.bfloat16)
+    x = mx.random.normal((1, 1, tiny.WIDTH)).astype(mx.bfloat16)
     choices = [mx.array([[[expert, expert + 1]]], mx.uint32) for expert in range(0, 16, 2)]
     mx.eval(x, choices)
     # The ids are known at once, while the input keeps the device busy for a good while.

@@ -1,6 +1,7 @@
 """Counting, reading once, and staying usable when things break."""
 
 import gc
+import io
 import random
 import shutil
 import sys
@@ -11,11 +12,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
+from waiting import wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.runtime import layer, pager
+from mlx_expert_pager.runtime.lookahead import Lookahead
 from mlx_expert_pager.runtime.trial import Trial
 from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
+from mlx_expert_pager.storage.traffic import Traffic
 from shard_tools import reading
 
 EXPERT = 6912
@@ -120,6 +124,86 @@ def test_demand_goes_first_and_the_background_last():
     assert all(done.acquire(timeout=30) for _ in range(3))
     queue.close()
     assert order == [DEMAND, AHEAD, BACKGROUND]
+
+
+def stretch(traffic, clock, sizes, seconds):
+    for size in sizes:
+        traffic.enter(size)
+    clock[0] += seconds
+    for _ in sizes:
+        traffic.leave()
+
+
+def test_traffic_tells_a_disk_that_gains_from_overlap_and_follows_a_change():
+    clock = [0.0]
+    traffic = Traffic(lambda: clock[0])
+    for three_at_once, parallel in ((1.2, True), (2.9, False), (1.2, True)):
+        for _ in range(10):
+            stretch(traffic, clock, [100], 1)
+            stretch(traffic, clock, [100] * 3, three_at_once)
+            stretch(traffic, clock, [0], 0.01)  # Read in parts.
+            stretch(traffic, clock, [100, 0], 0.01)
+        stretch(traffic, clock, [100], 60)  # One stall decides nothing.
+        assert traffic.parallel is parallel
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("inline", [False, True])
+def test_guesses_wait_for_a_saturated_disk_and_demands_do_not(parallel, inline):
+    queue, gate, running = ReadQueue(4), threading.Event(), threading.Event()
+    queue.traffic.parallel = parallel
+    slow = Read(lambda: (running.set(), gate.wait()), DEMAND)
+    threading.Thread(target=queue.wait if inline else queue.submit, args=(slow,)).start()
+    running.wait()
+    guess, demand = Read(int, AHEAD), Read(int, DEMAND)
+    queue.submit(guess)
+    queue.submit(demand)
+    try:
+        wait_until(lambda: demand.finished and queue.traffic.running == 1)
+        if parallel:
+            wait_until(lambda: guess.finished)
+        assert guess.started == parallel
+    finally:
+        gate.set()
+    wait_until(lambda: guess.finished)
+    queue.close()
+
+
+def test_a_guess_that_is_called_off_costs_no_expert_its_slot(sharded, reference):
+    model, _ = mep.load(sharded, resident=0.25, lookahead="off")
+    mx.eval(tiny.steps(model))
+    paging = model._mep.pager
+    (pool,), read = paging.pools, paging.store.bytes_read
+    held = dict(pool.table.slot_of)
+    paging.queue.traffic.parallel = False
+    paging.queue.traffic.enter(0)
+    assert paging.prefetch([key for key in range(64) if key not in held][:3], AHEAD) == 3
+    assert paging.survey(pool, list(held), len(held)) == []
+    paging.queue.traffic.leave()
+    assert (pool.table.slot_of, paging.store.bytes_read) == (held, read)
+    tiny.assert_same(model, reference)
+
+
+def test_guesses_are_read_likeliest_first(sharded, monkeypatch):
+    paging, asked = mep.load(sharded, resident=0.25)[0]._mep.pager, []
+    monkeypatch.setattr(paging, "prefetch", lambda keys, _: asked.append(keys))
+    choices = mx.array([[[3, 9, 5]]]), mx.array([[[0.2, 0.1, 0.7]]])
+    scores = mx.zeros((1, 1, 16)).at[..., choices[0][0, 0]].add(choices[1])
+    for output in (choices, scores):
+        lookahead = Lookahead(paging, [None, lambda x, output=output: output], "on")
+        lookahead.act(0, np.asarray(lookahead.guess(0, mx.ones((1, 1, 64)), 3)), 3)
+    assert asked == [[16 + 5, 16 + 3, 16 + 9]] * 2
+
+
+def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monkeypatch):
+    model, _ = mep.load(sharded, resident=0.5)
+    experts, x = model.layers[0].mlp.switch_mlp, mx.ones((1, 1, 64), mx.bfloat16)
+    ids, graph = mx.array([[[1, 2]]], mx.uint32), io.StringIO()
+    experts(x, ids)
+    monkeypatch.setattr(mx, "gather_qmm", None)
+    monkeypatch.setattr(model._mep.pager, "lazy", True)
+    mx.export_to_dot(graph, experts(x, ids))
+    assert graph.getvalue().count("GatherQMM") == 3 and "Arange" not in graph.getvalue()
 
 
 @pytest.mark.parametrize("cheaper", [True, False])

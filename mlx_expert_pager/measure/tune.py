@@ -24,7 +24,8 @@ CANDIDATES = (
     ("prefill_chunk", 256),
     ("speculation", "off"),
     ("readers", 16),
-    ("paged_share", 0.6),
+    ("paged_share", 0.5),
+    ("paged_share", 0.8),
     ("lookahead", "on"),
     ("speculation", "on"),
 )
@@ -49,7 +50,7 @@ def search(
     """`measure` gives seconds, or None once the time is up."""
     best, findings = dict(TUNABLE), list[Finding]()
     for name, value in CANDIDATES:
-        if name in fixed:
+        if name in fixed or value == TUNABLE[name]:
             continue
         trial, gains = best | {name: value}, []
         for pair in range(PAIRS):

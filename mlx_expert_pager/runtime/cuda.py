@@ -18,7 +18,7 @@ from ..errors import PagerError
 from .memory import CopiedMemory, Fill
 
 
-class _Driver:
+class Driver:
     def __init__(self) -> None:
         # Calls that return at once keep the GIL: winning it back costs more than they do.
         self._quick, self._slow = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
@@ -45,14 +45,14 @@ def _check(status: int) -> None:
         raise PagerError(f"The CUDA driver failed with error {status}. Try MEP_WRITER=copied.")
 
 
-_driver = cache(_Driver)
+driver = cache(Driver)
 
 
-class _Pinned:
+class Pinned:
     """Host memory that the device can read, with a stream to copy it on."""
 
     def __init__(self, size: int):
-        self._driver, pointer, self._stream = _driver(), c_void_p(), c_void_p()
+        self._driver, pointer, self._stream = driver(), c_void_p(), c_void_p()
         self._driver.call("cuMemHostAlloc", byref(pointer), c_size_t(size), 0)
         self._driver.call("cuStreamCreate", byref(self._stream), 1)  # Non-blocking.
         self.address = pointer.value or 0
@@ -100,7 +100,7 @@ class CudaMemory(CopiedMemory):
     def write(self, slot: int, fill: Fill) -> None:
         staging = getattr(self._staging, "buffer", None)
         if staging is None or len(staging.view) < self._nbytes:
-            staging = self._staging.buffer = _Pinned(self._nbytes)
+            staging = self._staging.buffer = Pinned(self._nbytes)
         fill([staging.view[: self._nbytes]])
         staging.upload([(at + slot * n, n) for at, n in zip(self._addresses, self.sizes)])
 

@@ -16,6 +16,8 @@ class Kernel:
     ):
         self._module, self._layout, self._arrays = module, layout, arrays
         self._bound = mlxlm.bind(module, layout, arrays)
+        self._step = mlxlm.compiled(module, layout)
+        self._tensors = [arrays[spec.name] for spec in layout.tensors]
         self._slots = len(next(iter(arrays.values())))
         self._places = None
         if places is not None and not np.array_equal(places, np.arange(len(places))):
@@ -34,14 +36,14 @@ class Kernel:
         return self._widen or (x.dtype == mx.float32 and bool(self._dtypes - {x.dtype}))
 
     def by_expert(self, x: mx.array, ids: mx.array) -> mx.array:
-        return self._bound(x, ids if self._places is None else self._places[ids])
+        return self._run(x, ids if self._places is None else self._places[ids])
 
     def __call__(self, x: mx.array, indices: mx.array, slots: list[int]) -> mx.array:
         """`slots` holds the same numbers as `indices`, flat."""
         # Metal picks its tiled kernel only with four rows or more for each matrix of the array.
         tiled = self._backend == "metal" and 64 <= len(slots) < 4 * self._slots
         if not (self.converts(x) or (tiled and len(slots) >= 4 * len(set(slots)))):
-            return self._bound(x, indices)
+            return self._run(x, indices)
         used, renumbered = np.unique(slots, return_inverse=True)
         rows = mx.array(used.astype(np.uint32))
         arrays = {name: array[rows] for name, array in self._arrays.items()}
@@ -54,6 +56,12 @@ class Kernel:
         }
         y = mlxlm.bind(self._module, self._layout, wide)(x.astype(mx.float32), indices)
         return y.astype(x.dtype)
+
+    def _run(self, x: mx.array, indices: mx.array) -> mx.array:
+        # One token only: each shape is traced anew.
+        if self._step and x.size == x.shape[-1]:
+            return self._step(x, indices, *self._tensors)
+        return self._bound(x, indices)
 
 
 def needs_float32(layout: Layout) -> bool:

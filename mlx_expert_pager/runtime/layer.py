@@ -49,12 +49,7 @@ class PagedLayer:
         self.watch: Callable[[int, np.ndarray], Any] | None = None
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
-        pager = self.pager
-        whole = pager.observed or self.pools[0].kernels.get((self.index, True))
-        if isinstance(whole, Kernel) and not whole.converts(x):
-            pager.counters.hits += indices.size
-            return whole.by_expert(x, indices)
-        began = time.perf_counter()
+        pager, began = self.pager, time.perf_counter()
         with pager.lock:
             pager.begin()
             y = self._resident(x, indices)
@@ -99,11 +94,10 @@ class PagedLayer:
         pager, top_k = self.pager, indices.shape[-1]
         guess = self.lookahead.guess(self.index, x, top_k)
         began = time.perf_counter()
-        mx.eval(indices, guess, pager.outputs)
+        ids, guessed = pager.exchange.receive(indices, guess, pager.outputs)
         pager.counters.router_seconds += time.perf_counter() - began
         pager.release()
-        guessed = None if guess is None else np.asarray(guess)
-        keys = np.add(np.asarray(indices).reshape(-1, top_k), self.first, dtype=np.int64)
+        keys = np.add(ids.reshape(-1, top_k), self.first, dtype=np.int64)
         pager.policy.used(keys)
         if self.watch:
             self.watch(self.index, keys - self.first)
@@ -131,7 +125,7 @@ class PagedLayer:
         self.lookahead.act(self.index, guessed, top_k)
         if not pool.memory.in_place:
             pager.wait(pool, slots)
-        y = kernel(x, mx.array(np.array(slots, np.uint32).reshape(indices.shape)), slots)
+        y = kernel(x, pager.exchange.send(slots, indices.shape), slots)
         if pool.reads:
             pager.wait(pool, slots)
         pager.submit(y, pool, slots, self._eager)

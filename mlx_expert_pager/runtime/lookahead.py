@@ -41,22 +41,31 @@ class Lookahead:
             output = router(x)
             self._scores = isinstance(output, mx.array)
             if not self._scores:
-                return next(a for a in output if mx.issubdtype(a.dtype, mx.integer))
+                return self._choices(output, rank=single and not self.pager.queue.traffic.parallel)
             if single:
-                return output.astype(
-                    mx.float32
-                )  # Sorting a few hundred numbers is cheaper on the host.
+                return output  # Sorting a few hundred numbers is cheaper on the host.
             self._scores = False
             return mx.argpartition(output, -top_k, axis=-1)[..., -top_k:]
         except (TypeError, ValueError, AttributeError, StopIteration):
             self._routers[layer + 1] = None  # It wants other inputs than its experts do.
             return None
 
+    @staticmethod
+    def _choices(output: tuple[mx.array, ...], rank: bool) -> mx.array:
+        """Where guesses are read in turn, the likeliest go first: the last may never be read."""
+        ids = next(a for a in output if mx.issubdtype(a.dtype, mx.integer))
+        for weights in output if rank else ():
+            if weights.shape == ids.shape and mx.issubdtype(weights.dtype, mx.floating):
+                return mx.take_along_axis(ids, mx.argsort(-weights), axis=-1)
+        return ids
+
     def act(self, layer: int, guessed: np.ndarray | None, top_k: int) -> None:
         if guessed is None:
             return
         if self._scores:
             ids = guessed.ravel().argsort()[: -top_k - 1 : -1].tolist()
+        elif guessed.size == top_k:
+            ids = guessed.ravel().astype(np.int64).tolist()
         else:
             counts = np.bincount(guessed.ravel().astype(np.int64))
             ids = np.argsort(-counts)[: np.count_nonzero(counts)].tolist()

@@ -10,6 +10,7 @@ from shard_tools.files import data_home, read_state, write_json
 
 from ..errors import UsageError
 from ..sizes import parse_size
+from . import machine
 
 MODES = ("auto", "on", "off")
 # What `mep tune` searches, and the values that hold until it has.
@@ -19,7 +20,8 @@ TUNABLE: dict[str, Any] = {
     "lookahead": "auto",
     "prefill_chunk": 2048,
     "pool_scale": 1.0,
-    "paged_share": 0.8,
+    # A GPU idles while a paged layer waits for its router, so whole layers pay sooner there.
+    "paged_share": 0.8 if machine.backend() == "cpu" else 0.5,
     "speculation": "auto",
 }
 

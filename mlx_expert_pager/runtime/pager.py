@@ -18,7 +18,7 @@ from ..placement.policy import Lru
 from ..placement.slots import EMPTY, SlotTable
 from ..storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
 from ..storage.store import Store
-from .backend import memory_class
+from .backend import memory_class, new_exchange
 
 INLINE_BYTES = 96 * 1024  # Reading this much takes less time than waking a thread.
 PART_BYTES = 512 * 1024
@@ -67,6 +67,7 @@ class Pager:
         self.store, self.pools, self.policy = store, pools, policy
         self.experts = store.catalog.shape[1]
         self.pool_of = {int(key): pool for pool in pools for key in pool.group.members}
+        self.exchange = new_exchange()
         self.queue = ReadQueue(readers)
         self.helpers = store.helpers = ReadQueue(8)
         self.lazy = False  # A forward pass is running, and will submit what is left.
@@ -157,17 +158,17 @@ class Pager:
 
     def request(self, pool: Pool, keys: list[int], keep: Iterable[int], priority: int) -> list[int]:
         """Start reading as many of `keys` as there are slots for, outside `keep`."""
-        slots = pool.table.claim(keys, self.policy.worth, keep)
+        slots, nbytes = pool.table.claim(keys, self.policy.worth, keep), pool.layout.nbytes
         # `wait` does the reads that no thread has begun.
-        inline = priority == DEMAND and pool.layout.nbytes <= INLINE_BYTES
+        inline = priority == DEMAND and nbytes <= INLINE_BYTES
         inline = inline and not (self.store.hub or self.store.throttle)
         # One read leaves a disk's queue, and the other cores, mostly idle.
         parts = 1
         if priority == DEMAND and slots:
-            parts = min(MAX_PARTS // len(slots), pool.layout.nbytes // PART_BYTES)
+            parts = min(MAX_PARTS // len(slots), nbytes // PART_BYTES)
         for key, slot in zip(keys, slots):
             work = partial(pool.load, self.store, self.experts, key, slot, parts)
-            pool.reads[slot] = read = Read(work, priority)
+            pool.reads[slot] = read = Read(work, priority, 0 if inline or parts > 1 else nbytes)
             if not inline:
                 self.queue.submit(read)
         self.counters.prefetched += len(slots) if priority != DEMAND else 0
@@ -182,19 +183,15 @@ class Pager:
 
     def wait(self, pool: Pool, slots: Iterable[int]) -> None:
         began = time.perf_counter()
-        self.queue.awaited = True
-        try:
-            for slot in slots:
-                if read := pool.reads.get(slot):
-                    read.wait()
-                    if isinstance(read.error, Aborted):
-                        raise Cancelled("The request was cancelled.")
-                    if read.error:
-                        with translated():
-                            raise read.error
-                    self._settle(pool, slot)
-        finally:
-            self.queue.awaited = False
+        for slot in slots:
+            if read := pool.reads.get(slot):
+                self.queue.wait(read)
+                if isinstance(read.error, Aborted):
+                    raise Cancelled("The request was cancelled.")
+                if read.error:
+                    with translated():
+                        raise read.error
+                self._settle(pool, slot)
         self.counters.read_seconds += time.perf_counter() - began
 
     def harvest(self, pool: Pool) -> None:
@@ -209,19 +206,20 @@ class Pager:
 
     def prefetch(self, keys: list[int], priority: int = BACKGROUND) -> int:
         """Start reading those of `keys` that are on this machine; returns how many."""
+        wanted: dict[Pool, list[int]] = {}
+        for key in keys:
+            pool = self.pool_of[key]
+            if key not in pool.table.slot_of and key not in self._failed and self.is_local(key):
+                wanted.setdefault(pool, []).append(key)
         started = 0
-        for pool in dict.fromkeys(self.pool_of[key] for key in keys):
-            mine = [key for key in keys if self.pool_of[key] is pool]
+        for pool, absent in wanted.items():
             slot_of = pool.table.slot_of
-            absent = [key for key in mine if key not in slot_of and key not in self._failed]
-            absent = [key for key in absent if self.is_local(key)]
-            if absent:
-                keep = [*pool.in_use, *(slot_of[key] for key in mine if key in slot_of)]
-                room = pool.table.slots // 2 - len(pool.reads)
-                count = len(self.request(pool, absent[: max(room, 0)], keep, priority))
-                started += count
-                if priority == AHEAD:
-                    pool.foreseen.update(absent[:count])
+            keep = [*pool.in_use, *[slot_of[key] for key in keys if key in slot_of]]
+            room = pool.table.slots // 2 - len(pool.reads)
+            count = len(self.request(pool, absent[: max(room, 0)], keep, priority))
+            started += count
+            if priority == AHEAD:
+                pool.foreseen.update(absent[:count])
         return started
 
     def is_local(self, key: int) -> bool:
@@ -270,6 +268,7 @@ class Pager:
             return False
         self.counters.prefetched -= read.priority != DEMAND
         del pool.reads[slot]
-        pool.contents[slot] = EMPTY
-        pool.table.release(slot)
+        # Nothing was written, so the expert that made way has its slot back.
+        if not pool.table.release(slot, pool.contents[slot]):
+            pool.contents[slot] = EMPTY
         return True

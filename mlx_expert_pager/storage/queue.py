@@ -1,10 +1,11 @@
 """Threads that read experts, demand first."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
+
+from .traffic import Traffic
 
 DEMAND, AHEAD, BACKGROUND = range(3)
 BACKGROUND_READERS = 2
@@ -13,10 +14,11 @@ BACKGROUND_READERS = 2
 class Read:
     """Runs once, on whichever thread gets to it first."""
 
-    __slots__ = ("_done", "_taken", "error", "finished", "priority", "work")
+    __slots__ = ("_done", "_taken", "error", "finished", "nbytes", "priority", "work")
 
-    def __init__(self, work: Callable[[], object], priority: int):
-        self.work, self.priority = work, priority
+    def __init__(self, work: Callable[[], object], priority: int, nbytes: int = 0):
+        """`nbytes` is given if the read's time can be compared with other reads'."""
+        self.work, self.priority, self.nbytes = work, priority, nbytes
         self.finished = False
         self.error: Exception | None = None
         # Bare locks, because an Event costs several times as much and this is the hot path.
@@ -57,59 +59,74 @@ class Read:
 
 
 class ReadQueue:
+    """A demand starts at once. A guess, which may yet be called off, waits for room on the disk."""
+
     def __init__(self, readers: int):
+        self.traffic = Traffic()
         self._queues: list[deque[Read]] = [deque(), deque(), deque()]
-        self._urgent: SimpleQueue[bool] = SimpleQueue()
-        self._patient: SimpleQueue[bool] = SimpleQueue()
-        self._busy = [threading.Lock() for _ in range(readers + BACKGROUND_READERS)]
-        self._urgent_busy = self._busy[:readers]
-        self.awaited = False  # Set while the model waits for a read.
+        self._signal: SimpleQueue[bool] = SimpleQueue()
+        self._busy = [threading.Lock() for _ in range(readers)]
         self._threads = [
-            threading.Thread(target=self._serve, args=(busy, i >= readers), name="mep-reader")
-            for i, busy in enumerate(self._busy)
+            threading.Thread(target=self._serve, args=(busy,), name="mep-reader", daemon=True)
+            for busy in self._busy
         ]
         for thread in self._threads:
-            thread.daemon = True
             thread.start()
 
     def submit(self, read: Read) -> None:
         """Submitting a queued read again, with a higher priority, promotes it."""
         self._queues[read.priority].append(read)
-        (self._patient if read.priority == BACKGROUND else self._urgent).put(True)
+        if self._has_room(read.priority):
+            self._signal.put(True)
+
+    def wait(self, read: Read) -> None:
+        """`Read.wait`, with the read counted as traffic if it runs here."""
+        if not read.started:
+            self._run(read)
+            if any(self._queues):
+                self._signal.put(True)
+        read.wait()
 
     def drain(self) -> None:
         """Cancel what is queued and wait for what is running."""
-        self.awaited = False
         for queue in self._queues:
             while read := _pop(queue):
                 read.cancel()
         for busy in self._busy:
             with busy:
                 pass
+        self.traffic.running = 0  # Ctrl-C may have cut a read short on the caller's thread.
 
     def close(self) -> None:
         for _ in self._threads:
-            self._urgent.put(False)
-            self._patient.put(False)
+            self._signal.put(False)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
 
-    def _contended(self) -> bool:
-        queued = self._queues[DEMAND] or self._queues[AHEAD]
-        return bool(self.awaited or queued or any(busy.locked() for busy in self._urgent_busy))
+    def _has_room(self, priority: int) -> bool:
+        traffic = self.traffic
+        if priority == DEMAND or not traffic.running:
+            return True
+        return traffic.parallel and (priority == AHEAD or traffic.running < BACKGROUND_READERS)
 
-    def _serve(self, busy: threading.Lock, background: bool) -> None:
-        signal = self._patient if background else self._urgent
-        queues = self._queues[BACKGROUND:] if background else self._queues[:BACKGROUND]
-        while signal.get():
-            while background and queues[0] and self._contended():
-                time.sleep(0.001)
+    def _next(self) -> Read | None:
+        for priority, queue in enumerate(self._queues):
+            if queue and self._has_room(priority) and (read := _pop(queue)):
+                return read
+        return None
+
+    def _run(self, read: Read) -> None:
+        self.traffic.enter(read.nbytes)
+        read.run()
+        self.traffic.leave()
+
+    def _serve(self, busy: threading.Lock) -> None:
+        while self._signal.get():
             with busy:
-                for queue in queues:
-                    if read := _pop(queue):
-                        read.run()
-                        break
+                while read := self._next():
+                    if not read.started:
+                        self._run(read)
 
 
 def _pop(queue: deque[Read]) -> Read | None:
