@@ -251,3 +251,18 @@ def test_cancelling_a_task_cancels_its_reply(session, monkeypatch):
 
     chunks, again = asyncio.run(impatient())
     assert chunks[-1].reply.finish_reason == "cancelled" and again == []
+
+
+def test_a_turn_is_prepared_once_unless_another_came_between(session, monkeypatch):
+    lengths, prepare = [], session.engine.prepare
+    monkeypatch.setattr(
+        session.engine, "prepare", lambda *args: lengths.append(len(args[0])) or prepare(*args)
+    )
+    talk = session.conversation()
+    talk.chat("One", max_tokens=2)
+    assert lengths == [1]
+    with talk._turn:
+        streams = [talk.stream(text, max_tokens=2) for text in ("Two", "Three")]
+    for stream in streams:
+        stream.result()
+    assert (lengths, len(talk.messages)) == ([1, 3, 3, 5], 6)

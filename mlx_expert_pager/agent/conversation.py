@@ -57,17 +57,17 @@ class Conversation:
             self._refuse_own_tools()
         given = check_messages([{"role": "user", "content": prompt}] if own else prompt)
         # Checked here, so that a bad request is refused at once and not when its turn comes.
-        first = self._session.engine.prepare(
-            self.messages + given if own else given, request, own, None
-        )
+        seen, task = (self.messages + given, self._task) if own else (given, None)
+        first = self._session.engine.prepare(seen, request, own, task)
 
         def converse(stream: Stream) -> Reply:
             if not own:
                 return self._loop(given, first, request, stream, own)
             with self._turn:
                 _answering.set(self)
-                messages = self.messages + given
-                prepared = self._session.engine.prepare(messages, request, own, self._task)
+                messages, prepared = self.messages + given, first
+                if (messages, self._task) != (seen, task):  # Another turn came in between.
+                    prepared = self._session.engine.prepare(messages, request, own, self._task)
                 return self._loop(messages, prepared, request, stream, own)
 
         return self._start(first, converse)
