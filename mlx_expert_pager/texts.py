@@ -7,6 +7,7 @@ from typing import Any
 
 from .errors import UsageError
 
+PROMPTS, MAX_TOKENS = 4, 64  # To calibrate with: for each task, and of each reply.
 MAX_BYTES = 64 * 2**20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -244,7 +244,7 @@ def _compiled_glu(layout: Layout) -> Callable[..., mx.array]:
     return mx.compile(lambda x, ids, *own: bind(module, layout, dict(zip(names, own)))(x, ids))
 
 
-def _blank(kind: type[nn.Module]) -> nn.Module:
+def _blank(kind: Any) -> nn.Module:
     module = kind.__new__(kind)  # Its constructor would draw and quantise random weights.
     nn.Module.__init__(module)
     return module

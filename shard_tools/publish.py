@@ -83,9 +83,18 @@ def push(folder: str | os.PathLike[str], repo: str, *, private: bool = False) ->
         source = Source(Path(folder).expanduser())
         if not source.sharded:
             raise ShardError(f"{folder} is not sharded. Run `mep shard` on it first.")
-        model = Manifest.load(source.folder)
-        shards = Counter(str(PurePosixPath(file).parent) for file in model.files()[1:])
-        check_limits(list(shards.values()))
+        check_limits(shards_per_layer(Manifest.load(source.folder)))
+    return send(source.folder, repo, private)
+
+
+def shards_per_layer(model: Manifest) -> list[int]:
+    return list(Counter(PurePosixPath(file).parent for file in model.files()[1:]).values())
+
+
+def send(folder: Path, repo: str, private: bool) -> str:
+    """`push`, for a caller that has checked the login and the limits."""
+    with _hub_errors(repo):
+        source, model = Source(folder), Manifest.load(folder)
         _verify(source, model)
         quiet = utils.are_progress_bars_disabled()
         utils.disable_progress_bars()  # One for each of ten thousand files would bury ours.

@@ -97,8 +97,8 @@ class LocalFiles:
         fd, kept = self._open.get(extent.file), True
         if fd is None:
             fd = os.open(self.path(extent.file) or "", os.O_RDONLY)
-            if sys.platform == "darwin" and self.bypass_cache:
-                _no_cache(fd)
+            if self.bypass_cache:
+                no_cache(fd)
             with self._lock:
                 kept = len(self._open) < self._room and self._open.setdefault(extent.file, fd) == fd
         try:
@@ -119,7 +119,9 @@ class LocalFiles:
                 os.close(fd)
 
 
-def _no_cache(fd: int) -> None:
-    with contextlib.suppress(OSError):
-        fcntl.fcntl(fd, 48, 1)  # F_NOCACHE
-        fcntl.fcntl(fd, 45, 0)  # F_RDAHEAD
+def no_cache(fd: int) -> None:
+    """Keep this file out of the page cache on macOS. Linux has no such switch."""
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):  # Some file systems have none either.
+            fcntl.fcntl(fd, 48, 1)  # F_NOCACHE
+            fcntl.fcntl(fd, 45, 0)  # F_RDAHEAD

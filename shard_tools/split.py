@@ -91,6 +91,11 @@ def split(
             "This profile doesn't mark the rare experts that the model can't do without, so the "
             "build may be ruined. Use one from `mep calibrate`, and check with `mep eval`."
         )
+    if not any(re.search(r"token|vocab|\.model$", name) for name in checkpoint.source.names):
+        report.note(
+            f"{checkpoint.source.name} has no tokenizer files. Copy them into {out} afterwards, "
+            "or the shards won't load."
+        )
     headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
     require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
     checkpoint.source.download(checkpoint.files)

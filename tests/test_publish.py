@@ -94,3 +94,10 @@ def test_nothing_is_overwritten_or_exposed(hub, stock, sharded):
 def test_publishers_hear_what_many_files_mean(caplog):
     publish.check_limits([256] * 40)
     assert "10 shards a second" in caplog.text
+
+
+def test_many_shards_are_remarked_on_once(hub, stock, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(publish, "ANONYMOUS_QUOTA", (60, 60))
+    for source in ((stock, "-o", tmp_path / "out"), (tmp_path / "out",)):
+        said = cli("shard", *source, "--push", "me/model").stderr
+        assert said.count("Each of the 64 shards") == 1

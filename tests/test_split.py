@@ -136,3 +136,9 @@ def test_an_edited_config_is_allowed_but_never_silent(sharded, tmp_path, cli):
     (out / "config.json").write_text((out / "config.json").read_text() + " ")
     assert "sharded: config.json" in cli("run", out, "hi", "--max-tokens", 1).stderr
     assert "config.json" in cli("verify", out, fails="damaged or missing").stdout
+
+
+def test_a_source_without_a_tokenizer_is_remarked_on(stock, tmp_path, cli):
+    bare = shutil.copytree(stock, tmp_path / "bare", ignore=shutil.ignore_patterns("token*"))
+    assert "no tokenizer files" in cli("shard", bare, "-o", tmp_path / "a").stderr
+    assert "no tokenizer" not in cli("shard", stock, "-o", tmp_path / "b").stderr

@@ -14,7 +14,8 @@ from ..errors import UsageError
 from ..placement.classifier import TASKS
 from ..runtime.options import check_task
 from ..storage.profiles import Profiles
-from .calibration import MAX_TOKENS, PROMPTS, built_in_prompts, calibrate, mark_vital
+from ..texts import MAX_TOKENS, PROMPTS
+from .calibration import built_in_prompts, calibrate, mark_vital
 from .session import Session
 
 
@@ -44,7 +45,9 @@ def build(
     )
     if as_it_is and not (push or calibrating):
         raise UsageError(f"{model} is sharded already. Add --push, or options for another build.")
-    if push and not as_it_is:
+    if push and as_it_is and checkpoint.manifest:
+        publish.check_limits(publish.shards_per_layer(checkpoint.manifest))
+    elif push:
         publish.check_limits(
             [math.ceil(x.num_experts / recipe.experts_per_shard) for x in checkpoint.layers]
         )
@@ -77,7 +80,7 @@ def build(
             counts.save(folder / PROFILE)  # A lossy build keeps the one that chose its experts.
         report.inform(f"The shards carry a profile for {', '.join(sorted(counts.tokens))}.")
     if push:
-        return publish.push(folder, push, private=private)
+        return publish.send(folder, push, private)
     report.inform(f"Try it with `mep chat {folder}`.")
     return str(folder)
 

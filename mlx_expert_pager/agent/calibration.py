@@ -14,7 +14,6 @@ from ..runtime.options import check_task
 from .request import Request
 from .session import Session
 
-PROMPTS, MAX_TOKENS = 4, 64  # For each task, and of each reply.
 VITAL = 50  # Times the median output. Ordinary experts stay under 30; the others pass 100.
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ..errors import UsageError
+from ..texts import MAX_TOKENS, PROMPTS
 from . import flags
 from .display import show_json, show_table
 
@@ -20,9 +21,12 @@ from .display import show_json, show_table
     help="Your own: one on each line, or JSON Lines with prompt and task.",
 )
 @click.option(
-    "--per-task", type=click.IntRange(1, 64), default=4, help="Built-in prompts for each task."
+    "--per-task",
+    type=click.IntRange(1, 64),
+    default=PROMPTS,
+    help="Built-in prompts for each task.",
 )
-@click.option("--max-tokens", type=click.IntRange(1), default=64, help="Of each reply.")
+@click.option("--max-tokens", type=click.IntRange(1), default=MAX_TOKENS, help="Of each reply.")
 @click.option(
     "--import", "incoming", type=flags.UserPath(exists=True), help="Add this profile file instead."
 )

@@ -1,7 +1,5 @@
 """How fast this machine reads, without the page cache's help."""
 
-import contextlib
-import fcntl
 import mmap
 import os
 import sys
@@ -11,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+
+from shard_tools.reading import no_cache
 
 PIECE = 2 * 2**20  # About an expert.
 SAMPLE = 64 * PIECE
@@ -24,7 +24,7 @@ def read_rate(files: list[Path], scratch: Path) -> float:
         return _time(large)
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=scratch) as file:
-        _bypass(file.fileno())
+        no_cache(file.fileno())
         piece = os.urandom(PIECE)
         file.writelines([piece] * (SAMPLE // PIECE // 2))
         file.flush()
@@ -39,12 +39,6 @@ def evict(files: list[Path]) -> None:
             with file.open("rb") as stream:
                 os.fdatasync(stream.fileno())
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _bypass(fd: int) -> None:
-    with contextlib.suppress(OSError):  # Some file systems have no such thing.
-        if sys.platform == "darwin":
-            fcntl.fcntl(fd, 48, 1)  # F_NOCACHE
 
 
 def _time(files: list[Path]) -> float:
@@ -62,7 +56,7 @@ def _time(files: list[Path]) -> float:
                 except OSError:
                     fd = os.open(file, os.O_RDONLY)
                 try:
-                    _bypass(fd)
+                    no_cache(fd)
                     total += os.preadv(fd, [buffer], at)
                 finally:
                     os.close(fd)
