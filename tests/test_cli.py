@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 from importlib import metadata
+from types import SimpleNamespace
 
 import pexpect
 import pytest
@@ -10,7 +11,7 @@ import tiny
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.cli import choosing
-from mlx_expert_pager.measure import tune
+from mlx_expert_pager.measure import bench, tune
 from mlx_expert_pager.runtime import machine
 from mlx_expert_pager.runtime.options import TUNABLE, Options, save_tuning
 from mlx_expert_pager.runtime.planning import Candidate
@@ -131,6 +132,25 @@ def test_bench_reports_consistent_figures(form, sharded, cli):
     assert r["speed_against_resident"] == pytest.approx(r["decode_tps"] / r["resident_decode_tps"])
     assert 0 < r["miss_rate"] < 1 and not r["page_cache_bypassed"]
     assert ("stand-in" in r["lookahead"]) == (form == "tiny")
+
+
+def test_time_spent_in_other_contenders_turns_is_not_counted(reference, monkeypatch):
+    clock, pauses = [0.0], []
+
+    def steps(*_, max_tokens, **__):
+        for token in range(max_tokens):
+            # The step that ran ahead during a pause is over sooner.
+            clock[0] += 0.25 if pauses and pauses[-1] == clock[0] else 1
+            yield token
+
+    def pause():
+        clock[0] += 1000
+        pauses.append(clock[0])
+
+    monkeypatch.setattr(sys.modules["mlx_lm.generate"], "generate_step", steps)
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    timing = bench.generate(reference, [1], bench.Workload(1, 40, 5, pause=pause))
+    assert (timing.token, timing.first_token, len(pauses)) == (1, 1, 3)
 
 
 def test_tune_keeps_gains_and_not_noise():

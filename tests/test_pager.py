@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import time
+from collections import deque
 
 import mlx.core as mx
 import numpy as np
@@ -182,6 +183,18 @@ def test_a_guess_that_is_called_off_costs_no_expert_its_slot(sharded, reference)
     paging.queue.traffic.leave()
     assert (pool.table.slot_of, paging.store.bytes_read) == (held, read)
     tiny.assert_same(model, reference)
+
+
+def test_a_cpu_computes_experts_in_the_order_they_arrive(sharded, monkeypatch):
+    monkeypatch.setattr(layer, "SPLIT_BYTES", 0)
+    model, _ = mep.load(sharded, resident=0.25)
+    first, (pool,) = model._mep.layers[0], model._mep.pager.pools
+    slots = pool.table.claim([0, 1, 2, 3], model._mep.pager.policy.worth)
+    pool.reads = {slot: Read(int, DEMAND) for slot in slots}
+    pool.reads[slots[1]].began, pool.reads[slots[2]].began = 2.0, 1.0
+    pool.reads[slots[3]].run()
+    claimed = deque(range(4))
+    assert [first._next_wave(pool, claimed) for _ in range(4)] == [[3], [2], [1], [0]]
 
 
 def test_guesses_are_read_likeliest_first(sharded, monkeypatch):

@@ -198,6 +198,16 @@ class PagedLayer:
     def _next_wave(self, pool: Pool, claimed: deque[int]) -> list[int]:
         """The experts that are ready or, if none is, the next to arrive."""
         reads, slot_of = pool.reads, pool.table.slot_of
+
+        def arrival(key: int) -> float:
+            read = reads.get(slot_of[key])
+            return read.began if read and not read.finished else 0
+
+        if self.on_cpu:
+            # Readers take their turns in any order.
+            ordered = sorted(claimed, key=arrival)
+            claimed.clear()
+            claimed.extend(ordered)
         wave = [claimed.popleft()]
         # A GPU is idle either way and does better with fewer, larger calls.
         patient = not self.on_cpu and slot_of[wave[0]] in reads

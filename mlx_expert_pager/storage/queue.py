@@ -1,6 +1,8 @@
 """Threads that read experts, demand first."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -14,12 +16,12 @@ BACKGROUND_READERS = 2
 class Read:
     """Runs once, on whichever thread gets to it first."""
 
-    __slots__ = ("_done", "_taken", "error", "finished", "nbytes", "priority", "work")
+    __slots__ = ("_done", "_taken", "began", "error", "finished", "nbytes", "priority", "work")
 
     def __init__(self, work: Callable[[], object], priority: int, nbytes: int = 0):
         """`nbytes` is given if the read's time can be compared with other reads'."""
         self.work, self.priority, self.nbytes = work, priority, nbytes
-        self.finished = False
+        self.began, self.finished = math.inf, False
         self.error: Exception | None = None
         # Bare locks, because an Event costs several times as much and this is the hot path.
         self._taken, self._done = threading.Lock(), threading.Lock()
@@ -32,6 +34,7 @@ class Read:
     def run(self) -> bool:
         if not self._taken.acquire(blocking=False):
             return False
+        self.began = time.perf_counter()
         try:
             self.work()
         except Exception as error:
