@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import tiny
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.cli import choosing
-from mlx_expert_pager.measure import bench, tune
+from mlx_expert_pager.measure import bench, forecast, tune
+from mlx_expert_pager.placement import curve
 from mlx_expert_pager.runtime import machine
 from mlx_expert_pager.runtime.options import TUNABLE, Options, save_tuning
 from mlx_expert_pager.runtime.planning import Candidate
@@ -151,6 +153,14 @@ def test_time_spent_in_other_contenders_turns_is_not_counted(reference, monkeypa
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     timing = bench.generate(reference, [1], bench.Workload(1, 40, 5, pause=pause))
     assert (timing.token, timing.first_token, len(pauses)) == (1, 1, 3)
+
+
+def test_a_forecast_counts_whole_layers(stock):
+    candidate = Candidate(stock, Options(resident=0.75, paged_share=0.5))
+    outlook = forecast._outlook(candidate.plan(), False, math.inf, math.inf)
+    # Two of the four layers are whole, and the others have half their experts.
+    assert outlook["forecast_miss_rate"] == pytest.approx(curve.miss_rate(0.5, False) / 2)
+    assert outlook["forecast_tps"] == pytest.approx(1 / (2 * forecast.LAYER_WAIT))
 
 
 def test_tune_keeps_gains_and_not_noise():

@@ -75,8 +75,12 @@ def _outlook(plan: Plan, profiled: bool, weights: float, reads: float) -> dict[s
     start, full = (plan.fraction(plan.slots(plan.conversation(n))) for n in (0, plan.context))
     layers = plan.catalog.layers
     active = plan.shape.top_k * sum(layer.layout.nbytes for layer in layers)
-    misses = curve.miss_rate(start, profiled)
-    compute = (plan.catalog.trunk_bytes + active) / weights + (start < 1) * LAYER_WAIT * len(layers)
+    # Whole layers neither miss nor wait, and leave the others less than the mean share.
+    sizes = [len(group.members) for group in plan.groups]
+    pools = list(zip(plan.slots(plan.conversation(0)), sizes))
+    misses = sum(size * curve.miss_rate(n / size, profiled) for n, size in pools) / sum(sizes)
+    paged = len(layers) * sum(size for n, size in pools if n < size) / sum(sizes)
+    compute = (plan.catalog.trunk_bytes + active) / weights + LAYER_WAIT * paged
     return {
         "budget_bytes": plan.budget,
         "context": plan.context,
