@@ -266,3 +266,12 @@ def test_a_turn_is_prepared_once_unless_another_came_between(session, monkeypatc
     for stream in streams:
         stream.result()
     assert (lengths, len(talk.messages)) == ([1, 3, 3, 5], 6)
+
+
+def test_a_continuation_keeps_its_first_space_and_an_answer_drops_it(session, script):
+    script.extend([" blue sea"] * 4)
+    begun = [user("Hi"), {"role": "assistant", "content": "The"}]
+    assert session.chat(begun, continue_last=True).text == " blue sea"
+    assert session.complete("The").result().text == " blue sea"
+    assert session.chat(begun[:1], continue_last=True).text == "blue sea"
+    assert session.chat(begun).text == "blue sea"

@@ -34,6 +34,7 @@ class Prompt:
     raw: bool = False
     grammar: str | None = None
     dropped: int = 0
+    continues: bool = False  # The reply goes on from text that the caller gave.
 
 
 class Engine:
@@ -71,7 +72,9 @@ class Engine:
             if not tokens:
                 raise UsageError("The prompt is empty. Write something to continue.")
             self._check_length(len(tokens))
-            return Prompt(tokens, task or classify(messages), raw=True, grammar=compiled)
+            return Prompt(
+                tokens, task or classify(messages), raw=True, grammar=compiled, continues=True
+            )
 
         kept, room = list(messages), min(request.max_tokens or context, context // 4)
         while True:
@@ -93,6 +96,8 @@ class Engine:
         asked = next((m["content"] for m in reversed(kept) if m["role"] == "user"), "")
         task = task or ("tools" if schema else classify(asked, previous))
         prompt = Prompt(tokens, task, [], parsing.FORCED_CALL if forced else state, False, compiled)
+        begun = kept[-1]["role"] == "assistant" and bool(kept[-1]["content"])
+        prompt.continues = request.continue_last and begun
         prompt.dropped = len(messages) - len(kept)
         if self.runtime.plan.shape.cache.irregular:
             prompt.marks = self._marks(kept, request, tokens)
@@ -113,7 +118,7 @@ class Engine:
 
         sampler = Sampler(request, self._constraint(prompt.grammar))
         parser = parsing.Parser(self.dialect, request, prompt.state, prompt.raw)
-        detokenizer, ends = self.tokenizer.detokenizer, self.tokenizer.eos_token_ids
+        detokenizer, ends = self._detokenizer(prompt), self.tokenizer.eos_token_ids
         fixed = bool(request.task or self.task)
         limit = min(
             request.max_tokens or runtime.plan.context, runtime.plan.context - len(prompt.tokens)
@@ -180,6 +185,15 @@ class Engine:
         self.decoder.shelf.caches.clear()
         self.runtime.close()
         del self.model, self.decoder, self._vocabulary
+
+    def _detokenizer(self, prompt: Prompt) -> Any:
+        """mlx-lm's drops the space that a text starts with, which a continuation must keep."""
+        detokenizer = self.tokenizer.detokenizer
+        if prompt.continues:
+            for token in self.dialect.encode("a"):
+                detokenizer.add_token(token)
+            detokenizer.last_segment  # noqa: B018  Reading it consumes it.
+        return detokenizer
 
     def _check_length(self, tokens: int, about: str = "") -> None:
         if tokens >= (context := self.runtime.plan.context):
