@@ -12,7 +12,7 @@ import json
 import math
 import resource
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -40,9 +40,9 @@ def _raise_limit(kind: int, limits: tuple[int, int]) -> None:
 
 with mock.patch.object(resource, "setrlimit", _raise_limit):
     from mlx_lm import sample_utils, utils
-    from mlx_lm.models import cache, switch_layers
+    from mlx_lm.models import cache, gated_delta, switch_layers
 
-__all__ = ["cache", "sample_utils", "switch_layers", "utils"]
+__all__ = ["cache", "gated_delta", "sample_utils", "switch_layers", "utils"]
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]
@@ -155,6 +155,28 @@ def parameters(model: nn.Module) -> Weights:
     return dict(tree_flatten(model.parameters()))
 
 
+def evaluate(model: nn.Module, but: Sequence[nn.Module] = ()) -> None:
+    """Leave no lazy array in the model, except in the modules `but`.
+
+    Only the thread that made a lazy array can compute it, and `parameters()` leaves out those
+    that a module derives for itself, such as scaled RoPE's frequencies.
+    """
+    arrays, seen = [], set(map(id, but))
+    pending: list[Any] = [model]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, mx.array):
+            arrays.append(value)
+        elif isinstance(value, (dict, list, tuple)):
+            pending += value.values() if isinstance(value, dict) else value
+        if isinstance(value, nn.Module) or type(value).__module__.startswith("mlx_lm."):
+            pending += getattr(value, "__dict__", {}).values()
+    mx.eval(arrays)
+
+
 def expert_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """The modules to page, found by type, in the order of their layers."""
     kinds = (switch_layers.SwitchGLU, switch_layers.SwitchMLP)
@@ -208,11 +230,12 @@ class _Quantized(switch_layers.QuantizedSwitchLinear):
         )
 
 
-def bind(module: nn.Module, layout: Layout, arrays: Weights) -> nn.Module:
+def bind(module: nn.Module, layout: Layout, arrays: Weights, numbered: bool = True) -> nn.Module:
     """A copy of an expert module that computes with `arrays`, stacked in `layout`."""
     bound, settings = copy.copy(module), dict(layout.quantization)
     for name in projections(module):
-        child = _blank(_Quantized if name in settings else switch_layers.SwitchLinear)
+        quantized = _Quantized if numbered else switch_layers.QuantizedSwitchLinear
+        child = _blank(quantized if name in settings else switch_layers.SwitchLinear)
         if name in settings:
             child.group_size, child.bits, child.mode = settings[name]
             child.global_scale = None

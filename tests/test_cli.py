@@ -15,6 +15,7 @@ from mlx_expert_pager.cli import choosing
 from mlx_expert_pager.measure import bench, forecast, tune
 from mlx_expert_pager.placement import curve
 from mlx_expert_pager.runtime import machine
+from mlx_expert_pager.runtime.kernels import Kernels
 from mlx_expert_pager.runtime.options import TUNABLE, Options, save_tuning
 from mlx_expert_pager.runtime.planning import Candidate
 
@@ -169,8 +170,9 @@ def test_tune_keeps_gains_and_not_noise():
     def measure(settings):
         return dice.gauss(1, 0.02) * (0.8 if settings["readers"] == 4 else 1)
 
-    assert tune.search(measure, set())[0] == TUNABLE | {"readers": 4}
-    assert tune.search(lambda _: None, set()) == (TUNABLE, [])
+    trials = tune.candidates(Options(), Kernels())
+    assert tune.search(measure, trials)[0] == TUNABLE | {"readers": 4}
+    assert tune.search(lambda _: None, trials) == (TUNABLE, [])
 
 
 def test_later_loads_use_what_was_tuned_unless_told_otherwise(stock):

@@ -29,8 +29,14 @@ def check_both_forms(folder, widen=False, **options):
 def test_every_family_stock_and_sharded(family, tmp_path, home):
     if family == "muse_spark" and not mx.metal.is_available():
         pytest.skip("mlx-lm runs it with Metal kernels")
-    check_both_forms(tiny.make(tmp_path / "stock", family), lookahead="on")
+    folder = tiny.make(tmp_path / "stock", family)
+    check_both_forms(folder, lookahead="on")
     assert not (home / "cache" / "shards").exists(), "a stock checkpoint pages as it lies"
+
+    # A Session computes on a thread of its own. A prompt of one token has no prefill to round.
+    with mep.Session(folder, resident=0.3, kernels="mlx") as session:
+        reply = session.complete("a", max_tokens=6).result()
+    assert reply.tokens == tiny.greedy(tiny.resident(folder), tiny.encode("a"), len(reply.tokens))
 
 
 @pytest.mark.parametrize(
@@ -133,9 +139,9 @@ def test_packed_shards(stock, reference, tmp_path):
     tiny.assert_same(mep.load(out, resident=0.25)[0], reference)
 
 
-def test_loaded_on_one_thread_and_used_on_others(sharded, reference):
-    model, _ = mep.load(sharded, resident=0.25)
-    wanted, got = tiny.greedy(reference, [5], 8), []
+def test_loaded_on_one_thread_and_used_on_others(windowed):
+    model, _ = mep.load(windowed, resident=0.25)
+    wanted, got = tiny.greedy(tiny.resident(windowed), [5], 8), []
     for _ in range(3):
         thread = threading.Thread(target=lambda: got.append(tiny.greedy(model, [5], 8)))
         thread.start()

@@ -7,12 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mlx.core as mx
+import mlx.nn as nn
 import pytest
 import tiny
 from huggingface_hub import snapshot_download
 
 import mlx_expert_pager as mep
 import shard_tools
+from mlx_expert_pager.measure.quality import built_in_texts
 from shard_tools import mlxlm
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -29,6 +32,7 @@ def test_in_one_gigabyte_it_says_what_mlx_lm_says(tmp_path):
     options = ["--bits", "4", "--budget", "1GB", "--system", "Help.", "--max-tokens", "4", "--json"]
     result = subprocess.run([*command, GRANITE, "Hi", *options], capture_output=True, text=True)
     assert result.returncode == 0 and "Sharding" in result.stderr, result.stderr
+    assert "MLX's CPU kernels" not in result.stderr
     reply = json.loads(result.stdout)
     peak = int(result.stderr.split()[-1]) * (1 if sys.platform == "darwin" else 1024)
     assert max(peak, reply["peak_memory_bytes"]) <= 10**9
@@ -56,6 +60,26 @@ def test_through_the_hub(shards, hub):
     got = tiny.greedy(remote, prompt, 6)
     assert got == tiny.greedy(mep.load(shards, resident=1)[0], prompt, 6)
     assert 0 < mep.stats(remote).bytes_fetched < 881e6
+
+
+@pytest.mark.real_model
+def test_the_fast_kernels_stray_no_further_from_float32_than_mlxs(shards):
+    def log_probabilities(kernels, wide=False):
+        model, tokenizer = mep.load(shards, resident=1, kernels=kernels, learn=False)
+        if wide:
+            model.set_dtype(mx.float32)
+        texts = [built_in_texts()[task] for task in ("code", "knowledge")]
+        logits = mx.concatenate([model(mx.array([tokenizer.encode(t)[:96]])) for t in texts])
+        mx.eval(result := nn.log_softmax(logits.astype(mx.float32)))
+        return result
+
+    exact = log_probabilities("mlx", wide=True)
+    ours, theirs = (
+        (mx.exp(exact) * (exact - log_probabilities(kernels))).sum(-1).mean().item()
+        for kernels in ("fast", "mlx")
+    )
+    print(f"KL divergence from float32: fast {ours:.5f}, MLX's {theirs:.5f}")
+    assert 0 < ours <= theirs
 
 
 @pytest.mark.real_model

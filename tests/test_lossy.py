@@ -9,7 +9,7 @@ import tiny
 
 import mlx_expert_pager as mep
 import shard_tools
-from mlx_expert_pager.measure.float32 import widen
+from mlx_expert_pager.measure.quality import widen
 from shard_tools import mlxlm
 from shard_tools.checkpoint import Checkpoint
 from shard_tools.counts import Counts
@@ -118,7 +118,7 @@ def test_eval(stock, sharded, tmp_path, cli):
 
 def test_float32_scoring_is_mlx_lms_in_float32(windowed):
     model, reference = mep.load(windowed, resident=0.5)[0], tiny.resident(windowed)
-    widen(model)
+    widen(model, model._mep.plan)
     reference.set_dtype(mx.float32)
     assert mx.allclose(model(tiny.tokens(50)), reference(tiny.tokens(50)), atol=1e-3)
 

@@ -145,6 +145,13 @@ def test_a_draft_model_is_used_and_charged(hybrid):
     assert reply.tokens == wanted and reply.stats.accepted_draft_tokens >= 18
 
 
+def test_a_draft_model_with_scaled_rope(stock, windowed):
+    with mep.Session(stock, resident=0.25, speculation="off") as plain:
+        wanted = plain.chat("Hi", max_tokens=6).tokens
+    with mep.Session(stock, resident=0.25, speculation="on", draft_model=windowed) as session:
+        assert session.chat("Hi", max_tokens=6).tokens == wanted
+
+
 def test_no_drafts_where_a_batch_would_round_differently(tmp_path):
     folder = tiny.make(tmp_path / "mla", "deepseek_v3")
     with mep.Session(folder, resident=0.25, speculation="on", draft_model=folder) as session:

@@ -52,46 +52,102 @@ COMMON = {
     "sliding_window": 16,
     "mlp_only_layers": [],
 }
-YARN = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 4096}
+
+
+def yarn(factor, original, kind="rope_type", **more):
+    return {kind: "yarn", "factor": factor, "original_max_position_embeddings": original, **more}
+
+
+def granite(attention, logits):
+    scales = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": logits}
+    return {**scales, "attention_multiplier": attention, "tie_word_embeddings": True}
+
+
+def deepseek_yarn(mscale):
+    return yarn(40, 4096, "type", beta_fast=32, beta_slow=1, mscale=mscale, mscale_all_dim=mscale)
+
+
+QWEN3_NEXT = {"rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25, "rope_theta": 1e7}
+GROUPED = {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5}
+# Only sizes differ from the real models. Scaled RoPE, biases, tied heads and the like each take a
+# path of their own through mlx-lm, and a stand-in without them hides what breaks there.
 FAMILIES = {
-    "afmoe": {"layer_types": WINDOWS},
-    "bailing_moe": {},
-    "deepseek": {},
-    "deepseek_v2": {"rope_scaling": YARN},
-    "deepseek_v3": {},
-    "dots1": {},
-    "ernie4_5_moe": {"moe_layer_interval": 1},
-    "exaone_moe": {"layer_types": WINDOWS, "is_moe_layer": [False, True, True, True]},
-    "gemma4": {
-        "layer_types": WINDOWS,
-        "enable_moe_block": True,
-        "num_kv_shared_layers": 0,
-        "hidden_size_per_layer_input": 0,
+    "afmoe": {"layer_types": WINDOWS, "mup_enabled": True, "route_scale": 2.826},
+    "bailing_moe": {
+        **GROUPED,
+        **{"score_function": "sigmoid", "moe_router_enable_expert_bias": True, "rope_theta": 6e5},
     },
-    "glm4_moe": {},
-    "glm4_moe_lite": {},
-    "gpt_oss": {"layer_types": WINDOWS},
-    "granitemoe": {},
-    "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba", "attention"]},
+    "deepseek": {"norm_topk_prob": False, "rms_norm_eps": 1e-6},
+    "deepseek_v2": {"rope_scaling": deepseek_yarn(0.707), "q_lora_rank": None},
+    "deepseek_v3": {**GROUPED, "rope_scaling": deepseek_yarn(1.0), "rms_norm_eps": 1e-6},
+    "dots1": {"routed_scaling_factor": 2.5, "rope_theta": 1e7},
+    "ernie4_5_moe": {
+        **{"moe_layer_interval": 1, "moe_layer_start_index": 1, "moe_num_shared_experts": 2},
+        **{"tie_word_embeddings": True, "rope_theta": 5e5},
+    },
+    "exaone_moe": {
+        **{"layer_types": WINDOWS, "is_moe_layer": [False, True, True, True]},
+        **{"routed_scaling_factor": 2.5, "rope_theta": 1e6},
+    },
+    "gemma4": {
+        **{"layer_types": WINDOWS, "enable_moe_block": True, "num_kv_shared_layers": 0},
+        **{"hidden_size_per_layer_input": 0, "use_double_wide_mlp": False},
+        **{"attention_k_eq_v": True, "global_head_dim": 64, "num_global_key_value_heads": 1},
+        **{"final_logit_softcapping": 30.0, "tie_word_embeddings": True, "rms_norm_eps": 1e-6},
+        "rope_parameters": {
+            "full_attention": {
+                **{"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+            },
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "glm4_moe": {"attention_bias": True, "routed_scaling_factor": 2.5, "rope_theta": 1e6},
+    "glm4_moe_lite": {"routed_scaling_factor": 1.8, "partial_rotary_factor": 1, "rope_theta": 1e6},
+    "gpt_oss": {
+        **{"layer_types": WINDOWS, "attention_bias": True, "swiglu_limit": 7.0},
+        "rope_scaling": yarn(32.0, 4096, beta_fast=32.0, beta_slow=1.0, truncate=False),
+        "rope_theta": 150000,
+    },
+    "granitemoe": {**granite(0.015625, 6.0), "rope_theta": 1.5e6, "rms_norm_eps": 1e-6},
+    "granitemoehybrid": {
+        **granite(0.0078125, 6.0),
+        "layer_types": ["mamba", "attention", "mamba", "attention"],
+        "position_embedding_type": "nope",
+    },
     "hunyuan": {
-        "use_mixed_mlp_moe": True,
-        "cla_share_factor": 2,
-        "rope_scaling": {"alpha": 1.0, "factor": 1.0, "type": "dynamic"},
+        **{"use_mixed_mlp_moe": True, "cla_share_factor": 2, "tie_word_embeddings": True},
+        "rope_scaling": {"alpha": 1000.0, "factor": 1.0, "type": "dynamic"},
     },
     "jamba": {
         **{"attn_layer_offset": 1, "attn_layer_period": 2, "mamba_expand": 2},
         **{"expert_layer_offset": 1, "expert_layer_period": 2},
     },
-    "Klear": {},
-    "laguna": {"layer_types": WINDOWS, "mlp_layer_types": ["dense"] + ["sparse"] * 3},
-    "lfm2_moe": {"use_expert_bias": True, "full_attn_idxs": [1, 3]},
-    "llama4": {
-        "num_experts_per_tok": 1,
-        "attention_chunk_size": 32,
-        "interleave_moe_layer_step": 1,
+    "Klear": {"rope_theta": 5e5},
+    "laguna": {
+        **{"layer_types": WINDOWS, "mlp_layer_types": ["dense"] + ["sparse"] * 3},
+        **{"gating": "per-head", "moe_routed_scaling_factor": 2.5, "mlp_only_layers": [0]},
+        "num_attention_heads_per_layer": [WIDTH // 16, WIDTH // 32] * 2,
+        "rope_parameters": {
+            "full_attention": yarn(32.0, 8192, beta_fast=64.0, beta_slow=1.0, rope_theta=5e5)
+            | {"attention_factor": 1.0, "partial_rotary_factor": 0.5},
+            "sliding_attention": {
+                **{"rope_type": "default", "partial_rotary_factor": 1.0, "rope_theta": 1e4}
+            },
+        },
     },
-    "minimax": {},
-    "mixtral": {},
+    "lfm2_moe": {
+        **{"use_expert_bias": True, "full_attn_idxs": [1, 3], "conv_L_cache": 3, "rope_theta": 1e6}
+    },
+    "llama4": {
+        **{"num_experts_per_tok": 1, "attention_chunk_size": 32, "interleave_moe_layer_step": 1},
+        "rope_scaling": {
+            **{"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192},
+            **{"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+        "rope_theta": 5e5,
+    },
+    "minimax": {"rotary_dim": 16, "rope_theta": 5e6, "rms_norm_eps": 1e-6},
+    "mixtral": {"rope_theta": 1e6},
     "muse_spark": {
         "layer_types": WINDOWS,
         "rope_parameters": {"rope_theta": 10000.0},
@@ -100,18 +156,29 @@ FAMILIES = {
         "output_multiplier": 1.0,
         "num_shared_experts": 0,
     },
-    "nemotron_h": {"hybrid_override_pattern": list("ME*E")},
-    "olmoe": {},
-    "phimoe": {
-        "rope_scaling": {
-            **{"long_factor": [1.0] * 16, "short_factor": [1.0] * 16, "type": "longrope"},
-            **{"long_mscale": 1.0, "short_mscale": 1.0},
-        }
+    "nemotron_h": {
+        **{"hybrid_override_pattern": "ME*E", "routed_scaling_factor": 2.5, "n_groups": 2},
+        **{"mlp_hidden_act": "relu2", "time_step_min": 0.001, "time_step_max": 0.1},
     },
-    "qwen2_moe": {},
-    "qwen3_5_moe": {},
-    "qwen3_moe": {},
-    "qwen3_next": {},
+    "olmoe": {"norm_topk_prob": False},
+    "phimoe": {
+        "attention_bias": True,
+        "rope_scaling": {
+            **{"long_factor": [1.0 + i for i in range(16)], "short_factor": [1.0] * 16},
+            **{"long_mscale": 1.243, "short_mscale": 1.243, "type": "longrope"},
+        },
+    },
+    "qwen2_moe": {"norm_topk_prob": False, "rope_theta": 1e6, "rms_norm_eps": 1e-6},
+    "qwen3_5_moe": {
+        **QWEN3_NEXT,
+        "attn_output_gate": True,
+        "rope_parameters": {
+            **{"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            **{"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+        },
+    },
+    "qwen3_moe": {"rope_theta": 1e6, "rms_norm_eps": 1e-6},
+    "qwen3_next": QWEN3_NEXT,
 }
 NESTED = {"gemma4", "llama4", "muse_spark", "qwen3_5_moe"}
 

@@ -49,7 +49,9 @@ class Engine:
             trust = candidate.options.trust_remote_code
             draft = None
             if candidate.draft:
-                draft = DraftModel(candidate.draft, self.tokenizer.get_vocab(), trust)
+                draft = DraftModel(
+                    candidate.draft, self.tokenizer.get_vocab(), trust, self.runtime.plan.kernels
+                )
         except BaseException:
             self.runtime.close()
             raise

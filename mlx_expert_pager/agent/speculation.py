@@ -11,6 +11,7 @@ from shard_tools.source import Source
 
 from ..errors import UsageError
 from ..runtime import kvcache
+from ..runtime.kernels import Kernels
 from .prompt_cache import PromptCache
 
 MAX_DRAFT = 12
@@ -34,7 +35,10 @@ class Ngrams:
 
 
 class DraftModel:
-    def __init__(self, source: Source, vocabulary: dict[str, int], trust_remote_code: bool):
+    def __init__(
+        self, source: Source, vocabulary: dict[str, int], trust_remote_code: bool, kernels: Kernels
+    ):
+        self._kernels = kernels
         source.download(source.weight_files())
         config = mlxlm.load_config(source)
         theirs = mlxlm.load_tokenizer(source, config, trust_remote_code).get_vocab()
@@ -49,7 +53,7 @@ class DraftModel:
         self._model: nn.Module = mlxlm.build(classes, config, weights, sanitize=True)[0]
         if mlxlm.expert_modules(self._model) and not config.get("quantization"):
             raise ShardError(f"The draft model {source.name} must be dense or quantised.")
-        mx.eval(self._model.parameters())
+        mlxlm.evaluate(self._model)
         self._known = min(len(theirs), len(vocabulary))
         self._cache = PromptCache(kvcache.make(self._model))
 
@@ -68,7 +72,7 @@ class DraftModel:
     def _run(self, tokens: list[int]) -> Any:
         ids = mx.array([[min(token, self._known - 1) for token in tokens]])
         self._cache.tokens += tokens
-        return self._model(ids, cache=self._cache.layers)
+        return self._kernels.run(lambda: self._model(ids, cache=self._cache.layers))
 
 
 class Pacer:

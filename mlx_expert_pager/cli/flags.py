@@ -65,6 +65,12 @@ loading = together(
     bits,
     click.option("--kv-bits", type=int, metavar="8|4", help="Quantise the KV cache. Lossy."),
     click.option("--task", help="Skip the classifier. A new name makes a task of your own."),
+    click.option(
+        "--kernels", type=click.Choice(["fast", "mlx"]), help="Whose CPU kernels. [default: fast]"
+    ),
+    click.option(
+        "--threads", type=int, help="For the fast kernels. The default suits the machine."
+    ),
     disk_budget,
     click.option("--on-demand", is_flag=True, help="Fetch only the experts that are used."),
     source,

@@ -80,6 +80,7 @@ def bench(
     limit = "the limit" if r["resident_decode_tps"] else "the reads alone"
     rows = [
         ("hardware", r["hardware"]),
+        ("kernels", r["kernels"]),
         ("routing", r["routing"]),
         ("lookahead", r["lookahead"]),
         ("page cache", cached),
@@ -114,12 +115,14 @@ def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
 
     options, name = flags.given(options), built_in(model) or model
     candidate = Candidate(name, Options.of(**options))
-    candidate.plan().refuse_unless_it_fits()
+    plan = candidate.plan()
+    plan.refuse_unless_it_fits()
     candidate.prepare()
     key = candidate.key
     del candidate
-    fixed = {"pool_scale"} if "resident" in options else set()
-    best, findings = tuning.search(tuning.stopwatch(name, options, 60 * minutes, tokens), fixed)
+    trials = tuning.candidates(Options.of(**options), plan.kernels)
+    stopwatch = tuning.stopwatch(name, options, 60 * minutes, tokens, plan.kernels.fast)
+    best, findings = tuning.search(stopwatch, trials)
     if not findings:
         raise UsageError(
             "The time ran out before one comparison ended. Raise --minutes or lower --tokens."
@@ -128,7 +131,7 @@ def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
     show_table(("setting", "value", "time saved", ""), rows)
     changed = {setting: value for setting, value in best.items() if value != TUNABLE[setting]}
     save_tuning(key, {finding.name: best[finding.name] for finding in findings})
-    untried = sum(setting not in fixed for setting, _ in tuning.CANDIDATES) - len(findings)
+    untried = len(trials) - len(findings)
     click.echo(
         f"Saved {changed}."
         if changed

@@ -184,6 +184,7 @@ class Bench:
         waits = each["router_seconds"] + each["read_seconds"]
         return {
             "hardware": machine.describe(),
+            "kernels": runtime.plan.kernels.description,
             "routing": self.routing,
             "lookahead": STAND_IN if self.replay else "the next layer's router",
             "page_cache_bypassed": bypassed,
@@ -215,16 +216,17 @@ class Bench:
         machine.return_freed_memory()
 
     def resident(self) -> Timing | None:
-        """None if mlx-lm can't run it here. Call after `close`."""
-        layouts = self.runtime.plan.layouts
+        """With the same kernels. None if mlx-lm can't run it here. Call after `close`."""
+        layouts, kernels = self.runtime.plan.layouts, self.runtime.plan.kernels
         unusable = machine.backend() == "cpu" and any(map(needs_float32, layouts))
+        unusable = unusable and not kernels.fast
         mixed = any(len(set(layer.layouts)) > 1 for layer in self.catalog.layers)
         size = self.catalog.trunk_bytes + self.catalog.expert_bytes
         if unusable or mixed or 1.15 * size > machine.auto_budget() - machine.footprint():
             return None
         model = load_resident(self.candidate.checkpoint)
         warm(model, self.prompt, self.work, self.replayed(model))
-        return generate(model, self.prompt, self.work)
+        return kernels.run(generate, model, self.prompt, self.work)
 
 
 def compare(result: dict[str, Any], resident: Timing | None, rate: float) -> dict[str, Any]:

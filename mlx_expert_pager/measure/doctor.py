@@ -25,6 +25,7 @@ def checks() -> Iterator[tuple[str, bool, str]]:
         "packages": lambda: (True, ", ".join(_installed(PACKAGES))),
         "MLX build": _build,
         "backend": _backend,
+        "native": _native,
         "slot writes": _writes,
         "exactness": _exactness,
         "disk": lambda: (True, f"{size(disk.read_rate([], cache_home()))}/s, uncached"),
@@ -68,6 +69,21 @@ def _backend() -> Result:
 
     limit, why = machine.ceiling()
     return True, f"{machine.describe()}; {why} {size(limit)}; mep takes {size(machine.footprint())}"
+
+
+def _native() -> Result:
+    """Its absence is no failure, since everything works without it."""
+    from .. import native
+    from ..runtime import machine
+    from ..runtime.kernels import FastKernels
+
+    try:
+        native.module()
+        if machine.backend() != "cpu":
+            return True, "loaded; the GPU computes with MLX's kernels"
+        return True, f"loaded; the CPU kernels are {FastKernels().description}"
+    except native.Unavailable as error:
+        return True, f"not in use; the kernels are MLX's. {error}"
 
 
 def _writes() -> Result:

@@ -11,6 +11,7 @@ from shard_tools.files import cache_home
 from ..placement import curve
 from ..runtime import machine
 from ..runtime.budget import Plan
+from ..runtime.kernels import Kernels
 from ..runtime.planning import Candidate
 from . import disk
 
@@ -18,15 +19,15 @@ LAYER_WAIT = 0.0004  # Seconds that reading a router's choices back adds to a pa
 BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # GB.
 
 
-def weight_rate() -> float:
+def weight_rate(kernels: Kernels) -> float:
     """Bytes of 4-bit weights that one token's products get through in a second."""
-    rows, width = (512 if machine.backend() == "cpu" else 32768), 4096
+    rows, width = (32768 if machine.backend() != "cpu" else 4096 if kernels.fast else 512), 4096
     weight, x = mx.ones((rows, width // 8), mx.uint32), mx.ones((1, width), mx.bfloat16)
     scales = mx.ones((rows, width // 64), mx.bfloat16)
     times = []
     for _ in range(6):
         began = time.perf_counter()
-        mx.eval(mx.quantized_matmul(x, weight, scales, scales))
+        mx.eval(kernels.run(lambda: mx.quantized_matmul(x, weight, scales, scales)))
         times.append(time.perf_counter() - began)
     return (weight.nbytes + 2 * scales.nbytes) / min(times)
 
@@ -35,7 +36,7 @@ def describe(candidate: Candidate, read_rate: float | None = None) -> dict[str, 
     plan = candidate.plan()
     catalog, source = plan.catalog, candidate.checkpoint.source
     local = [path for file in candidate.checkpoint.files[:256] if (path := source.local(file))]
-    rates = weight_rate(), read_rate or disk.read_rate(local, cache_home())
+    rates = weight_rate(plan.kernels), read_rate or disk.read_rate(local, cache_home())
     profiled = bool(candidate.profiles().rates())
     total = catalog.trunk_bytes + catalog.expert_bytes
     table = []

@@ -8,17 +8,19 @@ from importlib.resources import files
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
-from shard_tools import report
+from shard_tools import mlxlm, report
 from shard_tools.files import cache_home, require_disk
 
 from ..errors import UsageError
 from ..runtime import kvcache, machine
+from ..runtime.budget import Plan
+from ..runtime.layer import WAVE
 from ..runtime.loading import open_model, runtime_of
 from ..runtime.options import Options
 from ..runtime.planning import Candidate, Name
-from .float32 import widen
 
 BLOCK = 32  # Neighbouring tokens' errors go together, so the uncertainty is taken over blocks.
 CHUNK = 128
@@ -28,6 +30,16 @@ def built_in_texts() -> dict[str, str]:
     """Model-written, and apart from the prompts that profiles are calibrated on."""
     entries = sorted(files(__package__).joinpath("texts").iterdir(), key=lambda entry: entry.name)
     return {e.name.removesuffix(".txt"): e.read_text(encoding="utf-8") for e in entries}
+
+
+def widen(model: nn.Module, plan: Plan) -> int:
+    """Compute in float32 from here on, since rounding activations to 16 bits blurs a small
+    difference. Returns the most bytes that this adds to the weights."""
+    before = sum(array.nbytes for array in mlxlm.parameters(model).values())
+    model.set_dtype(mx.float32)
+    # MLX's kernels also need a float32 copy of the experts that are being computed.
+    copies = 0 if plan.kernels.fast else 4 * WAVE * max(layout.nbytes for layout in plan.layouts)
+    return sum(array.nbytes for array in mlxlm.parameters(model).values()) - before + copies
 
 
 class Scorer:
@@ -42,7 +54,7 @@ class Scorer:
         self.tokenizer, self._runtime = candidate.tokenizer, runtime_of(self._model)
         plan = self._runtime.plan
         self.vocabulary = plan.shape.vocabulary
-        wide = widen(self._model) + plan.kv(tokens) + 2 * plan.workspace if float32 else 0
+        wide = widen(self._model, plan) + plan.kv(tokens) + 2 * plan.workspace if float32 else 0
         extra = plan.kv(tokens) + wide + 16 * CHUNK * self.vocabulary
         self._runtime.set_aside(extra)
 

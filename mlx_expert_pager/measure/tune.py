@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -12,7 +12,8 @@ from shard_tools import report
 
 from ..agent.session import Session
 from ..placement.classifier import examples
-from ..runtime.options import TUNABLE
+from ..runtime.kernels import FastKernels, Kernels, default_threads, usable_cores
+from ..runtime.options import TUNABLE, Options
 from ..runtime.planning import Name
 
 # Those that most often matter come first, in case time runs out.
@@ -44,14 +45,25 @@ class Finding:
     kept: bool
 
 
+def candidates(options: Options, kernels: Kernels) -> list[tuple[str, Any]]:
+    """The settings and values to try, leaving alone what `options` asks for."""
+    counts: list[int] = []
+    if isinstance(kernels, FastKernels):
+        cores = usable_cores()
+        # One less than all leaves a core to Python and the readers.
+        counts = sorted({cores, cores - 1, cores // 2, cores // 4} - {0, default_threads()})
+    asked = {name for name in TUNABLE if getattr(options, name) is not None}
+    asked |= {"pool_scale"} if options.resident else set()
+    every = [*(("threads", count) for count in reversed(counts)), *CANDIDATES]
+    return [(name, value) for name, value in every if name not in asked and value != TUNABLE[name]]
+
+
 def search(
-    measure: Callable[[Settings], float | None], fixed: set[str]
+    measure: Callable[[Settings], float | None], trials: Sequence[tuple[str, Any]]
 ) -> tuple[Settings, list[Finding]]:
     """`measure` gives seconds, or None once the time is up."""
     best, findings = dict(TUNABLE), list[Finding]()
-    for name, value in CANDIDATES:
-        if name in fixed or value == TUNABLE[name]:
-            continue
+    for name, value in trials:
         trial, gains = best | {name: value}, []
         for pair in range(PAIRS):
             # The order alternates, so that drift favours neither.
@@ -69,7 +81,7 @@ def search(
 
 
 def stopwatch(
-    model: Name, options: Settings, seconds: float, tokens: int
+    model: Name, options: Settings, seconds: float, tokens: int, fast: bool
 ) -> Callable[[Settings], float | None]:
     """Times a fresh load's answer to one fixed prompt."""
     began = time.monotonic()
@@ -79,6 +91,10 @@ def stopwatch(
         report.progress("Tuning", min(time.monotonic() - began, seconds), seconds, "s")
         if time.monotonic() - began >= seconds:
             return None
+        if settings["threads"] is None and "threads" not in options and fast:
+            settings = settings | {
+                "threads": default_threads()
+            }  # Not what an earlier search saved.
         with Session(model, **{**settings, **options, "learn": False}) as session:
             alarm = threading.Timer(max(0, began + seconds - time.monotonic()), session.cancel)
             alarm.daemon = True

@@ -12,7 +12,7 @@ from ..errors import BudgetError, UsageError
 from ..placement import groups as grouping
 from ..placement.simulation import slots_per_layer
 from ..sizes import spell_up
-from . import machine
+from . import kernels, machine
 from .kernel import needs_float32
 from .layer import WAVE
 from .options import Options
@@ -60,6 +60,7 @@ class Plan:
         )
         self._largest = max(layout.nbytes for layout in self.layouts)
         self._backend = machine.backend()
+        self.kernels = kernels.choose(options.kernels or "fast", options.threads)
         self.base = in_use + SLACK + (CUDA_HOST if self._backend == "cuda" else 0)
         self.trunk = catalog.trunk_bytes + extra.weights
         self.max_chunk = min(options.setting("prefill_chunk"), MAX_ROWS // shape.top_k)
@@ -125,7 +126,12 @@ class Plan:
             need += tokens * (48 * s.hidden + 16 * s.heads * min(tokens, 256)) * 4
             # Without Metal's kernel the recurrence is unrolled, with several steps in flight.
             need += state * (4 if self._backend == "metal" else 4 * min(tokens, 16))
-        widened = self._backend == "cpu" and any(map(needs_float32, self.layouts))
+        need += self.kernels.scratch_bytes(position)
+        widened = (
+            self._backend == "cpu"
+            and not self.kernels.fast
+            and any(map(needs_float32, self.layouts))
+        )
         copies = 3 if widened else 1 if self._backend == "metal" else 0.2
         need += int(2 * WAVE * self._largest * copies)
         return need + 64 * s.vocabulary

@@ -1,5 +1,7 @@
 """mlx-lm's own expert module, computing with a pool's slots in place of its weights."""
 
+from typing import Any
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -8,6 +10,7 @@ from shard_tools import mlxlm
 from shard_tools.catalog import Layout
 
 from . import machine
+from .kernels import Kernels
 
 
 class Kernel:
@@ -62,6 +65,21 @@ class Kernel:
         if self._step and x.size == x.shape[-1]:
             return self._step(x, indices, *self._tensors)
         return self._bound(x, indices)
+
+
+class FastKernel(Kernel):
+    """The fast CPU kernels read weights of any type where they lie, and need no compiling."""
+
+    def __init__(self, kernels: Kernels, *args: Any):
+        super().__init__(*args)
+        self._kernels = kernels
+        self._bound = mlxlm.bind(self._module, self._layout, self._arrays, numbered=False)
+
+    def converts(self, x: mx.array) -> bool:
+        return False
+
+    def _run(self, x: mx.array, indices: mx.array) -> mx.array:
+        return self._kernels.run(self._bound, x, indices)
 
 
 def needs_float32(layout: Layout) -> bool:

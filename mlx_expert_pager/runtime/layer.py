@@ -45,7 +45,7 @@ class PagedLayer:
         # nothing where the device is the faster of the two.
         large = self.pools[0].layout.nbytes >= SPLIT_BYTES
         self._eager = large and machine.backend() != "cuda"
-        self.kernel_class = Kernel
+        self.kernel_class: Callable[..., Kernel] = Kernel
         self.watch: Callable[[int, np.ndarray], Any] | None = None
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:

@@ -2,13 +2,13 @@
 
 import os
 import weakref
+from functools import partial
 from typing import Any
 
-import mlx.core as mx
 import mlx.nn as nn
 from huggingface_hub import constants
 
-from shard_tools import report
+from shard_tools import mlxlm, report
 from shard_tools.catalog import Catalog
 from shard_tools.errors import ShardError
 from shard_tools.files import require_disk
@@ -24,6 +24,7 @@ from ..storage.store import Store
 from . import machine
 from .budget import Plan
 from .governor import Governor
+from .kernel import FastKernel
 from .layer import PagedExperts, PagedLayer
 from .lookahead import Lookahead
 from .options import Options
@@ -43,6 +44,7 @@ def load(
     The caller owns the KV cache, so one of `context` tokens is reserved from the start, and a
     call that would pass it raises ContextError. Dropping the model frees everything.
     """
+    options["kernels"] = options.get("kernels") or "mlx"  # Released as bit for bit with mlx-lm.
     checked = Options.of(budget=budget, resident=resident, **options)
     if checked.draft_model:
         raise UsageError("draft_model needs a Session, which owns the generation loop.")
@@ -83,12 +85,13 @@ def open_model(candidate: Candidate, caller_owns_cache: bool = False) -> nn.Modu
             pull(store, catalog.trunk_blocks, "Downloading the trunk", trunk=True)
         model, config = candidate.checkpoint.build(read_trunk(catalog, store.read_block))
         store.start_counting()
+        modules = [module for _, module in mlxlm.expert_modules(model)]
+        mlxlm.evaluate(model, but=[p for m in modules for p in mlxlm.projections(m).values()])
         runtime = _install(model, config, store, plan, candidate.profiles(), kv)
     except BaseException:
         store.close()
         raise
     weakref.finalize(model, runtime.close_soon)
-    mx.eval(model.parameters())
     machine.return_freed_memory()
     runtime.hold_to_plan()
     _start_background(runtime, options)
@@ -114,6 +117,8 @@ def _install(
     for index, layer in enumerate(catalog.layers):
         original = module_at(model, layer.path)
         layers.append(PagedLayer(index, original, pager, lookahead))
+        if plan.kernels.fast:
+            layers[-1].kernel_class = partial(FastKernel, plan.kernels)
         replace_module(model, layer.path, PagedExperts(original, layers[-1]))
     runtime = Runtime(plan, pager, layers, lookahead, profiles, Governor(plan, pager, kv))
     attach(model, runtime)

@@ -23,6 +23,7 @@ TUNABLE: dict[str, Any] = {
     # A GPU idles while a paged layer waits for its router, so whole layers pay sooner there.
     "paged_share": 0.8 if machine.backend() == "cpu" else 0.5,
     "speculation": "auto",
+    "threads": None,  # As many as suit the machine.
 }
 
 
@@ -51,6 +52,8 @@ class Options:
     pool_scale: float | None = None
     paged_share: float | None = None
     speculation: str | bool | None = None
+    kernels: str | None = None
+    threads: int | None = None
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -68,6 +71,7 @@ class Options:
         for name, least, most in (
             ("context", 2, 2**24),
             ("readers", 1, 64),
+            ("threads", 1, 256),
             ("prefill_chunk", 1, 8192),
         ):
             value = getattr(self, name)
@@ -79,12 +83,18 @@ class Options:
         choices = {
             "kv_bits": (4, 8),
             "policy": ("task", "lru"),
+            "kernels": ("fast", "mlx"),
             "lookahead": MODES,
             "speculation": MODES,
         }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) is not None and value not in allowed:
                 raise UsageError(f"{name} is {value!r}; choose {' or '.join(map(str, allowed))}.")
+        if self.threads and self.kernels == "mlx":
+            raise UsageError(
+                "threads is for the fast kernels, and MLX's use one core. Drop it, or choose "
+                "the fast kernels."
+            )
         object.__setattr__(self, "task", check_task(self.task))
         if self.trace and not os.access(Path(self.trace).expanduser().absolute().parent, os.W_OK):
             raise UsageError(
@@ -110,6 +120,8 @@ class Options:
         saved = (read_state(_tuning_path(key)) or {}).get("settings", {})
         try:
             usable = {k: v for k, v in saved.items() if k in TUNABLE and getattr(self, k) is None}
+            if self.kernels == "mlx":
+                usable.pop("threads", None)
             return replace(self, **usable)
         except (UsageError, AttributeError):
             return self

@@ -181,7 +181,7 @@ class Runtime:
             waited, misses = counters.read_seconds, counters.misses
             try:
                 pager.lazy = True
-                logits = call(span)
+                logits = self.plan.kernels.run(call, span)
             except BaseException:
                 pager.policy.tick(0)
                 raise

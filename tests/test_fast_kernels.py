@@ -1,0 +1,154 @@
+"""Models on the fast CPU kernels, and everything that must work without them."""
+
+import io
+import json
+import re
+import threading
+
+import mlx.core as mx
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+from mlx_expert_pager import native
+from mlx_expert_pager.measure import tune
+from mlx_expert_pager.native import build
+from mlx_expert_pager.runtime import kernels
+from mlx_expert_pager.runtime.kernels import FastKernels, Kernels
+from mlx_expert_pager.runtime.options import Options, save_tuning
+from mlx_expert_pager.runtime.planning import Candidate
+
+pytestmark = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="they are the CPU's")
+FAMILIES = [family for family in tiny.FAMILIES if family != "muse_spark"]  # That one needs Metal.
+
+
+def same(a, b):
+    mx.eval(a, b)
+    return all(mx.array_equal(x, y).item() for x, y in zip(a, b, strict=True))
+
+
+def primitives(array):
+    graph = io.StringIO()
+    mx.export_to_dot(graph, array)
+    return set(re.findall(r'label ="(\w+)"', graph.getvalue()))
+
+
+def check_against_resident(folder):
+    """The reference is mlx-lm's own model, with no slots, on the same kernels."""
+    wanted = FastKernels(threads=2).run(tiny.steps, tiny.resident(folder))
+    for resident, threads in ((0.25, 3), (0.6, 1), (1, 2)):
+        model, _ = mep.load(folder, resident=resident, kernels="fast", threads=threads)
+        assert same(tiny.steps(model), wanted)
+    return wanted
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_slots_and_threads_change_no_bit(family, tmp_path):
+    check_against_resident(tiny.make(tmp_path / "stock", family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_they_compute_what_mlx_does(family):
+    """In float32, where rounding is too small to change a router's choice."""
+    model = tiny.build(family, mx.float32)[0]
+    tiny.mlxlm.evaluate(model)
+    for got, wanted in zip(FastKernels().run(tiny.steps, model, 20, 2), tiny.steps(model, 20, 2)):
+        assert 0 < tiny.distance(got, wanted) < 1e-4
+
+
+@pytest.mark.parametrize(("bits", "mode"), [(None, "affine"), (3, "affine"), (4, "mxfp4")])
+def test_other_formats(bits, mode, tmp_path):
+    check_against_resident(tiny.make(tmp_path / "stock", "gpt_oss", bits, mode))
+
+
+@pytest.mark.parametrize("kind", ["stock", "hybrid"])
+def test_chunks_change_no_bit(kind, request):
+    folder = request.getfixturevalue(kind)
+    whole, cut = (mep.load(folder, kernels="fast", prefill_chunk=n)[0] for n in (64, 7))
+    assert same(tiny.steps(whole), tiny.steps(cut))
+
+
+def test_every_heavy_operation_is_ours(hybrid):
+    model, _ = mep.load(hybrid, resident=1, kernels="fast")
+    used = primitives(model(tiny.tokens(3)))
+    ours = "Product Attention GatedDelta Rope RmsNorm Swiglu Conv"
+    assert {name for name in used if "Fast" in name} == {f"Fast{name}" for name in ours.split()}
+    assert not used & {"QuantizedMatmul", "GatherQMM", "Matmul", "Convolution"}
+
+
+def test_other_models_are_untouched_even_in_the_middle_of_a_pass(hybrid):
+    other, original, seen = tiny.resident(hybrid), mx.fast.rope, []
+
+    def look():
+        seen.append(primitives(other(tiny.tokens(2))))
+
+    def on_another_thread():
+        (thread := threading.Thread(target=look)).start()
+        thread.join()
+
+    with mep.Session(hybrid, resident=0.5) as session:
+        session.chat("Hi", max_tokens=2)
+        FastKernels().run(on_another_thread)
+        with pytest.raises(ZeroDivisionError):
+            FastKernels().run(lambda: 1 / 0)
+        look()
+        seen.append(primitives(mep.load(hybrid, resident=1)[0](tiny.tokens(2))))
+    assert len(seen) == 3 and mx.fast.rope is original
+    assert not [name for names in seen for name in names if "Fast" in name]
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Where the loader looks for what the build left."""
+    monkeypatch.setattr(native, "__file__", str(tmp_path / "__init__.py"))
+    for cached in (native.module, kernels._say_once):
+        cached.cache_clear()
+    yield tmp_path / build.RECORD
+    native.module.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        ("no-such-compiler", "no-such-compiler could not be run"),
+        ("false", "the compiler failed"),
+        ("another MLX", "pip install mlx==0.1"),
+    ],
+)
+def test_without_the_module_it_runs_and_says_so_once(
+    cause, words, record, stock, reference, monkeypatch, caplog, cli
+):
+    monkeypatch.setenv("CXX", cause)
+    assert build.build(record.parent) == [record]
+    if cause == "another MLX":
+        record.write_text(json.dumps({"version": 1, "mlx": "0.1"}))
+    for _ in range(2):
+        with mep.Session(stock, resident=0.5) as session:
+            reply = session.complete("a", max_tokens=4).result()
+    assert reply.tokens == tiny.greedy(reference, tiny.encode("a"), 4)
+    assert caplog.text.count(words) == 1
+    assert words in cli("doctor").stdout
+
+
+def test_threads_are_honoured_or_refused(stock, cli):
+    short = ("--prompt-tokens", 2, "--tokens", 1, "--read-rate", "1GB", "--json")
+    assert "threads: 5" in json.loads(cli("bench", stock, "--threads", 5, *short).stdout)["kernels"]
+    cli("run", stock, "Hi", "--kernels", "mlx", "--threads", 2, fails="MLX's use one core")
+    cli("run", stock, "Hi", "--threads", 0, fails="from 1 to 256")
+
+
+def test_threads_are_tuned_and_their_scratch_is_charged(stock, monkeypatch):
+    monkeypatch.setattr(tune, "usable_cores", lambda: 4)
+    monkeypatch.setattr(tune, "default_threads", lambda: 4)
+
+    def counts(options, kernels):
+        return [value for name, value in tune.candidates(options, kernels) if name == "threads"]
+
+    assert counts(Options(), FastKernels()) == [3, 2, 1]
+    assert counts(Options(threads=2), FastKernels()) == counts(Options(), Kernels()) == []
+
+    few = Candidate(stock, Options(threads=1, resident=1)).plan()
+    save_tuning(Candidate(stock, Options()).key, {"threads": 41})
+    many = Candidate(stock, Options(resident=1)).plan()
+    assert many.workspace - few.workspace > 40 * kernels.SCRATCH_BYTES
+    assert not mep.load(stock)[0]._mep.plan.kernels.fast
