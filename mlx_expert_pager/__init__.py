@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from .errors import BudgetError, Cancelled, ContextError, PagerError
 
 if TYPE_CHECKING:
-    from .agent.replies import Chunk, Reply, ToolCall
-    from .agent.session import Conversation, Session
-    from .runtime.loading import load, stats
+    from .api.load import load, stats
+    from .api.session import Conversation, Session
+    from .chat.replies import Chunk, Reply, ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,9 +26,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("load", "stats"), "runtime.loading"),
-    **dict.fromkeys(("Session", "Conversation"), "agent.session"),
-    **dict.fromkeys(("Chunk", "Reply", "ToolCall"), "agent.replies"),
+    **dict.fromkeys(("load", "stats"), "api.load"),
+    **dict.fromkeys(("Session", "Conversation"), "api.session"),
+    **dict.fromkeys(("Chunk", "Reply", "ToolCall"), "chat.replies"),
 }
 
 

@@ -1,9 +1,16 @@
 """Errors whose message is fit to show a user."""
 
+import difflib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shard_tools.errors import ShardError, explain
+
+# How MLX's allocators and the GPUs' drivers word it. All of them raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|insufficient memory|unable to allocate|\[metal::malloc\]", re.IGNORECASE
+)
 
 
 class PagerError(Exception):
@@ -27,7 +34,13 @@ class ContextError(UsageError):
 
 
 class Cancelled(PagerError):
-    """The work was stopped on request."""
+    """Unwinds a cancelled reply. A Session catches it, and gives the finish reason "cancelled"."""
+
+
+def unknown_option(name: str, known: list[str]) -> UsageError:
+    likely = difflib.get_close_matches(name, known, 1)
+    way_out = f"Did you mean {likely[0]!r}?" if likely else f"There are {', '.join(known)}."
+    return UsageError(f"There is no option called {name!r}. {way_out}")
 
 
 @contextmanager
@@ -39,3 +52,9 @@ def translated() -> Iterator[None]:
         raise PagerError(str(error)) from error
     except OSError as error:
         raise PagerError(explain(error)) from error
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise BudgetError(
+            "This machine ran out of memory. Close other programs, or use a lower --budget."
+        ) from error

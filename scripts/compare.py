@@ -20,11 +20,11 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
+from mlx_expert_pager import backends
 from mlx_expert_pager.measure import bench, shapes
-from mlx_expert_pager.measure.simulating import read
+from mlx_expert_pager.measure.simulate import read
+from mlx_expert_pager.options import Options
 from mlx_expert_pager.placement.simulation import Trace, joined, slots_per_layer
-from mlx_expert_pager.runtime import machine
-from mlx_expert_pager.runtime.options import Options
 from mlx_expert_pager.sizes import parse_size
 from mlx_expert_pager.storage.traces import load_trace
 from shard_tools import mlxlm
@@ -48,24 +48,24 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
     if "throttled" in who:
         work = replace(work, read_rate=parse_size(args.read_rate), read_latency=1e-4)
     if who.startswith("mep"):
-        options = Options(resident=fraction, paged_share=args.paged_share)
+        options = Options(resident=fraction, paged_share=args.paged_share, kernels=args.kernels)
         run = bench.Bench(args.shards or args.model, options, work)
         if args.learn:
-            run.runtime.pager.policy.set_profiles(read(args.trace, args.learn)[1])
+            run.runtime.use_rates(read(args.trace, args.learn)[1])
         with closing(run):
             return run.paged()
-    run = bench.Bench(args.model, Options(resident=fraction), work)
+    run = bench.Bench(args.model, Options(resident=fraction, kernels=args.kernels), work)
     run.close()
     if who.startswith("mlx-lm"):
         return vars(run.resident() or sys.exit("mlx-lm can't hold this model here."))
     from boyle._runtime import apply_expert_offload
 
-    folder = run.candidate.checkpoint.source.folder
+    folder = run.spec.checkpoint.source.folder
     model, _ = mlxlm.utils.load_model(folder, lazy=True)
     slots = [slots_per_layer(fraction, layer.num_experts) for layer in run.catalog.layers]
     assert apply_expert_offload(model, folder, capacity_plan=slots, direct=False) == len(slots)
-    bench.warm(model, run.prompt, run.work, run.replayed(model))
-    return vars(bench.generate(model, run.prompt, run.work))
+    bench.warm(model, run.prompt, run.work, run.replayed(model), run.backend)
+    return vars(run.backend.run(bench.generate, model, run.prompt, run.work))
 
 
 def race(names: list[str], fraction: float) -> dict[str, Result]:
@@ -93,7 +93,7 @@ def race(names: list[str], fraction: float) -> dict[str, Result]:
 
 def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
     names = ["mlx-lm", "mep"]
-    if machine.backend() == "cuda":
+    if backends.choose("mlx").name == "cuda":
         names += ["mlx-lm graphs"] + ["mep graphs"] * (fraction == 1)
     names += ["boyle"] * (fraction < 1 and not args.no_boyle) + ["mep throttled"] * throttle
     results = race(names, fraction)
@@ -140,13 +140,16 @@ def main() -> None:
     parser.add_argument("--long-prompt", type=int, help="also time a cold, throttled prefill")
     parser.add_argument("--shards", help="page from these shards of the same model")
     parser.add_argument("--paged-share", type=float, help="as the option of a load")
+    parser.add_argument(
+        "--kernels", choices=("fast", "mlx"), help="on the CPU, for every contender"
+    )
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only:
         return print(json.dumps(contend(args, args.only, args.resident[0])))
     shapes.built_in(args.model)
-    print(machine.describe())
+    print(backends.choose("mlx").describe())
     for index, fraction in enumerate(args.resident):
         decoding(args, fraction, throttle=bool(args.read_rate) and not index)
     if args.read_rate and args.long_prompt:

@@ -44,8 +44,8 @@ def write_gguf(shards: str, path: Path) -> None:
     import mlx.core as mx
 
     from mlx_expert_pager.measure.bench import load_resident
-    from shard_tools.checkpoint import Checkpoint
     from shard_tools.routers import module_at
+    from shard_tools.sources.checkpoint import Checkpoint
 
     model = load_resident(Checkpoint(shards))
     args, writer = model.args, gguf.GGUFWriter(path, "granitemoe")

@@ -5,7 +5,7 @@ import random
 import string
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.runtime import machine
+from mlx_expert_pager.memory.system import this_system
 from mlx_expert_pager.sizes import parse_size
 
 
@@ -19,6 +19,7 @@ def main() -> None:
     letters = random.Random(0)
 
     with mep.Session(args.model, args.budget, context=args.context) as session:
+        system = this_system(session.runtime.backend)
 
         def text(tokens: int) -> str:
             made = "".join(letters.choices(string.ascii_letters + " ", k=4 * tokens))
@@ -29,7 +30,7 @@ def main() -> None:
         def show(label: str) -> None:
             stats = session.stats()
             print(
-                f"{label}: {machine.footprint() / 1e6:.0f} MB now, peak "
+                f"{label}: {system.footprint() / 1e6:.0f} MB now, peak "
                 f"{stats.peak_memory_bytes / parse_size(args.budget):.1%} of the budget, "
                 f"{stats.resident_fraction:.1%} resident",
                 flush=True,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_expert_pager.measure.simulating import read
+from mlx_expert_pager.measure.simulate import read
 from mlx_expert_pager.sizes import parse_size
 from shard_tools.report import size
 

@@ -25,13 +25,17 @@ def main() -> None:
         import mlx.core as mx
 
         import mlx_expert_pager as mep
+        from mlx_expert_pager.model.forward import runtime_of
+        from mlx_expert_pager.model.spec import ModelSpec
+        from mlx_expert_pager.options import Options
         from mlx_expert_pager.storage.download import pull_model
 
         model, _ = mep.load(name, resident=0.5, on_demand=True, learn=False)
+        store = ModelSpec(name, Options()).store()
         hub.latency, hub.rate = args.latency, args.rate
         stages = {
             "on demand": lambda: model(mx.arange(args.tokens)[None]),
-            "pull": lambda: pull_model(model._mep.pager.store, None),
+            "pull": lambda: pull_model(store, None),
         }
         for stage, work in stages.items():
             sent, resolves, began = hub.sent, hub.requests["resolve"], time.perf_counter()
@@ -39,7 +43,8 @@ def main() -> None:
             share = (hub.sent - sent) / (time.perf_counter() - began) / args.rate
             resolves = hub.requests["resolve"] - resolves
             print(f"{stage}: {share:.0%} of the link, {resolves} resolves")
-        model._mep.close()
+        store.close()
+        runtime_of(model).close()
 
 
 if __name__ == "__main__":

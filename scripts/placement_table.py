@@ -42,19 +42,19 @@ def main() -> None:
     for stage, (name, options) in enumerate(STAGES.items()):
         fixed = {"learn": False, "speculation": "off", "trace": args.trace}
         with mep.Session(args.model, resident=args.resident, **fixed, **options) as session:
-            runtime: Any = session.engine.runtime
-            if stage < 2:
-                runtime.expect = lambda *_: None
+            runtime = session.runtime
+            # A task that has no profile leaves the choice among profiles to the routing alone.
+            session.set_task("unclassified" if stage < 2 else None)
             tokens = []
             for turn, prompt in enumerate(prompts):
                 if turn % TURNS == 0:
                     session.reset()
                 if stage >= 2:  # As happens while the user types.
                     runtime.expect(session.classify(prompt))
-                    runtime.prefetcher.finish()
+                    runtime.finish_prefetching()
                 tokens.append(session.chat(prompt, max_tokens=args.max_tokens).tokens)
             s = session.stats()
-            reads = s.bytes_read // runtime.plan.layouts[0].nbytes
+            reads = s.bytes_read // runtime.plan.costs.largest_expert
         baseline, answers = baseline or s.misses, answers or tokens
         assert tokens == answers, "placement changed the answers"
         print(

@@ -13,9 +13,9 @@ import numpy as np
 
 import shard_tools
 from mlx_expert_pager.measure.quality import Reference, built_in_texts
-from mlx_expert_pager.runtime.options import Options
-from shard_tools.counts import Counts
-from shard_tools.manifest import Manifest
+from mlx_expert_pager.options import Options
+from shard_tools.formats.counts import Counts
+from shard_tools.formats.manifest import Manifest
 from shard_tools.report import size
 
 # Each is cut from the source, or from the 4-bit build, so that nothing is quantised twice but the

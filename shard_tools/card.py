@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from .manifest import Manifest
+from .formats.manifest import Manifest
 from .report import size
 
 PLACEHOLDER = "PATH_OR_REPOSITORY"
@@ -48,8 +48,11 @@ mlx-expert-pager, which runs them within a memory budget by paging experts. The 
 authors' work, and their licence{licence} applies to these files.
 
 ```sh
+pip install ./mlx-expert-pager  # A clone of its repository, or that repository's git+ address.
 mep chat {PLACEHOLDER} --budget 8GB
 ```
+
+It needs Python 3.11 or newer, on a Mac with Apple Silicon or on Linux. It is not on PyPI.
 
 | part | size |
 |---|---|

@@ -15,6 +15,10 @@ class Unreachable(ShardError):
     """The hub did not answer."""
 
 
+class NoSpace(ShardError):
+    """A disk has less room than is needed."""
+
+
 def explain(error: OSError) -> str:
     """An operating system error as one sentence with a way out."""
     where = f" ({error.filename})" if error.filename else ""

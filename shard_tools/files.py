@@ -1,19 +1,23 @@
 """Where state lives, and how files are written without leaving half of one behind."""
 
+import fcntl
 import json
 import os
+import re
 import shutil
+import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import platformdirs
+import psutil
 import xxhash
 
-from .errors import ShardError
-from .report import size
+from .errors import NoSpace
+from .report import size, warn
 
 PARTIAL = ".mep-partial"
 Buffer = bytes | bytearray | memoryview
@@ -40,17 +44,62 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}{PARTIAL}")
     try:
+        if durable:
+            _clear_leftovers(path.parent)
         yield temporary
         if durable:
             with temporary.open("rb") as written:
-                os.fsync(written.fileno())
+                _flush_to_disk(written.fileno())
         os.replace(temporary, path)
     except OSError as error:
         if error.filename in (None, str(temporary)):
             error.filename = str(path)
         raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _clear_leftovers(folder: Path) -> None:
+    """The temporary files of processes that were killed while they wrote."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        owner = re.search(r"\.(\d{1,9})-\d+$", path.stem)
+        if owner and not psutil.pid_exists(int(owner[1])):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _flush_to_disk(fd: int) -> None:
+    """On a Mac, `fsync` leaves the data in the drive's own cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):  # Network file systems refuse it.
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
+
+
+_unsaved: set[tuple[str, Path]] = set()
+
+
+@contextmanager
+def saving(what: str) -> Iterator[None]:
+    """Around writes that mep can run without: a failure is said once, and the work goes on."""
+    try:
+        yield
+    except (OSError, NoSpace) as error:
+        if (what, data_home()) not in _unsaved:
+            _unsaved.add((what, data_home()))
+            cause = f"{error.strerror}: {error.filename}" if isinstance(error, OSError) else error
+            warn(f"{what} can't be saved ({cause}). Make room, or set MEP_HOME to another folder.")
+
+
+def scratch_folder() -> Path:
+    """For temporary files: in the cache if they can be, since /tmp may be in memory."""
+    with suppress(OSError):
+        cache_home().mkdir(parents=True, exist_ok=True)
+        if os.access(cache_home(), os.W_OK) and shutil.disk_usage(cache_home()).free > 10**8:
+            return cache_home()
+    return Path(tempfile.gettempdir())
 
 
 @contextmanager
@@ -104,7 +153,7 @@ def require_disk(folder: Path, needed: int) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     free = shutil.disk_usage(existing).free
     if needed > free:
-        raise ShardError(
+        raise NoSpace(
             f"{folder} needs {size(needed)} of disk and {size(free)} is free. "
             "Free some space, or choose a folder on another disk."
         )

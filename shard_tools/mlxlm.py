@@ -5,14 +5,13 @@ Import this before anything else of mlx-lm's: it guards the import.
 
 import contextlib
 import copy
-import functools
 import importlib.util
 import io
 import json
-import math
+import re
 import resource
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,11 +20,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
-from .arrays import spec_of
-from .catalog import Layout, Quantization
 from .errors import ShardError
-from .source import Source
-from .tensorfile import Spec
+from .formats.arrays import spec_of
+from .formats.catalog import Layout, Quantization
+from .formats.tensorfile import Spec
+from .sources.folder import Source
 
 _set_limit = resource.setrlimit
 
@@ -46,6 +45,8 @@ __all__ = ["cache", "gated_delta", "sample_utils", "switch_layers", "utils"]
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]
+_PER_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|biases|bias)")
+_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 def load_config(source: Source) -> Config:
@@ -108,7 +109,9 @@ def build(
         model = classes[0](args)
         own, load = getattr(model, "sanitize", dict), model.load_weights
         # The loader finds no weight files, so its two calls on the model are redirected.
-        model.sanitize = lambda _: own(dict(weights)) if sanitize else dict(weights)
+        model.sanitize = lambda _: (
+            _stack_experts(model, own(dict(weights))) if sanitize else dict(weights)
+        )
         model.load_weights = lambda pairs, strict: load(pairs, strict=True)
         return model
 
@@ -124,12 +127,32 @@ def build(
             )
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
             cause = " ".join(str(error).split())[:200]
+            way_out = "Check that the files are complete and belong together."
+            settings = config.get("quantization_config") or {}
+            if method := settings.get("format") or settings.get("quant_method"):
+                way_out = f"It may not read {method} for this family: use the unquantised version."
             raise ShardError(
                 f"mlx-lm can't build this {config['model_type']} model from its config and "
-                f"weights ({cause}). Check that the files are complete and belong together."
+                f"weights ({cause}). {way_out}"
             ) from error
     del vars(model)["sanitize"], vars(model)["load_weights"], built["model_file"]
     return model, {**built, **{key: config[key] for key in ("model_file",) if key in config}}
+
+
+def _stack_experts(model: nn.Module, weights: Weights) -> Weights:
+    """Stack what a checkpoint has one of for each expert, where `sanitize` has left it so."""
+    homes = {path.rpartition(".")[0]: path for path, _ in expert_modules(model)}
+    stacks: dict[str, dict[int, mx.array]] = {}
+    rest = {}
+    for key, array in weights.items():
+        if (match := _PER_EXPERT.fullmatch(key)) and match[1] in homes:
+            name = f"{homes[match[1]]}.{_PROJECTIONS.get(match[3], match[3])}.{match[4]}"
+            stacks.setdefault(name, {})[int(match[2])] = array
+        else:
+            rest[key] = array
+    return rest | {
+        name: mx.stack([rows[i] for i in range(len(rows))]) for name, rows in stacks.items()
+    }
 
 
 def cast_as_convert(model: nn.Module, config: Config) -> None:
@@ -206,71 +229,6 @@ def layout_of(module: nn.Module) -> Layout:
         if "scales" in child
     }
     return Layout.of([Spec(s.name, s.dtype, s.shape[1:]) for s in specs], quantization)
-
-
-@functools.cache
-def _rows(inputs: tuple[int, ...], indices: tuple[int, ...]) -> mx.array:
-    rows = mx.arange(math.prod(inputs), dtype=mx.uint32).reshape(inputs)
-    rows = mx.contiguous(mx.broadcast_to(rows, mx.broadcast_shapes(inputs, indices)))
-    mx.eval(rows)
-    return rows
-
-
-class _Quantized(switch_layers.QuantizedSwitchLinear):
-    """The same product. Left to itself, MLX numbers the input's rows anew for each call, and
-    in decoding that takes more kernels than the products do."""
-
-    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        if sorted_indices or "bias" in self or "global_scale" in self:
-            return super().__call__(x, indices, sorted_indices)
-        weights = self["weight"], self["scales"], self.get("biases")
-        rows = _rows(x.shape[:-2], indices.shape)
-        return mx.gather_qmm(
-            x, *weights, rows, indices, True, self.group_size, self.bits, self.mode
-        )
-
-
-def bind(module: nn.Module, layout: Layout, arrays: Weights, numbered: bool = True) -> nn.Module:
-    """A copy of an expert module that computes with `arrays`, stacked in `layout`."""
-    bound, settings = copy.copy(module), dict(layout.quantization)
-    for name in projections(module):
-        quantized = _Quantized if numbered else switch_layers.QuantizedSwitchLinear
-        child = _blank(quantized if name in settings else switch_layers.SwitchLinear)
-        if name in settings:
-            child.group_size, child.bits, child.mode = settings[name]
-            child.global_scale = None
-        for key, array in arrays.items():
-            if key.startswith(f"{name}."):
-                setattr(child, key[len(name) + 1 :], array)
-        bound[name] = child
-    return bound
-
-
-def compiled(module: nn.Module, layout: Layout) -> Callable[..., mx.array] | None:
-    """`bind` as one call on the input, the indices and the tensors, which spares Python's time.
-
-    Only for the plain block, whose activation mlx-lm fuses too: more fusing could round otherwise.
-    """
-    plain = type(module) is switch_layers.SwitchGLU
-    plain = plain and type(module.activation) is switch_layers.SwiGLU
-    biased = any(spec.name.endswith(".bias") for spec in layout.tensors)
-    return _compiled_glu(layout) if plain and not biased else None
-
-
-@functools.cache
-def _compiled_glu(layout: Layout) -> Callable[..., mx.array]:
-    """The tensors are arguments, because MLX's cache would keep captured ones alive."""
-    module = _blank(switch_layers.SwitchGLU)
-    module.activation = switch_layers.SwiGLU()
-    module.gate_proj = module.up_proj = module.down_proj = _blank(switch_layers.SwitchLinear)
-    names = [spec.name for spec in layout.tensors]
-    return mx.compile(lambda x, ids, *own: bind(module, layout, dict(zip(names, own)))(x, ids))
-
-
-def _blank(kind: Any) -> nn.Module:
-    module = kind.__new__(kind)  # Its constructor would draw and quantise random weights.
-    nn.Module.__init__(module)
-    return module
 
 
 def load_tokenizer(source: Source, config: Config, trust_remote_code: bool) -> Any:

@@ -2,25 +2,33 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, utils
-from huggingface_hub.errors import LocalTokenNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    LocalTokenNotFoundError,
+    RepositoryNotFoundError,
+)
 
-from . import card, manifest, report
+from . import card, report
 from .errors import ShardError, explain
-from .hub import ANONYMOUS_QUOTA, git_hash
-from .manifest import Manifest
-from .reading import LocalFiles
-from .source import Source
+from .formats import manifest
+from .formats.manifest import Manifest
+from .power import awake
+from .sources import hub_api
+from .sources.folder import Source
+from .sources.hub_client import ANONYMOUS_QUOTA, matches
+from .sources.local_files import LocalFiles
 
 MAX_PER_FOLDER, MAX_PER_REPO = 10_000, 100_000
 # Few enough commits for the hub's hourly limit, each small enough not to time out.
-BATCH_FILES, BATCH_BYTES = 200, 4 * 10**9
+BATCH_FILES, BATCH_BYTES = 100, 4 * 10**9
 
 
 @contextmanager
@@ -30,15 +38,19 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except ShardError:
         raise
     except Exception as error:
-        cause = error.__cause__ or error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        status = getattr(getattr(error, "response", None), "status_code", status)
-        if isinstance(error, LocalTokenNotFoundError) or status in (401, 403):
-            message = f"Publishing {repo} needs a token that may write to it. Run `hf auth login`."
+        status = hub_api.status_of(error)
+        why = hub_api.reason(hub_api.response_of(error)) if status else type(error).__name__
+        no_rights = status == 401 or (
+            status == 403 and not re.search(r"(?i)quota|storage|limit", why)
+        )
+        if isinstance(error, LocalTokenNotFoundError) or no_rights:
+            told = f" ({why})" if ":" in why else ""
+            message = (
+                f"Publishing {repo} needs a token that may write to it{told}. Run `hf auth login`."
+            )
         elif isinstance(error, OSError) and error.errno:
             message = explain(error)
         else:
-            why = f"HTTP {status}" if status else type(error).__name__
             message = f"Publishing {repo} stopped ({why}). Run the same command again to resume."
         raise ShardError(message) from error
 
@@ -50,7 +62,12 @@ def check_login(repo: str) -> None:
     except ValueError:
         raise ShardError(f"{repo!r} is not a repository name. Write it as you/name.") from None
     with _hub_errors(repo):
-        user = HfApi().whoami()
+        try:
+            user = HfApi().whoami()
+        except Exception as error:
+            if not hub_api.status_of(error):  # No network at all is said at once.
+                raise
+            user = hub_api.retried(HfApi().whoami)
     owners = [user["name"], *(org["name"] for org in user.get("orgs", []))]
     if owner.lower() not in map(str.lower, owners):
         raise ShardError(f"You can't publish under {owner}. Use {' or '.join(owners)}.")
@@ -68,7 +85,7 @@ def check_limits(files_per_layer: list[int]) -> None:
         )
     quota, window = ANONYMOUS_QUOTA
     if total > quota // 2:
-        report.note(
+        report.warn(
             f"Each of the {total} shards costs its users one hub request, and they get {quota} in "
             f"{window // 60} minutes: about {quota // window} shards a second, and half that in "
             "the background. That suits people who fetch on demand. If most will download it all, "
@@ -83,18 +100,18 @@ def push(folder: str | os.PathLike[str], repo: str, *, private: bool = False) ->
         source = Source(Path(folder).expanduser())
         if not source.sharded:
             raise ShardError(f"{folder} is not sharded. Run `mep shard` on it first.")
-        check_limits(shards_per_layer(Manifest.load(source.folder)))
-    return send(source.folder, repo, private)
+        check_limits(shards_per_layer(model := Manifest.load(source.folder)))
+    return send(source.folder, repo, private, model)
 
 
 def shards_per_layer(model: Manifest) -> list[int]:
     return list(Counter(PurePosixPath(file).parent for file in model.files()[1:]).values())
 
 
-def send(folder: Path, repo: str, private: bool) -> str:
+def send(folder: Path, repo: str, private: bool, model: Manifest | None = None) -> str:
     """`push`, for a caller that has checked the login and the limits."""
-    with _hub_errors(repo):
-        source, model = Source(folder), Manifest.load(folder)
+    with _hub_errors(repo), awake():
+        source, model = Source(folder), model or Manifest.load(folder)
         _verify(source, model)
         quiet = utils.are_progress_bars_disabled()
         utils.disable_progress_bars()  # One for each of ten thousand files would bury ours.
@@ -116,15 +133,17 @@ def _verify(source: Source, model: Manifest) -> None:
 def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
     api = HfApi()
     try:
-        info = api.model_info(repo, files_metadata=True)
-        present = {file.rfilename: file for file in info.siblings or []}
+        info = hub_api.retried(lambda: api.model_info(repo, files_metadata=True))
+        present, _ = hub_api.list_files(repo, info)
         if private and not info.private:
             raise ShardError(f"{repo} exists and is public. Make it private, or name another.")
     except RepositoryNotFoundError:
         present = {}
     if any(name.startswith("model") and name.endswith(".safetensors") for name in present):
         raise ShardError(f"{repo} already holds a checkpoint that is not sharded. Name another.")
-    url = str(api.create_repo(repo, private=private or None, exist_ok=True))
+    url = str(
+        hub_api.retried(lambda: api.create_repo(repo, private=private or None, exist_ok=True))
+    )
 
     small = [name for name in source.small_files() if name != manifest.NAME]
     content: dict[str, Path | bytes] = {n: source.folder / n for n in [*small, *model.files()]}
@@ -136,22 +155,33 @@ def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
     if not changed and _same(last, present.get(manifest.NAME)):
         return url
 
-    def commit(message: str, operations: list[Any]) -> None:
-        api.create_commit(repo, operations, commit_message=message)
+    def add(message: str, files: dict[str, Path | bytes]) -> None:
+        # The client marks an operation as used, so each try makes its own.
+        hub_api.retried(
+            lambda: api.create_commit(
+                repo, [CommitOperationAdd(*pair) for pair in files.items()], commit_message=message
+            )
+        )
+
+    def remove(message: str, names: list[str]) -> None:
+        operations = [CommitOperationDelete(name) for name in names]
+        # A try that timed out may have gone through, and then the files are gone already.
+        with suppress(EntryNotFoundError):
+            hub_api.retried(lambda: api.create_commit(repo, operations, commit_message=message))
 
     if manifest.NAME in present and not _same(last, present[manifest.NAME]):
-        commit("Withdraw the manifest while shards change", [CommitOperationDelete(manifest.NAME)])
+        remove("Withdraw the manifest while shards change", [manifest.NAME])
     sizes = {name: source.size(name) for name in changed}
     done, total = 0, sum(sizes.values())
     for batch in _batches(sizes):
         report.progress("Uploading", done, total, "bytes")
-        commit("Add shards", [CommitOperationAdd(name, content[name]) for name in batch])
+        add("Add shards", {name: content[name] for name in batch})
         done += sum(sizes[name] for name in batch)
     stale = [name for name in present if name.startswith("experts/") and name not in content]
     for batch in _batches(dict.fromkeys(stale, 0)):
-        commit("Remove unused shards", [CommitOperationDelete(name) for name in batch])
+        remove("Remove unused shards", batch)
     if not _same(last, present.get(manifest.NAME)):
-        commit("Add the manifest", [CommitOperationAdd(manifest.NAME, last)])
+        add("Add the manifest", {manifest.NAME: last})
     report.progress("Uploading", total, total, "bytes")
     return url
 
@@ -169,11 +199,13 @@ def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
         yield batch
 
 
-def _same(data: Path | bytes, remote: Any) -> bool:
-    if remote is None:
+def _same(data: Path | bytes, remote: list[Any] | None) -> bool:
+    """`remote` is a file's size and hash."""
+    if remote is None or remote[0] != (
+        data.stat().st_size if isinstance(data, Path) else len(data)
+    ):
         return False
-    if remote.lfs and isinstance(data, Path):
+    if isinstance(data, Path) and data.suffix == ".safetensors":  # Large, and so always in LFS.
         with data.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == remote.lfs.sha256
-    data = data.read_bytes() if isinstance(data, Path) else data
-    return git_hash(data) == remote.blob_id
+            return hashlib.file_digest(file, "sha256").hexdigest() == remote[1]
+    return matches(data.read_bytes() if isinstance(data, Path) else data, remote[1])

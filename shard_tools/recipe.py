@@ -10,13 +10,13 @@ import mlx.nn as nn
 import numpy as np
 
 from . import mlxlm
-from .arrays import placeholder, spec_of
-from .catalog import Catalog, Layer, Layout, Quantization
-from .checkpoint import Checkpoint
-from .counts import Counts
 from .errors import ShardError
 from .files import fingerprint
+from .formats.arrays import placeholder, spec_of
+from .formats.catalog import Catalog, Layer, Layout, Quantization
+from .formats.counts import Counts
 from .routers import find_scorer
+from .sources.checkpoint import Checkpoint
 
 BITS = (2, 3, 4, 5, 6, 8)
 _TOP_K = ("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k")
@@ -97,7 +97,11 @@ class Blueprint(Catalog):
         )
         self.trunk_blocks = []
         chosen = [[x and x.quantization for x in layer.layouts] for layer in self.layers]
-        self.recipe = fingerprint([checkpoint.identity, asdict(recipe), chosen])
+        # The second is how version 1 knew the same build, whose folder can still be resumed.
+        self.recipes = [
+            fingerprint([identity, asdict(recipe), chosen])
+            for identity in (checkpoint.identity, checkpoint.version_1_identity)
+        ]
 
     def _lower(self, chosen: np.ndarray, bits: int) -> None:
         before = [layer.layouts for layer in self.layers]

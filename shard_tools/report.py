@@ -5,7 +5,7 @@ import logging
 log = logging.getLogger("mep")
 
 
-def note(text: str) -> None:
+def warn(text: str) -> None:
     """Something the user should know, also when mep is used as a library."""
     log.warning(text)
 

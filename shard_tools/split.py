@@ -1,20 +1,17 @@
 """Writing the shard format, a layer at a time, so that a kill costs at most one layer."""
 
 import contextlib
+import fcntl
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
 import xxhash
-from filelock import FileLock, Timeout
 
-from . import card, manifest, mlxlm, report
-from .arrays import as_bytes, filled, placeholder
-from .catalog import BLOCK, Blob, Extent, Layer
-from .checkpoint import Checkpoint
-from .counts import Counts
+from . import card, mlxlm, report
 from .errors import Damaged, ShardError, explain
 from .files import (
     PARTIAL,
@@ -26,12 +23,18 @@ from .files import (
     write_bytes,
     write_json,
 )
-from .manifest import Manifest, Place, TrunkFile
-from .reading import LocalFiles
+from .formats import manifest
+from .formats.arrays import as_bytes, filled, placeholder
+from .formats.catalog import BLOCK, Blob, Extent, Layer
+from .formats.counts import Counts
+from .formats.manifest import Manifest, Place, TrunkFile
+from .formats.tensorfile import PAGE, Spec, make_header
+from .power import awake
 from .recipe import Blueprint, Recipe, convert
-from .source import INDEX, JOURNAL, PROFILE, Source
-from .tensorfile import PAGE, Spec, make_header
-from .trunk import read_trunk
+from .sources.checkpoint import Checkpoint
+from .sources.folder import INDEX, JOURNAL, PROFILE, Source
+from .sources.local_files import LocalFiles
+from .sources.trunk import read_trunk
 
 # The source's copies of these describe the source.
 _NOT_COPIED = {INDEX, manifest.NAME, "config.json", "README.md", "hf_quant_config.json", PROFILE}
@@ -79,20 +82,58 @@ def split(
 ) -> Path:
     """With `wait`, another process that is writing the same shards is waited for."""
     plan = Blueprint(checkpoint, recipe, counts)
-    if recipe.ranks and (out / PROFILE).exists() and plan.recipe != _recipe_in(out):
+    if recipe.ranks and (out / PROFILE).exists() and _recipe_in(out) not in plan.recipes:
         # The profile has learned more since this build began, and now ranks experts otherwise.
         with contextlib.suppress(ShardError):
             counts = Counts.load(out / PROFILE, plan.structure, plan.shape)
             plan = Blueprint(checkpoint, recipe, counts)
             report.inform(f"Keeping the choice of experts that {out} was begun with.")
-    _check_folder(out, plan.recipe)
+    if out.is_file():
+        raise ShardError(f"{out} is a file. Name a new or empty folder for the shards.")
+    with _locked(out, wait) as waited, awake():
+        _check_folder(out, plan.recipes)
+        if not (waited and (out / manifest.NAME).exists()):
+            _split(checkpoint, out, recipe, counts, plan)
+    return out
+
+
+@contextlib.contextmanager
+def _locked(out: Path, wait: bool) -> Iterator[bool]:
+    """Locks the folder itself, which outlasts any file in it. Yields whether it had to wait."""
+    new, waited = not out.exists(), False
+    out.mkdir(parents=True, exist_ok=True)
+    fd = os.open(out, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not wait:
+                raise ShardError(
+                    f"Another process is writing {out}. Wait for it to finish."
+                ) from None
+            report.warn("Waiting for another process that is sharding the same model.")
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            waited = True
+        except OSError:
+            pass  # NFS can't lock a folder. Every file is still written atomically.
+        yield waited
+    finally:
+        if new:
+            with contextlib.suppress(OSError):
+                out.rmdir()  # Only if it is still empty.
+        os.close(fd)
+
+
+def _split(
+    checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None, plan: Blueprint
+) -> None:
     if recipe.ranks and counts and counts.vital is None:
-        report.note(
+        report.warn(
             "This profile doesn't mark the rare experts that the model can't do without, so the "
             "build may be ruined. Use one from `mep calibrate`, and check with `mep eval`."
         )
     if not any(re.search(r"token|vocab|\.model$", name) for name in checkpoint.source.names):
-        report.note(
+        report.warn(
             f"{checkpoint.source.name} has no tokenizer files. Copy them into {out} afterwards, "
             "or the shards won't load."
         )
@@ -100,18 +141,9 @@ def split(
     require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
     checkpoint.source.download(checkpoint.files)
     journal = out / JOURNAL
-    journal.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(journal / "lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        if not wait:
-            raise ShardError(f"Another process is writing {out}. Wait for it to finish.") from None
-        report.note("Waiting for another process that is sharding the same model.")
-        lock.acquire()
     previous = mx.set_cache_limit(0)
     try:
-        write_json(journal / "recipe.json", {"version": 1, "recipe": plan.recipe})
+        write_json(journal / "recipe.json", {"version": 1, "recipe": plan.recipes[0]})
         if counts and counts.uses:
             counts.save(out / PROFILE)
         for leftover in out.rglob(f".*{PARTIAL}"):
@@ -120,8 +152,6 @@ def split(
         shutil.rmtree(journal)
     finally:
         mx.set_cache_limit(previous)
-        lock.release()
-    return out
 
 
 def _recipe_in(out: Path) -> str | None:
@@ -129,11 +159,9 @@ def _recipe_in(out: Path) -> str | None:
     return state.get("recipe") if state else None
 
 
-def _check_folder(out: Path, recipe: str) -> None:
-    if out.is_file():
-        raise ShardError(f"{out} is a file. Name a new or empty folder for the shards.")
+def _check_folder(out: Path, recipes: list[str]) -> None:
     found, elsewhere = _recipe_in(out), "Name another folder, or remove that one."
-    if found not in (None, recipe):
+    if found not in (None, *recipes):
         raise ShardError(
             f"{out} holds shards of another model or copy of it, or made with other options. "
             + elsewhere
@@ -184,7 +212,9 @@ class _Splitter:
         origin = {"name": source.short_name, "revision": source.revision}
         if self.checkpoint.manifest:
             origin = self.checkpoint.manifest.source
-        result = Manifest(origin, plan.recipe, plan.trunk, trunk, plan.layers, places, plan.lossy)
+        result = Manifest(
+            origin, plan.recipes[0], plan.trunk, trunk, plan.layers, places, plan.lossy
+        )
         for name in sorted({*source.small_files()} - _NOT_COPIED | {"config.json"}):
             if (source.folder / name).is_file():
                 data = (source.folder / name).read_bytes()

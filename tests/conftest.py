@@ -8,9 +8,15 @@ from click.testing import CliRunner
 from huggingface_hub import constants
 
 import shard_tools
-from shard_tools import hub as hub_client
+from mlx_expert_pager.memory import system
+from shard_tools.sources import hub_api
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def pytest_collection_finish():
+    # Every load collects garbage, and would walk all that the imports have made each time.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +62,26 @@ def reference(stock):
 
 
 @pytest.fixture
+def steady(monkeypatch):
+    """A system whose figures the test sets, since other tests' garbage would move the real ones."""
+
+    class Steady(system.System):
+        used, level = 10**8, system.Pressure.NORMAL
+
+        def footprint(self):
+            return self.used
+
+        def array_bytes(self):
+            return 0
+
+        def pressure(self):
+            return self.level
+
+    monkeypatch.setattr(system, "this_system", Steady)
+    return Steady
+
+
+@pytest.fixture
 def cli():
     """Runs `mep`. With `fails`, it must end in one message that holds those words."""
     from mlx_expert_pager.cli.main import main
@@ -90,7 +116,7 @@ def hub(tmp_path, monkeypatch):
         "HF_HUB_OFFLINE": False,
     }.items():
         monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(hub_client, "BACKOFF", 0.001)
+    monkeypatch.setattr(hub_api, "BACKOFF", 0.001)
     yield server
     gc.collect()
     server.close()
@@ -100,15 +126,14 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def script(monkeypatch):
     """Random weights say nothing useful, so this makes the model's next replies the given texts."""
-    from mlx_expert_pager.agent.decoding import Decoder
+    from mlx_expert_pager.engine.decoder import Decoder
 
     texts, decode = [], Decoder.decode
 
-    def scripted(self, cache, prompt, sampler, limit, ends):
+    def scripted(self, sequence):
         if not texts:
-            yield from decode(self, cache, prompt, sampler, limit, ends)
-            return
-        yield from [*tiny.encode(texts.pop(0)), tiny.VOCABULARY - 1][:limit]
+            return decode(self, sequence)
+        return [*tiny.encode(texts.pop(0)), tiny.VOCABULARY - 1]
 
     monkeypatch.setattr(Decoder, "decode", scripted)
     return texts

@@ -53,6 +53,7 @@ class Hub:
         self.requests, self.uploads, self.injected = Counter(), Counter(), Counter()
         self.fault = lambda kind: None
         self.latency, self.rate, self.quota = 0.0, None, 10**6
+        self.most_siblings, self.masked, self.small_hash = None, False, git_hash
         self.leaked, self.epoch, self.sent = [], 0, 0
         self._free, self.lock = 0.0, threading.Lock()
         self._servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
@@ -69,7 +70,7 @@ class Hub:
 
     def oid(self, name, data):
         if id(data) not in self.hashes:
-            self.hashes[id(data)] = (sha256 if _is_lfs(name) else git_hash)(data)
+            self.hashes[id(data)] = (sha256 if _is_lfs(name) else self.small_hash)(data)
             self.blobs[self.hashes[id(data)]] = data
         return self.hashes[id(data)]
 
@@ -133,6 +134,8 @@ class _Handler(BaseHTTPRequestHandler):
                     hub.requests[kind] += 1
                     self.fault = hub.fault(kind)
                     hub.injected[self.fault] += 1
+                if isinstance(self.fault, tuple):  # A status, and then pairs for its headers.
+                    return self.reply(self.fault[0], **dict(self.fault[1:]))
                 if self.fault == "429":
                     return self.reply(429, RateLimit='"resolvers";r=0;t=0')
                 if self.fault and self.fault.isdigit():
@@ -160,12 +163,28 @@ class _Handler(BaseHTTPRequestHandler):
         if found := self.snapshot(name, revision):
             siblings = []
             for file, data in found[1].items():
-                oid = self.hub.oid(file, data)
+                oid = self.listed_oid(file, data)
                 lfs = {"sha256": oid, "size": len(data), "pointerSize": 130}
-                entry = {"rfilename": file, "size": len(data), "blobId": oid[:40]}
+                entry = {"rfilename": file, "size": len(data), "blobId": oid}
                 siblings.append(entry | ({"lfs": lfs} if _is_lfs(file) else {}))
-            private = self.hub.repos[name].private
+            siblings, private = siblings[: self.hub.most_siblings], self.hub.repos[name].private
             self.reply(200, {"id": name, "sha": found[0], "private": private, "siblings": siblings})
+
+    def tree(self, name, revision):
+        if found := self.snapshot(name, revision):
+            start, entries = int(self.query.get("cursor", [0])[0]), []
+            for file, data in list(found[1].items())[start : start + 50]:
+                oid = self.listed_oid(file, data)
+                lfs = {"lfs": {"oid": oid, "size": len(data), "pointerSize": 130}}
+                entry = {"type": "file", "path": file, "size": len(data), "oid": oid}
+                entries.append(entry | (lfs if _is_lfs(file) else {}))
+            following = f"{self.hub.url}/api/models/{name}/tree/{revision}?cursor={start + 50}"
+            more = {"Link": f'<{following}>; rel="next"'} if start + 50 < len(found[1]) else {}
+            self.reply(200, entries, **more)
+
+    def listed_oid(self, file, data):
+        """A gated repository lists stars for the hashes of its large files."""
+        return "*" * 64 if self.hub.masked and _is_lfs(file) else self.hub.oid(file, data)
 
     def resolve(self, name, revision, file):
         if not (found := self.snapshot(name, revision)):
@@ -267,6 +286,7 @@ ROUTES = {
     "validate": "/api/validate-yaml",
     "preupload": rf"/api/models/{REPO}/preupload/main",
     "commit": rf"/api/models/{REPO}/commit/main",
+    "tree": rf"/api/models/{REPO}/tree/([^/]+)",
     "info": rf"/api/models/{REPO}(?:/revision/(.+))?",
     "batch": rf"/{REPO}\.git/info/lfs/objects/batch",
     "upload": r"/upload/(\w+)",

@@ -109,13 +109,13 @@ def write(root):
     os.environ.update(MEP_HOME=str(root / "home"), HF_ENDPOINT=hub.url, HF_HOME=str(root / "hf"))
     import tiny
     from click.testing import CliRunner
+    from mlx_expert_pager.agent.request import Request
+    from mlx_expert_pager.runtime.options import Options, save_tuning
+    from mlx_expert_pager.runtime.planning import Candidate
 
     import mlx_expert_pager as mep
     import shard_tools
-    from mlx_expert_pager.agent.request import Request
     from mlx_expert_pager.cli.main import main
-    from mlx_expert_pager.runtime.options import Options, save_tuning
-    from mlx_expert_pager.runtime.planning import Candidate
 
     sizes = dict(num_hidden_layers=2, num_experts=4, num_local_experts=4, vocab_size=260)
     sizes["layer_types"] = tiny.WINDOWS[:2]

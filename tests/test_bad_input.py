@@ -129,7 +129,7 @@ def test_awkward_paths_and_prompts(stock, tmp_path, monkeypatch, cli):
 
     wanted = tokens(stock, "é\nb")
     assert tokens("~/mes modèles [1]", "\ufeffé\r\nb") == wanted
-    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert tokens("~/é out", "-", "é\r\nb\r\n".encode(encoding)) == wanted
 
 
@@ -144,7 +144,7 @@ def test_awkward_paths_and_prompts(stock, tmp_path, monkeypatch, cli):
 )
 def test_prompt_files(name, text, tmp_path):
     (tmp_path / name).write_bytes(text.encode())
-    assert texts.read_prompts(tmp_path / name) == [(None, "one"), (None, "twö")]
+    assert list(texts.read_prompts(tmp_path / name)) == [(None, "one"), (None, "twö")]
 
 
 @pytest.mark.parametrize(
@@ -159,4 +159,4 @@ def test_prompt_files(name, text, tmp_path):
 def test_broken_prompt_files(data, words, tmp_path):
     (tmp_path / "p.jsonl").write_bytes(data)
     with pytest.raises(mep.PagerError, match=words):
-        texts.read_prompts(tmp_path / "p.jsonl")
+        list(texts.read_prompts(tmp_path / "p.jsonl"))

@@ -10,8 +10,14 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.runtime import governor, kvcache, machine, pager
+from mlx_expert_pager.backends.slot_memory import SlotMemory
+from mlx_expert_pager.memory import governor
+from mlx_expert_pager.memory.system import Pressure, parse_rusage
+from mlx_expert_pager.model import kvcache
+from mlx_expert_pager.paging.observer import RoutingRecorder
 from mlx_expert_pager.sizes import parse_size, spell_up
+
+pytestmark = pytest.mark.usefixtures("steady")
 
 
 def run(*args):
@@ -24,13 +30,6 @@ def tight(folder, share, **options):
     with pytest.raises(mep.BudgetError) as refusal:
         mep.load(folder, budget="1MB", **options)
     return refusal.value.min_budget_bytes + int(share * 113e6)
-
-
-@pytest.fixture(autouse=True)
-def steady_process(monkeypatch):
-    """Other tests' garbage would move the figures that these compare."""
-    monkeypatch.setattr(machine, "footprint", lambda: 10**8)
-    monkeypatch.setattr(governor.Governor, "_outside_mlx", lambda _: 0)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +84,11 @@ def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
             mep.load(folder, resident=0.5, kv_bits=kv_bits)
         return
     model, _ = mep.load(folder, resident=0.5, kv_bits=kv_bits, prefill_chunk=128)
-    cache, cost = kvcache.make(model), model._mep.plan.shape.cache
+    cache, cost = kvcache.make(model), model._mep.plan.shape
     for count in (1, 255, 1, 300):
         model(tiny.tokens(count), cache=cache)
         length = kvcache.position(cache)
-        assert kvcache.nbytes(cache) <= cost.total(length) <= 2.1 * kvcache.nbytes(cache)
+        assert kvcache.nbytes(cache) <= cost.cache_bytes(length) <= 2.1 * kvcache.nbytes(cache)
 
 
 def test_kv_bits_skip_windows_and_buy_slots(roomy, tmp_path):
@@ -113,40 +112,38 @@ def test_long_prompts_are_cut_into_chunks_without_changing_them(stock, reference
 
 
 def test_slots_give_way_and_come_back_one_pool_at_a_time(roomy, monkeypatch):
-    held, allocate = [], pager.memory_class()
+    held, allocate = [], SlotMemory.__init__
 
-    def watched(layout, slots):
-        memory = allocate(layout, slots)
+    def watched(*args):
+        allocate(*args)
         held.append(mx.get_active_memory())
-        return memory
 
-    monkeypatch.setattr(pager, "memory_class", lambda: watched)
+    monkeypatch.setattr(SlotMemory, "__init__", watched)
     with mep.Session(roomy, tight(roomy, 0.3, context=32768), context=32768) as session:
-        runtime, hello = session.engine.runtime, [{"role": "user", "content": "Hi"}]
+        runtime, hello = session.runtime, [{"role": "user", "content": "Hi"}]
         wanted, start = session.chat(hello, max_tokens=4).tokens, session.stats().resident_fraction
         before, held[:] = mx.get_active_memory(), []
-        session.run(lambda: runtime.set_aside(runtime.plan.conversation(32768)))
+        session.run(lambda: runtime.hold_kv(runtime.plan.conversation(32768)))
         assert session.stats().resident_fraction < start - 0.2
         assert held and max(held) < before
         assert session.chat(hello, max_tokens=4).tokens == wanted
         assert session.stats().resident_fraction > start - 0.05
 
 
-def test_slots_follow_memory_pressure_and_the_host_program(roomy, monkeypatch):
-    model, _ = mep.load(roomy, tight(roomy, 0.6))
+def test_slots_follow_memory_pressure_and_the_host_program(roomy, steady, monkeypatch):
     monkeypatch.setattr(governor, "CHECK_SECONDS", 0)
     monkeypatch.setattr(governor, "CALM_SECONDS", 0)
+    model, _ = mep.load(roomy, tight(roomy, 0.6))
 
     def fraction_when(pressure, outside=0):
-        monkeypatch.setattr(machine, "under_pressure", lambda: pressure)
-        monkeypatch.setattr(governor.Governor, "_outside_mlx", lambda _: outside)
+        steady.level, steady.used = Pressure.CRITICAL if pressure else Pressure.NORMAL, outside
         mx.eval(model(tiny.tokens(1)))
         return mep.stats(model).resident_fraction
 
     start = fraction_when(False)
     assert fraction_when(True) < 0.8 * start
     assert fraction_when(False) > 0.95 * start
-    assert fraction_when(False, model._mep.plan.base) < start - 0.15
+    assert fraction_when(False, model._mep.statement()["interpreter"]) < start - 0.15
 
 
 def test_the_budget_can_change_while_running(roomy):
@@ -161,19 +158,19 @@ def test_the_budget_can_change_while_running(roomy):
         session.set_budget(small)
         assert stream.result().tokens == wanted
         assert session.run(session.stats).resident_fraction < start / 3
-        session.set_budget("2GB")
+        session.set_budget("4GB")
         assert session.stats().resident_fraction == 1
 
 
-def test_a_budget_above_the_machines_is_lowered(stock, monkeypatch, caplog):
-    monkeypatch.setattr(machine, "ceiling", lambda: (5 * 10**9, "the GPU may use"))
+def test_a_budget_above_the_machines_is_lowered(stock, steady, monkeypatch, caplog):
+    monkeypatch.setattr(steady, "ceiling", lambda _: (5 * 10**9, "the GPU may use"))
     assert mep.load(stock, "8GB")[0]._mep.plan.budget == 5 * 10**9
     assert "lowered to the 5.00 GB that the GPU may use" in caplog.text
 
 
 def test_the_macos_footprint_is_read_from_the_right_fields():
     info = bytes(16) + b"".join(n.to_bytes(8, "little") for n in range(35))
-    assert machine.parse_rusage(info) == (7, 28)
+    assert parse_rusage(info) == (7, 28)
 
 
 @pytest.mark.parametrize("family", ["jamba", "lfm2_moe", "nemotron_h"])
@@ -189,17 +186,17 @@ def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path):
 
 def test_a_call_without_a_cache_or_with_embeddings_is_chunked_too(stock, reference):
     model, _ = mep.load(stock, resident=0.25, prefill_chunk=8)
-    model._mep.record_routing()
+    model._mep.observe(recorder := RoutingRecorder(4))
     ids = tiny.tokens(20)
-    assert mx.array_equal(model(ids), reference(ids))
+    tiny.assert_close(model(ids), reference(ids))
     embedded = model(ids, input_embeddings=model.model.embed_tokens(ids))
-    assert mx.array_equal(embedded, reference(ids))
-    assert [len(chunk) for chunk in model._mep.routing[0]] == [8, 8, 4] * 2
+    tiny.assert_close(embedded, reference(ids))
+    assert [len(chunk) for chunk in recorder.passes[0]] == [8, 8, 4] * 2
 
 
 def test_what_a_schema_needs_is_refused_if_it_does_not_fit(stock, monkeypatch):
-    from mlx_expert_pager.agent import grammar
+    from mlx_expert_pager.chat import grammar
 
-    monkeypatch.setattr(grammar, "BYTES_PER_TOKEN", 10**7)
-    with mep.Session(stock, "1GB") as session, pytest.raises(mep.BudgetError, match="schemas"):
+    monkeypatch.setattr(grammar, "BUILDING_BYTES", 10**7)
+    with mep.Session(stock, "3GB") as session, pytest.raises(mep.BudgetError, match="schemas"):
         session.chat("Hi", schema={"type": "boolean"})

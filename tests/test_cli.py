@@ -11,13 +11,15 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.cli import choosing
+from mlx_expert_pager import backends
+from mlx_expert_pager.backends import CpuBackend
+from mlx_expert_pager.cli import default_model
 from mlx_expert_pager.measure import bench, forecast, tune
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import TUNABLE, Options
 from mlx_expert_pager.placement import curve
-from mlx_expert_pager.runtime import machine
-from mlx_expert_pager.runtime.kernels import Kernels
-from mlx_expert_pager.runtime.options import TUNABLE, Options, save_tuning
-from mlx_expert_pager.runtime.planning import Candidate
+from mlx_expert_pager.storage.tuning import save_tuning
+from shard_tools.report import size
 
 MEP = [sys.executable, "-m", "mlx_expert_pager"]
 
@@ -75,14 +77,15 @@ def test_chat_from_a_pipe_keeps_its_cache_and_remembers_the_model(stock, tmp_pat
 
 
 def test_chat_offers_a_model_that_fits_and_says_its_size(hub, stock, roomy, cli, monkeypatch):
-    hub.add(choosing.SMALL, stock)
-    hub.add(choosing.LARGE, roomy)
-    result = cli("chat", stdin="", fails=f"mep chat {choosing.SMALL}")
-    assert "download of 508 kB" in result.stderr and hub.sent < 100_000
-    monkeypatch.setattr(machine, "backend", lambda: "metal")
-    monkeypatch.setattr(machine, "ceiling", lambda: (10**10, "the GPU may use"))
-    monkeypatch.setattr(machine, "footprint", lambda: 10**8)
-    assert choosing._offer({"budget": "8GB"})[0] == choosing.LARGE
+    hub.add(default_model.SMALL, stock)
+    hub.add(default_model.LARGE, roomy)
+    monkeypatch.setattr(backend := type(backends.choose("mlx")), "suits_large_models", False)
+    result = cli("chat", stdin="", fails=f"mep chat {default_model.SMALL}")
+    catalog = ModelSpec(stock, Options()).catalog
+    assert f"download of {size(catalog.trunk_bytes + catalog.expert_bytes)}" in result.stderr
+    assert hub.sent < 100_000
+    monkeypatch.setattr(backend, "suits_large_models", True)
+    cli("chat", "--budget", "8GB", stdin="", fails=f"mep chat {default_model.LARGE}")
 
 
 def test_cache_lists_and_removes_but_spares_profiles(tmp_path, cli):
@@ -157,8 +160,8 @@ def test_time_spent_in_other_contenders_turns_is_not_counted(reference, monkeypa
 
 
 def test_a_forecast_counts_whole_layers(stock):
-    candidate = Candidate(stock, Options(resident=0.75, paged_share=0.5))
-    outlook = forecast._outlook(candidate.plan(), False, math.inf, math.inf)
+    spec = ModelSpec(stock, Options(resident=0.75, paged_share=0.5))
+    outlook = forecast.outlook(spec.ledger(), False, math.inf, math.inf)
     # Two of the four layers are whole, and the others have half their experts.
     assert outlook["forecast_miss_rate"] == pytest.approx(curve.miss_rate(0.5, False) / 2)
     assert outlook["forecast_tps"] == pytest.approx(1 / (2 * forecast.LAYER_WAIT))
@@ -170,12 +173,12 @@ def test_tune_keeps_gains_and_not_noise():
     def measure(settings):
         return dice.gauss(1, 0.02) * (0.8 if settings["readers"] == 4 else 1)
 
-    trials = tune.candidates(Options(), Kernels())
+    trials = tune.candidates(Options(), CpuBackend())
     assert tune.search(measure, trials)[0] == TUNABLE | {"readers": 4}
     assert tune.search(lambda _: None, trials) == (TUNABLE, [])
 
 
 def test_later_loads_use_what_was_tuned_unless_told_otherwise(stock):
-    save_tuning(Candidate(stock, Options()).key, {"readers": 3})
+    save_tuning(ModelSpec(stock, Options()).key, {"readers": 3})
     for asked, used in ((None, 3), (5, 5)):
         assert mep.load(stock, readers=asked)[0]._mep.plan.options.readers == used

@@ -10,10 +10,14 @@ from mlx.utils import tree_flatten
 
 import mlx_expert_pager as mep
 import shard_tools
-from mlx_expert_pager.runtime import backend, layer, pager
+from mlx_expert_pager import backends
+from mlx_expert_pager.backends.cuda_mailbox import Mailbox
+from mlx_expert_pager.backends.slot_memory import SlotMemory, works
+from mlx_expert_pager.backends.transfer import Transfer, carries
+from mlx_expert_pager.paging import pager, pool
 from shard_tools import mlxlm
 
-ON_CPU = mx.default_device() == mx.cpu
+ON_CPU = tiny.ON_CPU
 
 
 def check_both_forms(folder, widen=False, **options):
@@ -84,15 +88,15 @@ def test_from_the_fewest_slots_to_all(slots, sharded, reference):
 def test_only_one_steps_slots(tmp_path):
     folder = tiny.make(tmp_path / "stock", num_experts_per_tok=4)
     model, _ = mep.load(folder, resident=1 / 8, lookahead="on")
-    assert [pool.table.slots for pool in model._mep.pager.pools] == [4]
+    assert model._mep.slots == [4]
     tiny.assert_same(model, tiny.resident(folder))
 
 
 @pytest.mark.parametrize("resident", [1 / 16, 0.5])
 def test_reads_on_threads_overlapping_compute(resident, sharded, reference, monkeypatch):
-    monkeypatch.setattr(pager, "INLINE_BYTES", 0)
-    monkeypatch.setattr(layer, "SPLIT_BYTES", 0)
-    monkeypatch.setattr(layer, "WAVE", 2)
+    monkeypatch.setattr(pool, "INLINE_BYTES", 0)
+    monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
+    monkeypatch.setattr(pager, "WAVE", 2)
     model, _ = mep.load(sharded, resident=resident, lookahead="on")
     for _ in range(3):
         tiny.assert_same(model, reference)
@@ -102,27 +106,27 @@ def test_the_copying_fallback(sharded, reference, monkeypatch):
     monkeypatch.setenv("MEP_WRITER", "copied")
     for resident in (0.2, 1.0):
         model, _ = mep.load(sharded, resident=resident, lookahead="on")
-        assert model._mep.pager.pools[0].memory.name == "copied"
+        assert model._mep.backend.slot_memory().name == "copied"
         tiny.assert_same(model, reference)
 
 
 def test_the_probe_passes_here_and_catches_lost_writes():
-    class Forgetful(backend.SlotMemory):
+    class Forgetful(SlotMemory):
         def write(self, slot, fill):
             fill([memoryview(bytearray(size)) for size in self.sizes])
 
-    assert backend.memory_class().name != "copied"
-    assert not backend.works(Forgetful)
+    assert backends.choose("mlx").slot_memory().name != "copied"
+    assert not works(Forgetful)
 
 
-def test_the_exchange_works_here_and_stale_answers_are_caught():
-    class Stale(backend.Exchange):
+def test_the_transfer_works_here_and_stale_answers_are_caught():
+    class Stale(Transfer):
         def send(self, slots, shape):
             return vars(self).setdefault("first", super().send(slots, shape))
 
-    chosen = type(backend.new_exchange())
-    assert chosen is (backend.Mailbox if mx.cuda.is_available() else backend.Exchange)
-    assert backend.carries(chosen) and not backend.carries(Stale)
+    chosen = type(backends.choose("mlx").new_transfer())
+    assert chosen is (Mailbox if mx.cuda.is_available() else Transfer)
+    assert carries(chosen) and not carries(Stale)
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 40, 140])
@@ -130,7 +134,7 @@ def test_a_few_tokens_at_once(count, sharded, reference):
     """Drafts and short turns, on both sides of each size at which another path is taken."""
     model, _ = mep.load(sharded, resident=0.5, lookahead="on")
     got, wanted = (tiny.steps(m, count, 0)[0] for m in (model, reference))
-    assert tiny.distance(got, wanted) <= (0 if ON_CPU else tiny.TOLERANCE)
+    assert tiny.distance(got, wanted) <= (0 if tiny.EXACT else tiny.TOLERANCE)
 
 
 def test_packed_shards(stock, reference, tmp_path):
@@ -149,10 +153,9 @@ def test_loaded_on_one_thread_and_used_on_others(windowed):
     assert got == [wanted] * 3
 
 
-@pytest.mark.skipif(not ON_CPU, reason="a GPU's batched kernels round differently")
 def test_a_batch_and_a_call_without_a_cache(sharded, reference):
     ids = tiny.tokens(30).reshape(3, 10)
-    assert mx.array_equal(mep.load(sharded, resident=0.125)[0](ids), reference(ids))
+    tiny.assert_close(mep.load(sharded, resident=0.125)[0](ids), reference(ids))
 
 
 def unstack(weights, old, new, names):
@@ -214,7 +217,7 @@ def test_a_vision_tower_is_neither_read_nor_charged(tmp_path):
     tower = {"vision_tower.blocks.0.weight": mx.array(np.ones((512, 512), np.float32))}
     mx.save_safetensors(str(seeing / "model-vision.safetensors"), tower)
     models = [mep.load(folder, resident=0.5)[0] for folder in (plain, seeing)]
-    assert models[0]._mep.plan.trunk == models[1]._mep.plan.trunk
+    assert len({model._mep.statement()["trunk"] for model in models}) == 1
     tiny.assert_same(models[1], tiny.resident(seeing))
 
 

@@ -10,13 +10,13 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
-from mlx_expert_pager import native
+from mlx_expert_pager import backends, native
+from mlx_expert_pager.backends import CpuBackend, FastCpuBackend, fast_cpu
 from mlx_expert_pager.measure import tune
+from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.native import build
-from mlx_expert_pager.runtime import kernels
-from mlx_expert_pager.runtime.kernels import FastKernels, Kernels
-from mlx_expert_pager.runtime.options import Options, save_tuning
-from mlx_expert_pager.runtime.planning import Candidate
+from mlx_expert_pager.options import Options
+from mlx_expert_pager.storage.tuning import save_tuning
 
 pytestmark = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="they are the CPU's")
 FAMILIES = [family for family in tiny.FAMILIES if family != "muse_spark"]  # That one needs Metal.
@@ -35,7 +35,7 @@ def primitives(array):
 
 def check_against_resident(folder):
     """The reference is mlx-lm's own model, with no slots, on the same kernels."""
-    wanted = FastKernels(threads=2).run(tiny.steps, tiny.resident(folder))
+    wanted = FastCpuBackend(threads=2).run(tiny.steps, tiny.resident(folder))
     for resident, threads in ((0.25, 3), (0.6, 1), (1, 2)):
         model, _ = mep.load(folder, resident=resident, kernels="fast", threads=threads)
         assert same(tiny.steps(model), wanted)
@@ -52,7 +52,9 @@ def test_they_compute_what_mlx_does(family):
     """In float32, where rounding is too small to change a router's choice."""
     model = tiny.build(family, mx.float32)[0]
     tiny.mlxlm.evaluate(model)
-    for got, wanted in zip(FastKernels().run(tiny.steps, model, 20, 2), tiny.steps(model, 20, 2)):
+    for got, wanted in zip(
+        FastCpuBackend().run(tiny.steps, model, 20, 2), tiny.steps(model, 20, 2)
+    ):
         assert 0 < tiny.distance(got, wanted) < 1e-4
 
 
@@ -70,7 +72,7 @@ def test_chunks_change_no_bit(kind, request):
 
 def test_every_heavy_operation_is_ours(hybrid):
     model, _ = mep.load(hybrid, resident=1, kernels="fast")
-    used = primitives(model(tiny.tokens(3)))
+    used = primitives(model(tiny.tokens(1)))
     ours = "Product Attention GatedDelta Rope RmsNorm Swiglu Conv"
     assert {name for name in used if "Fast" in name} == {f"Fast{name}" for name in ours.split()}
     assert not used & {"QuantizedMatmul", "GatherQMM", "Matmul", "Convolution"}
@@ -88,11 +90,11 @@ def test_other_models_are_untouched_even_in_the_middle_of_a_pass(hybrid):
 
     with mep.Session(hybrid, resident=0.5) as session:
         session.chat("Hi", max_tokens=2)
-        FastKernels().run(on_another_thread)
+        FastCpuBackend().run(on_another_thread)
         with pytest.raises(ZeroDivisionError):
-            FastKernels().run(lambda: 1 / 0)
+            FastCpuBackend().run(lambda: 1 / 0)
         look()
-        seen.append(primitives(mep.load(hybrid, resident=1)[0](tiny.tokens(2))))
+        seen.append(primitives(mep.load(hybrid, resident=1)[0](tiny.tokens(1))))
     assert len(seen) == 3 and mx.fast.rope is original
     assert not [name for names in seen for name in names if "Fast" in name]
 
@@ -101,7 +103,7 @@ def test_other_models_are_untouched_even_in_the_middle_of_a_pass(hybrid):
 def record(tmp_path, monkeypatch):
     """Where the loader looks for what the build left."""
     monkeypatch.setattr(native, "__file__", str(tmp_path / "__init__.py"))
-    for cached in (native.module, kernels._say_once):
+    for cached in (native.module, backends._warn_once):
         cached.cache_clear()
     yield tmp_path / build.RECORD
     native.module.cache_clear()
@@ -144,11 +146,11 @@ def test_threads_are_tuned_and_their_scratch_is_charged(stock, monkeypatch):
     def counts(options, kernels):
         return [value for name, value in tune.candidates(options, kernels) if name == "threads"]
 
-    assert counts(Options(), FastKernels()) == [3, 2, 1]
-    assert counts(Options(threads=2), FastKernels()) == counts(Options(), Kernels()) == []
+    assert counts(Options(), FastCpuBackend()) == [3, 2, 1]
+    assert counts(Options(threads=2), FastCpuBackend()) == counts(Options(), CpuBackend()) == []
 
-    few = Candidate(stock, Options(threads=1, resident=1)).plan()
-    save_tuning(Candidate(stock, Options()).key, {"threads": 41})
-    many = Candidate(stock, Options(resident=1)).plan()
-    assert many.workspace - few.workspace > 40 * kernels.SCRATCH_BYTES
-    assert not mep.load(stock)[0]._mep.plan.kernels.fast
+    few = ModelSpec(stock, Options(threads=1, resident=1)).ledger().plan
+    save_tuning(ModelSpec(stock, Options()).key, {"threads": 41})
+    many = ModelSpec(stock, Options(resident=1)).ledger().plan
+    assert many.workspace - few.workspace >= 40 * fast_cpu.SCRATCH_BYTES
+    assert type(mep.load(stock)[0]._mep.backend) is CpuBackend

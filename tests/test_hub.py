@@ -17,9 +17,9 @@ from waiting import wait_until
 import mlx_expert_pager as mep
 from mlx_expert_pager.storage.fetched import FetchedStore, disk_cost
 from shard_tools.files import checksum, folder_size
-from shard_tools.hub import Quota
+from shard_tools.sources.hub_client import Quota
 
-EXPERT = 6912
+EXPERT = tiny.EXPERT
 PROMPT = [5, 6, 7]
 
 
@@ -182,7 +182,7 @@ def test_pull_takes_a_tasks_experts_as_far_as_the_disk_budget_goes(hub, sharded,
     cli("pull", name, "--task", "code", "--disk-budget", "300kB")
     assert 200_000 < folder_size(home / "cache" / "fetched") <= 300_000
     runtime = (model := mep.load(name, resident=0.25, on_demand=True)[0])._mep
-    here, rates = runtime.whereabouts() < 3, runtime.profiles.counts.popularity("code")
+    here, rates = runtime.whereabouts() < 3, runtime.profile.popularity("code")
     assert rates[here].min() >= rates[~here].max() and model
 
 

@@ -10,10 +10,11 @@ import tiny
 import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager.measure.quality import widen
+from mlx_expert_pager.paging.observer import RoutingRecorder
 from shard_tools import mlxlm
-from shard_tools.checkpoint import Checkpoint
-from shard_tools.counts import Counts
-from shard_tools.manifest import Manifest
+from shard_tools.formats.counts import Counts
+from shard_tools.formats.manifest import Manifest
+from shard_tools.sources.checkpoint import Checkpoint
 
 
 def profile(folder, path):
@@ -65,7 +66,7 @@ def test_cold_bits_lower_the_rarely_used(resident, stock, tmp_path):
         replace_module(reference, path, Mixed(hot, cold))
     model, _ = mep.load(out, resident=resident, lookahead="on")
     tiny.assert_same(model, reference)
-    assert len(set(model._mep.plan.costs)) == 2
+    assert len(set(model._mep.plan.slot_costs)) == 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "granitemoe"])
@@ -76,9 +77,9 @@ def test_a_baked_build_chooses_among_what_is_left(family, tmp_path):
     )
     assert sorted(int(path.stem) for path in out.glob("experts/0/*")) == [1, 3, 5, 7]
     paged, whole = (mep.load(out, resident=share)[0] for share in (0.5, 1.0))
-    paged._mep.record_routing()
+    paged._mep.observe(recorder := RoutingRecorder(4))
     tiny.assert_same(paged, whole)
-    assert set(np.concatenate(paged._mep.routing[1]).ravel()) == {1, 3, 5, 7}
+    assert set(np.concatenate(recorder.passes[1]).ravel()) == {1, 3, 5, 7}
     repacked = shard_tools.shard(out, tmp_path / "repacked", experts_per_shard=4)
     assert Manifest.load(repacked).lossy == Manifest.load(out).lossy != ()
     tiny.assert_same(mep.load(repacked, resident=0.5)[0], whole)

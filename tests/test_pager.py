@@ -2,12 +2,11 @@
 
 import gc
 import io
+import math
 import random
 import shutil
 import sys
 import threading
-import time
-from collections import deque
 
 import mlx.core as mx
 import numpy as np
@@ -16,28 +15,38 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.runtime import layer, pager
-from mlx_expert_pager.runtime.lookahead import Lookahead
-from mlx_expert_pager.runtime.trial import Trial
+from mlx_expert_pager.model.forward import plain_call
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import Options
+from mlx_expert_pager.paging import layer, pager, pool
+from mlx_expert_pager.paging.layer import Phase
+from mlx_expert_pager.paging.lookahead import Lookahead
+from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
+from mlx_expert_pager.paging.pager import Pager, Place, next_wave
+from mlx_expert_pager.paging.trial import Trial
+from mlx_expert_pager.placement.policy import Lru
 from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
 from mlx_expert_pager.storage.traffic import Traffic
-from shard_tools import reading
+from shard_tools import mlxlm
+from shard_tools.sources import local_files
 
-EXPERT = 6912
+EXPERT = tiny.EXPERT
 
 
 def test_a_load_reads_no_expert(stock, monkeypatch):
-    lengths, read = [], reading.read_fully
-    monkeypatch.setattr(reading, "read_fully", lambda *args: lengths.append(args[3]) or read(*args))
+    lengths, read = [], local_files.read_fully
+    monkeypatch.setattr(
+        local_files, "read_fully", lambda *args: lengths.append(args[3]) or read(*args)
+    )
     model, _ = mep.load(stock, resident=0.5)
-    assert sum(lengths) == model._mep.plan.trunk
+    assert sum(lengths) == model._mep.statement()["trunk"]
 
 
 def test_prefill_reads_each_expert_once_however_few_slots(sharded):
     model, _ = mep.load(sharded, resident=1 / 16)
-    model._mep.record_routing()
+    model._mep.observe(recorder := RoutingRecorder(4))
     mx.eval(model(tiny.tokens(200)))
-    needed = sum(len(set(ids[0].ravel().tolist())) for ids in model._mep.routing)
+    needed = sum(len(set(ids[0].ravel().tolist())) for ids in recorder.passes)
     stats = mep.stats(model)
     assert (stats.misses, stats.bytes_read) == (needed, needed * EXPERT)
     assert stats.hits + stats.misses == 200 * 4 * 2
@@ -57,7 +66,7 @@ def test_what_lookahead_reads_is_not_a_hit(sharded):
 
 @pytest.mark.parametrize(("resident", "waits"), [(1.0, 0), (0.94, 2), (0.5, 4)])
 def test_whole_layers_do_not_wait_on_the_host(resident, waits, sharded, reference, monkeypatch):
-    model, _ = mep.load(sharded, resident=resident)
+    model, _ = mep.load(sharded, resident=resident, paged_share=0.8)
     tiny.assert_same(model, reference)
     calls, evaluate = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *args: calls.append(evaluate(*args)))
@@ -87,9 +96,9 @@ def test_a_file_cut_short_while_running(stock, tmp_path):
 @pytest.mark.parametrize("threaded", [False, True])
 def test_ctrl_c_on_any_line_leaves_the_pager_usable(threaded, sharded, reference, monkeypatch):
     if threaded:
-        monkeypatch.setattr(pager, "INLINE_BYTES", 0)
-        monkeypatch.setattr(pager, "PART_BYTES", 1024)
-        monkeypatch.setattr(layer, "SPLIT_BYTES", 0)
+        monkeypatch.setattr(pool, "INLINE_BYTES", 0)
+        monkeypatch.setattr(pool, "PART_BYTES", 1024)
+        monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
     model, _ = mep.load(sharded, resident=0.125, lookahead="on")
     dice, interrupted = random.Random(0), 0
     for _ in range(40):
@@ -109,8 +118,7 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(threaded, sharded, reference
         finally:
             sys.setprofile(None)
         tiny.assert_same(model, reference)
-        for pool in model._mep.pager.pools:
-            pool.table.check()
+        model._mep.check()
     assert interrupted > 30
 
 
@@ -151,8 +159,9 @@ def test_traffic_tells_a_disk_that_gains_from_overlap_and_follows_a_change():
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("inline", [False, True])
 def test_guesses_wait_for_a_saturated_disk_and_demands_do_not(parallel, inline):
-    queue, gate, running = ReadQueue(4), threading.Event(), threading.Event()
-    queue.traffic.parallel = parallel
+    traffic, gate, running = Traffic(), threading.Event(), threading.Event()
+    queue = ReadQueue(4, traffic)
+    traffic.parallel = parallel
     slow = Read(lambda: (running.set(), gate.wait()), DEMAND)
     threading.Thread(target=queue.wait if inline else queue.submit, args=(slow,)).start()
     running.wait()
@@ -160,7 +169,7 @@ def test_guesses_wait_for_a_saturated_disk_and_demands_do_not(parallel, inline):
     queue.submit(guess)
     queue.submit(demand)
     try:
-        wait_until(lambda: demand.finished and queue.traffic.running == 1)
+        wait_until(lambda: demand.finished and traffic.running == 1)
         if parallel:
             wait_until(lambda: guess.finished)
         assert guess.started == parallel
@@ -170,53 +179,82 @@ def test_guesses_wait_for_a_saturated_disk_and_demands_do_not(parallel, inline):
     queue.close()
 
 
-def test_a_guess_that_is_called_off_costs_no_expert_its_slot(sharded, reference):
-    model, _ = mep.load(sharded, resident=0.25, lookahead="off")
-    mx.eval(tiny.steps(model))
-    paging = model._mep.pager
-    (pool,), read = paging.pools, paging.store.bytes_read
-    held = dict(pool.table.slot_of)
-    paging.queue.traffic.parallel = False
-    paging.queue.traffic.enter(0)
-    assert paging.prefetch([key for key in range(64) if key not in held][:3], AHEAD) == 3
-    assert paging.survey(pool, list(held), len(held)) == []
-    paging.queue.traffic.leave()
-    assert (pool.table.slot_of, paging.store.bytes_read) == (held, read)
-    tiny.assert_same(model, reference)
+@pytest.fixture
+def bare(sharded):
+    """A Pager with no model around it, and the traffic on its disk."""
+    spec, traffic = ModelSpec(sharded, Options(resident=0.25, kernels="mlx")), Traffic()
+    ledger, store = spec.ledger(), spec.store()
+    modules = [module for _, module in mlxlm.expert_modules(spec.checkpoint.build()[0])]
+    paging = Pager(ledger.plan, ledger.slots(), modules, store, Lru(4, 16), ReadQueue(2, traffic))
+    yield paging, traffic, store
+    paging.close()
+    store.close()
 
 
-def test_a_cpu_computes_experts_in_the_order_they_arrive(sharded, monkeypatch):
-    monkeypatch.setattr(layer, "SPLIT_BYTES", 0)
-    model, _ = mep.load(sharded, resident=0.25)
-    first, (pool,) = model._mep.layers[0], model._mep.pager.pools
-    slots = pool.table.claim([0, 1, 2, 3], model._mep.pager.policy.worth)
-    pool.reads = {slot: Read(int, DEMAND) for slot in slots}
-    pool.reads[slots[1]].began, pool.reads[slots[2]].began = 2.0, 1.0
-    pool.reads[slots[3]].run()
-    claimed = deque(range(4))
-    assert [first._next_wave(pool, claimed) for _ in range(4)] == [[3], [2], [1], [0]]
+def use(paging, layer, experts, ahead=()):
+    """Returns each expert's slot."""
+    paging.reclaim()
+    (wave,) = paging.acquire(layer, np.array([experts]), list(ahead), at_once=True)
+    paging.release(wave, mx.zeros(1), submit=True)
+    return wave.slot_of
 
 
-def test_guesses_are_read_likeliest_first(sharded, monkeypatch):
-    paging, asked = mep.load(sharded, resident=0.25)[0]._mep.pager, []
-    monkeypatch.setattr(paging, "prefetch", lambda keys, _: asked.append(keys))
+def test_a_guess_that_is_called_off_costs_no_expert_its_slot(bare):
+    paging, traffic, store = bare
+    held = [use(paging, layer, range(4)) for layer in range(4)]
+    read, traffic.parallel = store.bytes_read, False
+    traffic.enter(0)  # The disk is busy, so guesses wait.
+    use(paging, 2, range(4), ahead=[7, 8, 9])
+    assert paging.counters.prefetched == 3 and paging.place(0, 0) is Place.ON_DISK
+    use(paging, 3, range(4))
+    traffic.leave()
+    assert [use(paging, layer, range(4)) for layer in range(4)] == held
+    assert (store.bytes_read, paging.counters.prefetched) == (read, 0)
+
+
+def test_a_cpu_computes_experts_in_the_order_they_arrive():
+    arrivals, order = {0: math.inf, 1: 2.0, 2: 1.0, 3: 0}, []
+    assert next_wave({0: 2.0, 1: 1.0}, one_by_one=False) == [1, 0]
+    while arrivals:
+        order.append(wave := next_wave(arrivals, one_by_one=True))
+        del arrivals[wave[0]]
+    assert order == [[3], [2], [1], [0]]
+
+
+def test_guesses_are_read_likeliest_first(bare):
     choices = mx.array([[[3, 9, 5]]]), mx.array([[[0.2, 0.1, 0.7]]])
     scores = mx.zeros((1, 1, 16)).at[..., choices[0][0, 0]].add(choices[1])
     for output in (choices, scores):
-        lookahead = Lookahead(paging, [None, lambda x, output=output: output], "on")
-        lookahead.act(0, np.asarray(lookahead.guess(0, mx.ones((1, 1, 64)), 3)), 3)
-    assert asked == [[16 + 5, 16 + 3, 16 + 9]] * 2
+        lookahead = Lookahead(bare[0], [None, lambda x, output=output: output], "on")
+        guess = lookahead.guess(0, mx.ones((1, 1, 64)), 3, decoding=True)
+        assert lookahead.experts(np.asarray(guess), 3) == [5, 3, 9]
 
 
 def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monkeypatch):
     model, _ = mep.load(sharded, resident=0.5)
-    experts, x = model.layers[0].mlp.switch_mlp, mx.ones((1, 1, 64), mx.bfloat16)
-    ids, graph = mx.array([[[1, 2]]], mx.uint32), io.StringIO()
-    experts(x, ids)
+    graph = io.StringIO()
+
+    class Drawing(Observer):
+        def computed(self, layer, indices, output):
+            if layer == 0:
+                mx.export_to_dot(graph, output)
+
+    model(tiny.tokens(1))
     monkeypatch.setattr(mx, "gather_qmm", None)
-    monkeypatch.setattr(model._mep.pager, "lazy", True)
-    mx.export_to_dot(graph, experts(x, ids))
+    model._mep.observe(Drawing())
+    model(tiny.tokens(1))
     assert graph.getvalue().count("GatherQMM") == 3 and "Arange" not in graph.getvalue()
+
+
+def test_a_pass_is_decoded_or_prefilled_as_it_is_told(sharded, monkeypatch):
+    model, _ = mep.load(sharded, resident=0.5)
+    paths, call = [], plain_call(model)
+    for name in ("decode", "prefill"):
+        real = getattr(layer, name)
+        monkeypatch.setattr(layer, name, lambda *a, n=name, f=real: paths.append(n) or f(*a))
+    for phase, tokens in ((Phase.DECODE, 3), (Phase.PREFILL, 1)):
+        model._mep.run_pass(phase, tokens, lambda n=tokens: call(tiny.tokens(n)))
+    assert paths == ["decode"] * 4 + ["prefill"] * 4
 
 
 @pytest.mark.parametrize("cheaper", [True, False])
@@ -244,15 +282,18 @@ def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
     mx.eval(tiny.steps(model, 0, 2))
     if damaged:
         shutil.rmtree(folder / "experts")
-    runtime = model._mep
-    runtime.pager.policy.set_profiles({"mine": np.random.default_rng(0).random((4, 16))})
-    rounds = [runtime.prefetcher._round(idle=True) and not time.sleep(0.01) for _ in range(60)]
-    assert rounds[0] and not any(rounds[-10:])
+    model._mep.use_rates({"mine": np.random.default_rng(0).random((4, 16))})
+    before = mep.stats(model).prefetched
+    (thread := threading.Thread(target=model._mep.finish_prefetching, daemon=True)).start()
+    thread.join(60)
+    assert not thread.is_alive() and mep.stats(model).prefetched > before
 
 
-def test_a_resize_that_breaks_off_is_finished_later(sharded, reference, monkeypatch):
-    model, _ = mep.load(sharded, resident=0.5)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(pager, "memory_class", lambda: 1 / 0)
-        model._mep.pager.resize(model._mep.pager.pools[0], 8)
-    tiny.assert_same(model, reference)
+def test_a_resize_that_breaks_off_is_finished_later(bare):
+    paging, _, store = bare
+    use(paging, 0, [1, 2])
+    with pytest.raises(ZeroDivisionError):
+        paging.resize(0, 8, once_freed=lambda: 1 / 0)
+    assert len(use(paging, 0, [1, 2])) == 2
+    assert (paging.slots, store.bytes_read) == ([8], 4 * EXPERT)
+    paging.check()

@@ -10,12 +10,12 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import Options
 from mlx_expert_pager.placement import curve, simulation
 from mlx_expert_pager.placement.classifier import TASKS, classify, examples
 from mlx_expert_pager.placement.policy import TaskPolicy
 from mlx_expert_pager.placement.simulation import Trace
-from mlx_expert_pager.runtime.options import Options
-from mlx_expert_pager.runtime.planning import Candidate
 from mlx_expert_pager.storage import profiles
 from mlx_expert_pager.storage.traces import load_trace, save_trace
 from mlx_expert_pager.texts import read_prompts
@@ -116,7 +116,7 @@ def test_tracing_and_simulating(stock, tmp_path, cli):
 
 
 def profile_of(folder):
-    return Candidate(folder, Options()).profiles()
+    return ModelSpec(folder, Options()).profiles()
 
 
 def test_each_start_is_warmer_and_says_the_same(sharded, cli):
@@ -135,7 +135,7 @@ def test_each_start_is_warmer_and_says_the_same(sharded, cli):
     assert len({str(json.loads(result.stdout)["tokens"]) for result in (first, second, plain)}) == 1
     assert b"python" not in profile_of(sharded).path.read_bytes()
     model, _ = mep.load(sharded, resident=0.5, task="code")
-    model._mep.prefetcher.finish()
+    model._mep.finish_prefetching()
     rates, resident = profile_of(sharded).counts.popularity("code"), model._mep.whereabouts() < 2
     assert rates[resident].min() >= rates[~resident].max()
     assert (mep.stats(model).hits, mep.stats(model).prefetched) == (0, 32)
@@ -145,8 +145,8 @@ def test_a_long_prompt_leaves_the_hot_experts_alone(roomy):
     model, _ = mep.load(roomy, resident=0.25, task="mine", learn=False)
     hot = np.zeros((4, 256))
     hot[:, :32] = 0.9
-    model._mep.pager.policy.set_profiles({"mine": hot})
-    model._mep.prefetcher.finish()
+    model._mep.use_rates({"mine": hot})
+    model._mep.finish_prefetching()
     model(tiny.tokens(256))
     assert mep.stats(model).misses > 100 and (model._mep.whereabouts()[:, :32] < 2).all()
 

@@ -4,15 +4,14 @@ import json
 import subprocess
 import sys
 
-import mlx.core as mx
 import pytest
 import tiny
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.agent import speculation
-from mlx_expert_pager.agent.prompt_cache import shared_length
+from mlx_expert_pager.chat.prompt import shared_length
+from mlx_expert_pager.engine import speculation
 
-pytestmark = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="batches round differently")
+exact = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
 KINDS = ["stock", "hybrid", "windowed"]
 
 
@@ -44,12 +43,13 @@ def test_a_ten_turn_tool_loop(kind, request):
                 {**message("assistant", reply.text), "tool_calls": [call]},
                 message("tool", "ok"),
             ]
+        tiny.assert_greedy(reply.tokens, tiny.resident(folder), prompt, session.runtime.backend)
     assert len(prompt) > 2000
-    assert reply.tokens == tiny.greedy(tiny.resident(folder), prompt, 6)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_edits_and_other_conversations(kind, request):
+@pytest.mark.parametrize("kernels", ["mlx", "fast"])
+def test_edits_and_other_conversations(kind, kernels, request):
     folder = request.getfixturevalue(kind)
     reference, system = tiny.resident(folder), message("system", "Rules. " * 60)
     first = [system, message("user", "A question. " * 8), message("assistant", "An answer.")]
@@ -68,11 +68,12 @@ def test_edits_and_other_conversations(kind, request):
             550,
         ),
     ]
-    with mep.Session(folder, resident=0.25) as session:
+    with mep.Session(folder, resident=0.25, kernels=kernels) as session:
         for messages, least in turns:
             reply = session.chat(messages, max_tokens=5)
             assert reply.stats.cached_tokens >= least
-            assert reply.tokens == tiny.greedy(reference, tokens_of(session, messages), 5)
+            prompt, backend = tokens_of(session, messages), session.runtime.backend
+            tiny.assert_greedy(reply.tokens, reference, prompt, backend)
 
 
 RESUME = """
@@ -110,7 +111,7 @@ def test_a_foreign_or_damaged_cache_costs_only_a_prefill(stock, hybrid, tmp_path
         assert (reply.tokens, reply.stats.cached_tokens) == (wanted, 0) and "damaged" in caplog.text
         for content, words in (
             (b"junk", "not a saved"),
-            (data.replace(b'version\\": 1', b'version\\": 2'), "newer"),
+            (data.replace(b'version\\": 2', b'version\\": 3'), "newer"),
         ):
             file.write_bytes(content)
             with pytest.raises(mep.PagerError, match=words):
@@ -119,6 +120,7 @@ def test_a_foreign_or_damaged_cache_costs_only_a_prefill(stock, hybrid, tmp_path
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.2, "seed": 3}])
+@exact
 def test_drafts_change_nothing(kind, sampling, request, monkeypatch):
     folder = request.getfixturevalue(kind)
     with mep.Session(folder, resident=0.25, speculation="off") as plain:
@@ -136,15 +138,17 @@ def test_drafts_change_nothing(kind, sampling, request, monkeypatch):
     assert replies[0].stats.accepted_draft_tokens >= 20
 
 
+@exact
 def test_a_draft_model_is_used_and_charged(hybrid):
     with mep.Session(hybrid, resident=0.25, speculation="off") as plain:
-        wanted, trunk = plain.chat("Hi", max_tokens=24).tokens, plain.engine.runtime.plan.trunk
+        wanted, trunk = plain.chat("Hi", max_tokens=24).tokens, plain.runtime.statement()["trunk"]
     with mep.Session(hybrid, resident=0.25, speculation="on", draft_model=hybrid) as session:
         reply = session.chat("Hi", max_tokens=24)
-        assert session.engine.runtime.plan.trunk > 2 * trunk
+        assert session.runtime.statement()["trunk"] > 2 * trunk
     assert reply.tokens == wanted and reply.stats.accepted_draft_tokens >= 18
 
 
+@exact
 def test_a_draft_model_with_scaled_rope(stock, windowed):
     with mep.Session(stock, resident=0.25, speculation="off") as plain:
         wanted = plain.chat("Hi", max_tokens=6).tokens
@@ -152,9 +156,12 @@ def test_a_draft_model_with_scaled_rope(stock, windowed):
         assert session.chat("Hi", max_tokens=6).tokens == wanted
 
 
+@exact
 def test_no_drafts_where_a_batch_would_round_differently(tmp_path):
     folder = tiny.make(tmp_path / "mla", "deepseek_v3")
-    with mep.Session(folder, resident=0.25, speculation="on", draft_model=folder) as session:
+    with mep.Session(
+        folder, resident=0.25, speculation="on", draft_model=folder, kernels="mlx"
+    ) as session:
         assert session.chat("Hi", max_tokens=12).stats.accepted_draft_tokens == 0
 
 

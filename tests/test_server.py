@@ -15,12 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 import anthropic
 import openai
 import pytest
-from waiting import wait_until
+from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager import backends
 from mlx_expert_pager.server import app
-from mlx_expert_pager.server.running import listen, make_server
+from mlx_expert_pager.server.listener import listen, make_server
 
+BUDGET = 330 * 10**6 + backends.choose("mlx").driver_bytes * 2
 HI = [{"role": "user", "content": "Hi"}]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 NUMBER = {
@@ -244,7 +246,7 @@ def test_a_disconnect_cancels_and_the_queue_is_bounded(streamed, served):
 
 def test_keep_alives_cover_a_wait(served, monkeypatch):
     monkeypatch.setattr(app, "KEEP_ALIVE", 0.01)
-    with served.session.engine.runtime.pager.lock:
+    with occupied(served.session):
         response = send(
             served, {"messages": HI, "max_tokens": 1, "stream": True}, "/v1/messages"
         ).getresponse()
@@ -319,7 +321,7 @@ def test_a_thousand_requests_within_the_budget(stock):
         "--port",
         "0",
         "--budget",
-        "330MB",
+        f"{BUDGET}B",
         "--context",
         "512",
     ]
@@ -335,7 +337,7 @@ def test_a_thousand_requests_within_the_budget(stock):
             process.terminate()
         assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
     assert 'status="500"' not in metrics
-    assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= 330e6
+    assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= BUDGET
 
 
 def test_anthropic_continues_a_final_assistant_message(claude):

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +8,10 @@ import mlx.core as mx
 import psutil
 import pytest
 import tiny
+from waiting import occupied
 
 import mlx_expert_pager as mep
-
-ON_CPU = mx.default_device() == mx.cpu
+from mlx_expert_pager.chat.request import Request
 
 
 @pytest.fixture
@@ -32,16 +33,17 @@ def call(**arguments):
     return f"<tool_call>{json.dumps({'name': 'add', 'arguments': arguments})}</tool_call>"
 
 
-@pytest.mark.skipif(not ON_CPU, reason="prefill rounds differently")
+@pytest.mark.parametrize("kernels", ["mlx", "fast"])
 @pytest.mark.parametrize("resident", [0.25, 1])
-def test_a_reply_is_mlx_lms(resident, stock, reference):
-    with mep.Session(stock, resident=resident) as session:
+def test_a_reply_is_mlx_lms(resident, kernels, stock, reference):
+    with mep.Session(stock, resident=resident, kernels=kernels) as session:
         prompt = session.engine.tokenizer.apply_chat_template(
             [user("Hi")], add_generation_prompt=True
         )
         chunks = list(session.stream("Hi", max_tokens=20))
         reply = chunks[-1].reply
-        assert reply.tokens == tiny.greedy(reference, prompt, 20)
+        tiny.assert_greedy(reply.tokens, reference, prompt, session.runtime.backend)
+        assert len(reply.tokens) == 20
         assert "".join(chunk.text for chunk in chunks) == reply.text
         assert (reply.finish_reason, reply.stats.prompt_tokens) == ("length", len(prompt))
         again = session.chat([user("Hi")], max_tokens=20)
@@ -68,7 +70,7 @@ def test_stop_strings_are_never_shown_even_in_part(session, script):
 
 
 def test_reasoning_is_kept_apart(session, script):
-    session.engine.dialect.think_start, session.engine.dialect.think_end = "<think>", "</think>"
+    session.engine.template.think_start, session.engine.template.think_end = "<think>", "</think>"
     script.append("<think>\nhmm, STOP</think>\n\nThe answer <b>é</b>")
     reply = session.chat("Hi", stop="STOP")
     assert (reply.reasoning, reply.text) == ("hmm, STOP", "The answer <b>é</b>")
@@ -102,19 +104,15 @@ def test_a_call_that_does_not_parse_is_text(text, session, script):
 
 
 @pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>"])
-def test_granites_call_format(opener, session, script):
-    from mlx_expert_pager.agent.dialect import Dialect
-
-    tokenizer = session.engine.tokenizer
-    tokenizer.chat_template = (
-        "{# <|tool_call|> #}{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
-    )
-    tokenizer._tool_parser = None
-    dialect = session.engine.dialect = Dialect(tokenizer)
+def test_granites_call_format(opener, stock, tmp_path, script):
+    folder = shutil.copytree(stock, tmp_path / "model")
+    template = "{# <|tool_call|> #}{% for m in messages %}{{m.role}}:{{m.content}};{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
     text = '<|tool_call|>[{"name": "add", "arguments": {"a": 4}}]'
     script += [text.replace("<|tool_call|>", opener), "Five."]
-    assert session.chat("Add", tools=[add]).tool_calls[0].result == "5"
-    assert dialect._for_template(session.messages[1])["content"] == text
+    with mep.Session(folder, resident=0.25) as session:
+        assert session.chat("Add", tools=[add]).tool_calls[0].result == "5"
+        assert f"assistant:{text};" in session.engine.template.render(session.messages, Request())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -167,23 +165,29 @@ def test_the_oldest_turns_make_way(stock, caplog):
         assert reply.stats.prompt_tokens + len(reply.tokens) == 256
 
 
-def test_conversations_on_many_threads_and_in_asyncio(session):
+def test_conversations_on_many_threads_and_in_asyncio(session, reference):
+    """Which prefix a turn reuses depends on the order of the turns, and so does where its prefill
+    starts. On a GPU that changes the rounding, and a near tie can then fall either way."""
+
     def talk(number):
         conversation = session.conversation(f"You are number {number}.")
-        return [conversation.chat(text, max_tokens=5).tokens for text in ("Hi", "More")]
+        return conversation, [conversation.chat(text, max_tokens=5) for text in ("Hi", "More")]
 
     async def talk_async(number):
         conversation = session.conversation(f"You are number {number}.")
         first = await conversation.achat("Hi", max_tokens=5)
         chunks = [chunk async for chunk in conversation.stream("More", max_tokens=5)]
-        return [first.tokens, chunks[-1].reply.tokens]
+        return conversation, [first, chunks[-1].reply]
 
     async def together():
         return await asyncio.gather(*map(talk_async, range(4)))
 
-    alone = list(map(talk, range(4)))
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(talk, range(4))) == alone == asyncio.run(together())
+        talks = [*map(talk, range(4)), *pool.map(talk, range(4)), *asyncio.run(together())]
+    for conversation, replies in talks:
+        for length, reply in zip((2, 4), replies):
+            prompt = session.prompts.chat(conversation.messages[:length], Request(), None).tokens
+            tiny.assert_greedy(reply.tokens, reference, prompt, session.runtime.backend)
 
 
 def test_cancelling_keeps_what_was_said(hybrid):
@@ -227,11 +231,9 @@ def test_a_tool_may_call_the_session_but_not_its_own_conversation(session, scrip
 
 
 def test_a_queued_request_is_cancelled_without_waiting_its_turn(session):
-    gate = threading.Event()
-    session._worker.submit(gate.wait)
-    stream = session.stream("Hi")
-    stream.close()
-    gate.set()
+    with occupied(session):
+        stream = session.stream("Hi")
+        stream.close()
     assert stream.result().finish_reason == "cancelled" and session.messages == []
 
 
@@ -254,14 +256,14 @@ def test_cancelling_a_task_cancels_its_reply(session, monkeypatch):
 
 
 def test_a_turn_is_prepared_once_unless_another_came_between(session, monkeypatch):
-    lengths, prepare = [], session.engine.prepare
+    lengths, build = [], session.prompts.chat
     monkeypatch.setattr(
-        session.engine, "prepare", lambda *args: lengths.append(len(args[0])) or prepare(*args)
+        session.prompts, "chat", lambda *args: lengths.append(len(args[0])) or build(*args)
     )
     talk = session.conversation()
     talk.chat("One", max_tokens=2)
     assert lengths == [1]
-    with talk._turn:
+    with occupied(session):
         streams = [talk.stream(text, max_tokens=2) for text in ("Two", "Three")]
     for stream in streams:
         stream.result()

@@ -13,7 +13,7 @@ from safetensors import safe_open
 import mlx_expert_pager as mep
 import shard_tools
 from shard_tools import files, split
-from shard_tools.manifest import Manifest
+from shard_tools.formats.manifest import Manifest
 
 
 def contents(folder):
@@ -41,7 +41,7 @@ def test_the_format(sharded):
 
 
 def test_a_trunk_of_many_blocks(stock, reference, tmp_path, monkeypatch):
-    from shard_tools import catalog
+    from shard_tools.formats import catalog
 
     monkeypatch.setattr(catalog.cut, "__defaults__", (5000,))
     monkeypatch.setattr(split, "BLOCK", 5000)

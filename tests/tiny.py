@@ -1,6 +1,8 @@
 """Tiny random models, made and run by mlx-lm alone, to hold mep against."""
 
 import json
+import os
+from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,12 +11,17 @@ from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from mlx_expert_pager.measure.synthetic import write_tokenizer
 from shard_tools import mlxlm
 
+ROOT = Path(__file__).parent.parent
 VOCABULARY = 320
+ON_CPU = mx.default_device() == mx.cpu
+# MEP_TEST_AS_GPU=1 runs the suite on the CPU with a GPU's model sizes and tolerances.
+EXACT = ON_CPU and not os.environ.get("MEP_TEST_AS_GPU")
 TOLERANCE = 0.03  # Of `distance`, for prefill on a GPU.
 WINDOWS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
 # On Hopper GPUs MLX's product is wrong for a matrix as narrow as one quantisation group, which no
 # real model has. A CPU is spared the work.
-WIDTH = 64 if mx.default_device() == mx.cpu else 192
+WIDTH = 64 if EXACT else 192
+EXPERT = 3 * WIDTH * WIDTH * 9 // 16  # Bytes, at 4 bits with a scale and a bias for each 64.
 
 # Each family reads the keys it knows.
 COMMON = {
@@ -275,7 +282,7 @@ def assert_same(model, reference):
     got, wanted = steps(model), steps(reference)
     mx.eval(got, wanted)  # All at once, so that a slot overwritten too soon shows.
     assert all(mx.isfinite(logits).all().item() for logits in wanted)
-    if mx.default_device() == mx.gpu:
+    if not EXACT:
         assert distance(got[0], wanted[0]) < TOLERANCE
         got, wanted = steps(model, 0, 12), steps(reference, 0, 12)
     assert [mx.array_equal(a, b).item() for a, b in zip(got, wanted)] == [True] * len(wanted)
@@ -285,6 +292,28 @@ def greedy(model, prompt, count):
     from mlx_lm.generate import generate_step
 
     return [token for token, _ in generate_step(mx.array(prompt), model, max_tokens=count)]
+
+
+def assert_close(got, wanted):
+    """For logits that come of a prefill."""
+    assert mx.array_equal(got, wanted) if EXACT else distance(got, wanted) < TOLERANCE
+
+
+def assert_greedy(tokens, reference, prompt, backend=None):
+    """`tokens` are the reference's greedy reply, on `backend`'s kernels.
+
+    Where prefill rounds differently, a near tie may fall the other way, and all that follows then
+    differs too. So there most tokens must be all but the best after the tokens before them.
+    """
+    run = backend.run if backend else lambda function, *args: function(*args)
+    if EXACT:
+        assert tokens == run(greedy, reference, prompt, len(tokens))
+        return
+    logits = run(reference, mx.array([prompt + tokens[:-1]]))[0, len(prompt) - 1 :].astype(
+        mx.float32
+    )
+    shortfall = (logits.max(-1) - logits[mx.arange(len(tokens)), mx.array(tokens)]) / logits.std(-1)
+    assert mx.median(shortfall).item() < 4 * TOLERANCE
 
 
 def encode(text):

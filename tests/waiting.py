@@ -1,4 +1,6 @@
+import threading
 import time
+from contextlib import contextmanager
 
 
 def wait_until(condition):
@@ -6,3 +8,17 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextmanager
+def occupied(session):
+    """Requests wait their turn meanwhile."""
+    begun, gate = threading.Event(), threading.Event()
+    thread = threading.Thread(target=session.run, args=(lambda: (begun.set(), gate.wait()),))
+    thread.start()
+    begun.wait()
+    try:
+        yield
+    finally:
+        gate.set()
+        thread.join()

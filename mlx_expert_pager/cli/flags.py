@@ -127,7 +127,7 @@ SAMPLING = (
 
 def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
     """Removes them from `options`, and checks them before anything slow happens."""
-    from ..agent.request import Request
+    from ..chat.request import Request
 
     taken = given({name: options.pop(name) for name in SAMPLING})
     Request.of(**taken)

@@ -12,8 +12,9 @@ import click
 
 from .. import __version__
 from ..errors import PagerError, translated
-from . import measuring, models, profiles, talking
+from .commands import generate, measure, models, profiles
 from .display import showing
+from .signals import unwinding
 
 
 class _Group(click.Group):
@@ -21,18 +22,24 @@ class _Group(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with showing(), translated():
-                return super().invoke(ctx)
-        except PagerError as error:
-            if isinstance(error.__cause__, BrokenPipeError):
-                raise error.__cause__ from None  # As in `mep run ... | head`; click ends quietly.
-            if os.environ.get("MEP_DEBUG"):
-                raise
-            raise click.ClickException(str(error)) from error
-        except KeyboardInterrupt:
-            click.echo("Stopped.", err=True)
-            ctx.exit(130)
+        with unwinding() as signals:
+            try:
+                with showing(), translated():
+                    return super().invoke(ctx)
+            except PagerError as error:
+                if isinstance(error.__cause__, BrokenPipeError):
+                    raise error.__cause__ from None  # As in `mep run | head`: click ends quietly.
+                if os.environ.get("MEP_DEBUG"):
+                    raise
+                raise click.ClickException(str(error)) from error
+            except (KeyboardInterrupt, ImportError, RuntimeError) as error:
+                # Ctrl-C in the middle of an import comes out as one of the other two.
+                if isinstance(error, click.exceptions.Exit) or not (
+                    signals or isinstance(error, KeyboardInterrupt)
+                ):
+                    raise
+                click.echo("Stopped.", err=True)
+                ctx.exit(130)
 
 
 @click.group(
@@ -55,5 +62,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # A reply may hold what the locale can't show.
 
 
-for command in (*talking.COMMANDS, *models.COMMANDS, *profiles.COMMANDS, *measuring.COMMANDS):
+for command in (*generate.COMMANDS, *models.COMMANDS, *profiles.COMMANDS, *measure.COMMANDS):
     main.add_command(command)

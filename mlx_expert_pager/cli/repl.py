@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory
 from rich.console import Console
 
-from shard_tools.files import data_home
+from shard_tools.files import data_home, saving
 from shard_tools.report import size
 
 from .. import texts
-from ..agent.conversation import Conversation
-from ..agent.replies import Reply
-from ..agent.session import Session
-from ..agent.stream import Stream
+from ..api.conversation import Conversation
+from ..api.session import Session
+from ..api.stream import Stream
+from ..chat.replies import Reply
 from ..errors import PagerError, UsageError
 from ..placement.classifier import GENERAL
 from .display import display, show_table
@@ -69,6 +69,24 @@ def summary(reply: Reply) -> str:
     return " · ".join(parts)
 
 
+class _History(FileHistory):
+    """The chat goes on if its history can't be kept."""
+
+    def __init__(self) -> None:
+        super().__init__(data_home() / "history")
+
+    def load_history_strings(self) -> Iterable[str]:
+        with saving("The chat's history"):
+            return super().load_history_strings()
+        return []
+
+    def store_string(self, string: str) -> None:
+        with saving("The chat's history"):
+            data_home().mkdir(parents=True, exist_ok=True)
+            os.close(os.open(self.filename, os.O_CREAT, 0o600))  # What people type is theirs alone.
+            super().store_string(string)
+
+
 class Chat:
     def __init__(self, session: Session, sampling: dict[str, Any]):
         self.session, self.sampling = session, sampling
@@ -78,17 +96,20 @@ class Chat:
     def run(self) -> None:
         read, fraction = self._reader(), self.session.stats().resident_fraction
         display().say(
-            f"{self.session.engine.name}: {fraction:.0%} of experts have slots, context "
+            f"{self.session.name}: {fraction:.0%} of experts have slots, context "
             f"{self.session.context}. /help lists commands."
         )
         while True:
             try:
                 line = texts.tidy(read()).strip()
-                if line.lower() in ("/exit", "/quit"):
-                    return
-                self._handle(line)
             except EOFError:
                 return
+            except KeyboardInterrupt:
+                continue
+            if line.lower() in ("/exit", "/quit"):
+                return
+            try:
+                self._handle(line)
             except KeyboardInterrupt:
                 continue
             except PagerError as error:
@@ -113,25 +134,25 @@ class Chat:
 
     def _reader(self) -> Callable[[], str]:
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            reader = texts.TextReader(sys.stdin.buffer, "stdin")
+            # One character more than can fit, so that a longer line is refused, and not cut.
+            lines = reader.lines(texts.TOKEN_CHARACTERS * self.session.context + 1)
 
             def read_line() -> str:
-                if not (line := sys.stdin.buffer.readline(texts.MAX_BYTES + 1)):
+                if (line := next(lines, None)) is None:
                     raise EOFError
-                return texts.decode(line, "stdin")
+                return line
 
             return read_line
-        history = data_home() / "history"
-        history.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(history, os.O_CREAT, 0o600))  # What people type is theirs alone.
         names = WordCompleter([name.split()[0] for name in HELP], sentence=True)
         prompt: PromptSession[str] = PromptSession(
-            ">>> ", history=FileHistory(history), completer=names, complete_while_typing=False
+            ">>> ", history=_History(), completer=names, complete_while_typing=False
         )
         prompt.default_buffer.on_text_changed += lambda buffer: self._typed(buffer.text)
         return prompt.prompt
 
     def _typed(self, text: str) -> None:
-        if text.endswith(" ") and not text.startswith("/") and not self.session.engine.task:
+        if text.endswith(" ") and not text.startswith("/") and not self.session.task:
             task = self.session.classify(text)
             if task not in (GENERAL, self._warming):
                 self._warming = task
@@ -142,7 +163,7 @@ class Chat:
         show_table(None, [*HELP.items(), *keys])
 
     def do_stats(self, _: str) -> None:
-        s, budget = self.session.stats(), self.session.engine.runtime.plan.budget
+        s, budget = self.session.stats(), self.session.budget
         rows = [
             ("hits", f"{s.hits} ({s.hit_rate:.1%})"),
             ("misses", f"{s.misses}, of which {s.foreseen} were already being read"),
@@ -155,19 +176,19 @@ class Chat:
         show_table(None, rows)
 
     def do_map(self, _: str) -> None:
-        console, runtime = Console(highlight=False), self.session.engine.runtime
-        console.print(draw_map(self.session.run(runtime.whereabouts), console.width))
+        console = Console(highlight=False)
+        console.print(draw_map(self.session.whereabouts(), console.width))
 
     def do_task(self, name: str) -> None:
         if name:
             self.session.set_task(name)
-        click.echo(f"Task: {self.session.engine.task or 'auto'}")
+        click.echo(f"Task: {self.session.task or 'auto'}")
 
     def do_budget(self, budget: str) -> None:
         if budget:
             self.session.set_budget(budget)
         now, fraction = (
-            self.session.engine.runtime.plan.budget,
+            self.session.budget,
             self.session.stats().resident_fraction,
         )
         click.echo(f"Budget: {size(now) if now else 'none'}. {fraction:.0%} of experts have slots.")

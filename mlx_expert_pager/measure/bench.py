@@ -1,5 +1,6 @@
 """Timing a model under mlx-lm's own generation loop: paged, and resident where that fits."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,25 +13,25 @@ import mlx.nn as nn
 import numpy as np
 
 from shard_tools import mlxlm
-from shard_tools.arrays import filled
-from shard_tools.catalog import Catalog
-from shard_tools.checkpoint import Checkpoint, stacked
-from shard_tools.files import cache_home
-from shard_tools.trunk import read_trunk
+from shard_tools.formats.arrays import filled
+from shard_tools.sources.checkpoint import Checkpoint, stacked
+from shard_tools.sources.trunk import read_trunk
 
+from ..backends import Backend
 from ..errors import UsageError
+from ..model import kvcache
+from ..model.forward import runtime_of
+from ..model.loading import open_model
+from ..model.runtime import Runtime
+from ..model.spec import ModelSpec, Name
+from ..options import Options
 from ..placement import curve
 from ..placement.classifier import examples
 from ..placement.simulation import Trace
-from ..runtime import kvcache, machine
-from ..runtime.kernel import needs_float32
-from ..runtime.loading import open_model, runtime_of
-from ..runtime.options import Options
-from ..runtime.planning import Candidate, Name
-from ..runtime.runtime import Runtime
+from ..storage.fetched import FetchedStore
 from ..storage.store import Store, Throttle
 from . import disk
-from .replay import STAND_IN, Replay
+from .replay import STAND_IN, LookaheadStandIn, Replay
 from .shapes import built_in
 
 TURN = 16  # Tokens between two pauses.
@@ -87,9 +88,11 @@ def generate(model: nn.Module, prompt: list[int], work: Workload, mark: Any = st
     return Timing(prefill, steps[0], fmean(counted))
 
 
-def warm(model: nn.Module, prompt: list[int], work: Workload, replay: Replay | None) -> None:
+def warm(
+    model: nn.Module, prompt: list[int], work: Workload, replay: Replay | None, backend: Backend
+) -> None:
     """A GPU compiles its kernels on first use, which no figure should include."""
-    if machine.backend() != "cpu":
+    if backend.compiles_kernels:
         generate(model, prompt, replace(work, warm_up=2, tokens=min(2, work.tokens), pause=None))
     if replay:
         replay.seek(0)
@@ -121,13 +124,15 @@ class Bench:
     def __init__(self, name: Name, options: Options, work: Workload):
         shape = built_in(str(name))
         context = max(options.context or 0, work.length)
-        self.candidate = Candidate(shape or name, replace(options, context=context, learn=False))
+        self.spec = ModelSpec(shape or name, replace(options, context=context, learn=False))
         self.work = work
         self.routing = "a replayed trace" if work.trace else "the model's own"
         self._synthetic = shape is not None and work.trace is None
-        self.model = open_model(self.candidate, caller_owns_cache=True)
+        # No limit until the timed run: the warm-up needn't wait.
+        self._throttle = Throttle(math.inf) if work.read_rate else None
+        self.model = open_model(self.spec, caller_owns_cache=True, throttle=self._throttle)
         self.runtime: Runtime = runtime_of(self.model)
-        self.catalog: Catalog = self.candidate.catalog
+        self.catalog, self.backend = self.spec.catalog, self.runtime.backend
         self.top_k = self.runtime.plan.shape.top_k
         if self._synthetic:
             self.routing = "synthetic, with real routing's LRU miss curve"
@@ -140,40 +145,42 @@ class Bench:
                 "Ask for fewer, or give more traces."
             )
         text = "\n".join(examples("knowledge")[:8])
-        ids = self.candidate.tokenizer.encode(text)
+        ids = self.spec.tokenizer.encode(text)
         self.prompt = (ids * (work.prompt_tokens // len(ids) + 1))[: work.prompt_tokens]
-        self.replay = self.replayed(self.model)
+        self.replay = self.new_replay()
         if self.replay:
-            self.replay.stand_in_for_lookahead(self.runtime)
+            self.runtime.observe(LookaheadStandIn(self.replay, self.runtime))
+            self.runtime.observe(self.replay)
+
+    def new_replay(self) -> Replay | None:
+        shape = (*self.catalog.shape, self.top_k)
+        return Replay(self.work.trace, shape) if self.work.trace else None
 
     def replayed(self, model: nn.Module) -> Replay | None:
-        paths = [layer.path for layer in self.catalog.layers]
-        shape = (self.catalog.shape[1], self.top_k)
-        return Replay(model, paths, self.work.trace, shape) if self.work.trace else None
+        """Make a model that mep doesn't run follow the same trace."""
+        if replay := self.new_replay():
+            replay.wrap(model, [layer.path for layer in self.catalog.layers])
+        return replay
 
     @property
     def files(self) -> list[Path]:
-        checkpoint = self.candidate.checkpoint
-        return [path for file in checkpoint.files if (path := checkpoint.source.local(file))]
+        """Where this model's experts are read from."""
+        fetched = FetchedStore().files() if self.spec.checkpoint.is_remote else []
+        return self.spec.checkpoint.local_files() + fetched
 
     def paged(self) -> dict[str, Any]:
         """From empty slots."""
-        work, runtime, pager = self.work, self.runtime, self.runtime.pager
-        pager.store.throttle = None
-        warm(self.model, self.prompt, work, self.replay)
-        with pager.lock:
-            for pool in pager.pools:
-                if not pool.table.whole:
-                    pager.resize(pool, pool.table.slots)
-        if work.read_rate:
-            pager.store.throttle = Throttle(work.read_rate, work.read_latency)
-            runtime.lookahead.reset()
-        if bypassed := pager.store.files.bypass_cache:
-            disk.evict(self.files)
+        work, runtime = self.work, self.runtime
+        warm(self.model, self.prompt, work, self.replay, self.backend)
+        runtime.start_cold()
+        if self._throttle and work.read_rate:
+            self._throttle.rate, self._throttle.latency = work.read_rate, work.read_latency
+        # Reads that bypass the cache are still served by pages that it holds already.
+        bypassed = self.spec.options.setting("bypass_cache") and disk.evict(self.files)
         marks = {}
 
         def mark(stage: str) -> None:
-            marks[stage] = {**vars(pager.counters), "bytes_read": pager.store.bytes_read}
+            marks[stage] = vars(runtime.stats()) | runtime.seconds()
 
         mark("start")
         timing = generate(self.model, self.prompt, work, mark)
@@ -181,10 +188,10 @@ class Bench:
         # The loop runs one step ahead, so the counters cover as many steps as the clock.
         each = {k: (v - marks["warm-up"][k]) / work.tokens for k, v in marks["end"].items()}
         expert = self.catalog.expert_bytes / sum(1 for _ in self.catalog.experts())
-        waits = each["router_seconds"] + each["read_seconds"]
+        waits = each["routers"] + each["reads"]
         return {
-            "hardware": machine.describe(),
-            "kernels": runtime.plan.kernels.description,
+            "hardware": self.backend.describe(),
+            "kernels": self.backend.kernels,
             "routing": self.routing,
             "lookahead": STAND_IN if self.replay else "the next layer's router",
             "page_cache_bypassed": bypassed,
@@ -192,7 +199,7 @@ class Bench:
             "decode_tps": 1 / timing.token,
             "prefill_tps": (work.prompt_tokens - 1) / timing.prefill,
             "first_token_seconds": timing.first_token,
-            "peak_memory_bytes": machine.peak_footprint(),
+            "peak_memory_bytes": marks["end"]["peak_memory_bytes"],
             "miss_rate": each["misses"] / max(1, each["hits"] + each["misses"]),
             "misses_per_token": each["misses"],
             "foreseen_per_token": each["foreseen"],
@@ -203,30 +210,29 @@ class Bench:
             "token_seconds": timing.token,
             "prefill_seconds": timing.prefill,
             "breakdown_seconds": {
-                "compute": timing.token - each["layer_seconds"],
-                "router_wait": each["router_seconds"],
-                "read_wait": each["read_seconds"],
-                "bookkeeping": each["layer_seconds"] - waits,
+                "compute": timing.token - each["layers"],
+                "router_wait": each["routers"],
+                "read_wait": each["reads"],
+                "bookkeeping": each["layers"] - waits,
             },
         }
 
     def close(self) -> None:
         self.runtime.close()
         vars(self).pop("model", None)
-        machine.return_freed_memory()
+        self.runtime.return_freed_memory()
 
     def resident(self) -> Timing | None:
         """With the same kernels. None if mlx-lm can't run it here. Call after `close`."""
-        layouts, kernels = self.runtime.plan.layouts, self.runtime.plan.kernels
-        unusable = machine.backend() == "cpu" and any(map(needs_float32, layouts))
-        unusable = unusable and not kernels.fast
-        mixed = any(len(set(layer.layouts)) > 1 for layer in self.catalog.layers)
+        backend, system, layers = self.backend, self.spec.system, self.catalog.layers
+        unusable = any(backend.widens(layer.layout) for layer in layers)
+        mixed = any(len(set(layer.layouts)) > 1 for layer in layers)
         size = self.catalog.trunk_bytes + self.catalog.expert_bytes
-        if unusable or mixed or 1.15 * size > machine.auto_budget() - machine.footprint():
+        if unusable or mixed or 1.15 * size > system.auto_budget() - system.footprint():
             return None
-        model = load_resident(self.candidate.checkpoint)
-        warm(model, self.prompt, self.work, self.replayed(model))
-        return kernels.run(generate, model, self.prompt, self.work)
+        model = load_resident(self.spec.checkpoint)
+        warm(model, self.prompt, self.work, self.replayed(model), backend)
+        return backend.run(generate, model, self.prompt, self.work)
 
 
 def compare(result: dict[str, Any], resident: Timing | None, rate: float) -> dict[str, Any]:
@@ -251,5 +257,5 @@ def bench(
         result = run.paged()
     finally:
         run.close()
-    rate = work.read_rate or disk.read_rate(run.files, cache_home())
+    rate = work.read_rate or disk.read_rate(run.files)
     return result | compare(result, run.resident() if with_resident else None, rate)

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
-from shard_tools.reading import no_cache
+from shard_tools.files import scratch_folder
+from shard_tools.sources.local_files import no_cache
 
 PIECE = 2 * 2**20  # About an expert.
 SAMPLE = 64 * PIECE
 SECONDS = 1.0
 
 
-def read_rate(files: list[Path], scratch: Path) -> float:
-    """Bytes a second, eight reads at a time, from the large `files` or else a file in `scratch`."""
+def read_rate(files: list[Path]) -> float:
+    """Bytes a second, eight reads at a time, from the large `files` or else from a new one."""
     large = [file for file in files[:256] if file.stat().st_size >= PIECE // 4]
     if sum(file.stat().st_size for file in large) >= SAMPLE // 2:
         return _time(large)
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=scratch) as file:
+    with tempfile.NamedTemporaryFile(dir=scratch_folder()) as file:
         no_cache(file.fileno())
         piece = os.urandom(PIECE)
         file.writelines([piece] * (SAMPLE // PIECE // 2))
@@ -32,13 +32,14 @@ def read_rate(files: list[Path], scratch: Path) -> float:
         return _time([Path(file.name)])
 
 
-def evict(files: list[Path]) -> None:
-    """Drop the files from the page cache, where the system lets a user do that."""
+def evict(files: list[Path]) -> bool:
+    """Drop the files from the page cache. False on a Mac, where only `sudo purge` does that."""
     if sys.platform == "linux":
         for file in files:
             with file.open("rb") as stream:
                 os.fdatasync(stream.fileno())
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return sys.platform == "linux"
 
 
 def _time(files: list[Path]) -> float:

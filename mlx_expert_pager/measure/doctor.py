@@ -6,13 +6,16 @@ import tempfile
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from shard_tools.files import cache_home
 from shard_tools.report import size
 
 from . import disk
+
+if TYPE_CHECKING:
+    from ..memory.system import System
 
 PACKAGES = ("mlx-expert-pager", "mlx", "mlx-lm", "huggingface_hub", "transformers", "numpy")
 BUILDS = ("mlx-cpu", "mlx-metal", "mlx-cuda-12", "mlx-cuda-13")
@@ -28,13 +31,17 @@ def checks() -> Iterator[tuple[str, bool, str]]:
         "native": _native,
         "slot writes": _writes,
         "exactness": _exactness,
-        "disk": lambda: (True, f"{size(disk.read_rate([], cache_home()))}/s, uncached"),
+        "footprint": lambda: _memory("footprint"),
+        "pressure": lambda: _memory("pressure"),
+        "no memory": lambda: _memory("out_of_memory"),
+        "budget": lambda: _memory("budget"),
+        "disk": lambda: (True, f"{size(disk.read_rate([]))}/s, uncached"),
     }
     for name, step in steps.items():
         try:
             yield name, *step()
         except Exception as error:  # A broken install is what this is for.
-            yield name, False, f"{type(error).__name__}: {str(error).splitlines()[0]}"
+            yield name, False, f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
 
 
 def _installed(names: tuple[str, ...]) -> list[str]:
@@ -65,32 +72,41 @@ def _build() -> Result:
 
 
 def _backend() -> Result:
-    from ..runtime import machine
-
-    limit, why = machine.ceiling()
-    return True, f"{machine.describe()}; {why} {size(limit)}; mep takes {size(machine.footprint())}"
+    system = _this_system()
+    limit, why = system.ceiling()
+    return (
+        True,
+        f"{system.backend.describe()}; {why} {size(limit)}; mep takes {size(system.footprint())}",
+    )
 
 
 def _native() -> Result:
     """Its absence is no failure, since everything works without it."""
-    from .. import native
-    from ..runtime import machine
-    from ..runtime.kernels import FastKernels
+    from .. import backends, native
 
     try:
         native.module()
-        if machine.backend() != "cpu":
-            return True, "loaded; the GPU computes with MLX's kernels"
-        return True, f"loaded; the CPU kernels are {FastKernels().description}"
     except native.Unavailable as error:
-        return True, f"not in use; the kernels are MLX's. {error}"
+        return True, f"not in use, so the kernels are MLX's. {error}"
+    return True, f"loaded; the kernels are {backends.choose().kernels}"
 
 
 def _writes() -> Result:
-    from ..runtime.backend import memory_class
-
-    name = memory_class().name
+    name = _this_system().backend.slot_memory().name
     return True, name + (": the slow fallback, please report it" if name == "copied" else "")
+
+
+def _memory(check: str) -> Result:
+    from . import memory_checks
+
+    return getattr(memory_checks, check)(_this_system())
+
+
+def _this_system() -> "System":
+    from .. import backends
+    from ..memory.system import this_system
+
+    return this_system(backends.choose("mlx"))
 
 
 def _exactness() -> Result:
@@ -98,8 +114,9 @@ def _exactness() -> Result:
 
     from shard_tools import mlxlm
 
-    from ..runtime import kvcache
-    from ..runtime.loading import load, runtime_of
+    from ..api.load import load
+    from ..model import kvcache
+    from ..model.forward import runtime_of
     from .shapes import SHAPES
     from .synthetic import write_checkpoint
 

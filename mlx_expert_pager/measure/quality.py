@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any
@@ -12,15 +13,18 @@ import mlx.nn as nn
 import numpy as np
 
 from shard_tools import mlxlm, report
-from shard_tools.files import cache_home, require_disk
+from shard_tools.files import require_disk, scratch_folder
 
 from ..errors import UsageError
-from ..runtime import kvcache, machine
-from ..runtime.budget import Plan
-from ..runtime.layer import WAVE
-from ..runtime.loading import open_model, runtime_of
-from ..runtime.options import Options
-from ..runtime.planning import Candidate, Name
+from ..memory.costs import WAVE
+from ..memory.plan import Plan
+from ..model import kvcache
+from ..model.embedding import PagedEmbedding
+from ..model.forward import runtime_of
+from ..model.loading import open_model
+from ..model.spec import ModelSpec, Name
+from ..options import Options
+from ..paging.observer import RoutingRecorder
 
 BLOCK = 32  # Neighbouring tokens' errors go together, so the uncertainty is taken over blocks.
 CHUNK = 128
@@ -36,27 +40,30 @@ def widen(model: nn.Module, plan: Plan) -> int:
     """Compute in float32 from here on, since rounding activations to 16 bits blurs a small
     difference. Returns the most bytes that this adds to the weights."""
     before = sum(array.nbytes for array in mlxlm.parameters(model).values())
-    model.set_dtype(mx.float32)
+    for module in (model, *(m for m in model.modules() if isinstance(m, PagedEmbedding))):
+        module.set_dtype(mx.float32)
     # MLX's kernels also need a float32 copy of the experts that are being computed.
-    copies = 0 if plan.kernels.fast else 4 * WAVE * max(layout.nbytes for layout in plan.layouts)
+    copies = 4 * WAVE * plan.costs.largest_expert if plan.costs.backend.casts_weights else 0
     return sum(array.nbytes for array in mlxlm.parameters(model).values()) - before + copies
 
 
 class Scorer:
-    def __init__(self, name: Name, options: Options, tokens: int, float32: bool):
+    def __init__(self, name: Name, options: Options, tokens: int, float32: bool | None):
         self._tokens = tokens
         # The same chunks for both models, or their rounding would differ.
         options = replace(
             options, context=tokens + 1, learn=False, prefill_chunk=CHUNK, lookahead="off"
         )
-        candidate = Candidate(name, options)
-        self._model = open_model(candidate)
-        self.tokenizer, self._runtime = candidate.tokenizer, runtime_of(self._model)
+        spec = ModelSpec(name, options)
+        self._model = open_model(spec, caller_owns_cache=True)
+        self.tokenizer, self._runtime = spec.tokenizer, runtime_of(self._model)
         plan = self._runtime.plan
         self.vocabulary = plan.shape.vocabulary
-        wide = widen(self._model, plan) + plan.kv(tokens) + 2 * plan.workspace if float32 else 0
-        extra = plan.kv(tokens) + wide + 16 * CHUNK * self.vocabulary
-        self._runtime.set_aside(extra)
+        # A chunk's logits and their float32 copies, at four arrays of four bytes.
+        needed = 16 * min(CHUNK, tokens) * self.vocabulary
+        if self._runtime.backend.scores_in_float32 if float32 is None else float32:
+            needed += widen(self._model, plan) + plan.kv(tokens) + 2 * plan.workspace
+        self._runtime.charge("scores", needed)
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text[: 32 * self._tokens])[: self._tokens + 1]
@@ -70,41 +77,47 @@ class Scorer:
             yield from np.asarray(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
             report.progress("Scoring", min(start + CHUNK, len(ids) - 1), len(ids) - 1, "tokens")
 
-    def bytes_per_token(self) -> float:
+    @contextmanager
+    def recording(self) -> Iterator[RoutingRecorder]:
+        self._runtime.observe(recorder := RoutingRecorder(self._runtime.plan.catalog.shape[0]))
+        try:
+            yield recorder
+        finally:
+            self._runtime.stop_observing(recorder)
+
+    def bytes_per_token(self, recorder: RoutingRecorder) -> float:
         """Of the experts that a token used, whether or not they were in their slots."""
-        catalog, routing = self._runtime.plan.catalog, self._runtime.routing or []
         total = 0.0
-        for layer, chosen in zip(catalog.layers, routing):
+        for layer, chosen in zip(self._runtime.plan.catalog.layers, recorder.passes):
             sizes = np.array([layout.nbytes if layout else 0 for layout in layer.layouts])
             total += sizes[np.concatenate(chosen)].sum(axis=1).mean()
         return total
 
     def __enter__(self) -> "Scorer":
-        self._runtime.record_routing()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._runtime.close()
         del self._model
-        machine.return_freed_memory()
+        self._runtime.return_freed_memory()
 
 
 class Reference:
     """A model's predictions, kept on disk while other models are scored against them."""
 
     def __init__(
-        self, name: Name, options: Options, texts: dict[str, str], tokens: int, float32: bool
+        self, name: Name, options: Options, texts: dict[str, str], tokens: int, float32: bool | None
     ):
         self._settings = tokens, float32
         self._texts = texts
-        cache_home().mkdir(parents=True, exist_ok=True)
-        self._file = tempfile.TemporaryFile(dir=cache_home())  # noqa: SIM115
+        folder = scratch_folder()
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         with Scorer(name, options, *self._settings) as scorer:
             self._ids = {task: scorer.encode(text) for task, text in texts.items()}
             if short := [task for task, ids in self._ids.items() if len(ids) < 2]:
                 raise UsageError(f"The text for {short[0]} is too short to score. Give more.")
             self._vocabulary = scorer.vocabulary
-            require_disk(cache_home(), 4 * scorer.vocabulary * sum(map(len, self._ids.values())))
+            require_disk(folder, 4 * scorer.vocabulary * sum(map(len, self._ids.values())))
             for ids in self._ids.values():
                 self._file.writelines(row.tobytes() for row in scorer.log_probabilities(ids))
 
@@ -117,18 +130,18 @@ class Reference:
                     raise UsageError(
                         "The two models' tokenizers differ, so they can't be compared."
                     )
-                rows = []
-                for ours, token in zip(scorer.log_probabilities(ids), ids[1:]):
-                    theirs = np.frombuffer(self._file.read(4 * self._vocabulary), np.float32)
-                    possible = np.isfinite(theirs)
-                    divergence = np.exp(theirs[possible]) @ (theirs[possible] - ours[possible])
-                    rows.append(
-                        (-ours[token], -theirs[token], divergence, ours.argmax() == theirs.argmax())
-                    )
+                with scorer.recording() as recorder:
+                    pairs = zip(scorer.log_probabilities(ids), ids[1:])
+                    rows = [self._row(ours, token) for ours, token in pairs]
                 results[task] = _summary(np.array(rows, float))
-                results[task]["expert_bytes_per_token"] = scorer.bytes_per_token()
-                scorer.__enter__()
+                results[task]["expert_bytes_per_token"] = scorer.bytes_per_token(recorder)
         return results
+
+    def _row(self, ours: np.ndarray, token: int) -> tuple[float, float, float, bool]:
+        theirs = np.frombuffer(self._file.read(4 * self._vocabulary), np.float32)
+        possible = np.isfinite(theirs)
+        divergence = np.exp(theirs[possible]) @ (theirs[possible] - ours[possible])
+        return -ours[token], -theirs[token], divergence, ours.argmax() == theirs.argmax()
 
 
 def _summary(rows: np.ndarray) -> dict[str, Any]:

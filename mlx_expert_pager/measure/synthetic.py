@@ -12,9 +12,9 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from shard_tools import mlxlm, report
-from shard_tools.arrays import as_bytes, dtype_of, spec_of
 from shard_tools.files import atomic, require_disk, write_bytes, write_json
-from shard_tools.tensorfile import Spec, make_header
+from shard_tools.formats.arrays import as_bytes, dtype_of, spec_of
+from shard_tools.formats.tensorfile import Spec, make_header
 
 FILE_BYTES = 5 * 10**9
 _NOISE = 2**22 + 1  # Items drawn for each kind of tensor, then repeated from a random start.

@@ -10,11 +10,12 @@ from typing import Any
 
 from shard_tools import report
 
-from ..agent.session import Session
+from ..api.session import Session
+from ..backends import Backend, FastCpuBackend
+from ..backends.fast_cpu import default_threads, usable_cores
+from ..model.spec import Name
+from ..options import TUNABLE, Options
 from ..placement.classifier import examples
-from ..runtime.kernels import FastKernels, Kernels, default_threads, usable_cores
-from ..runtime.options import TUNABLE, Options
-from ..runtime.planning import Name
 
 # Those that most often matter come first, in case time runs out.
 CANDIDATES = (
@@ -45,17 +46,23 @@ class Finding:
     kept: bool
 
 
-def candidates(options: Options, kernels: Kernels) -> list[tuple[str, Any]]:
+def candidates(options: Options, backend: Backend) -> list[tuple[str, Any]]:
     """The settings and values to try, leaving alone what `options` asks for."""
     counts: list[int] = []
-    if isinstance(kernels, FastKernels):
+    if isinstance(backend, FastCpuBackend):
         cores = usable_cores()
         # One less than all leaves a core to Python and the readers.
         counts = sorted({cores, cores - 1, cores // 2, cores // 4} - {0, default_threads()})
     asked = {name for name in TUNABLE if getattr(options, name) is not None}
     asked |= {"pool_scale"} if options.resident else set()
     every = [*(("threads", count) for count in reversed(counts)), *CANDIDATES]
-    return [(name, value) for name, value in every if name not in asked and value != TUNABLE[name]]
+    usual = _defaults(backend)
+    return [(name, value) for name, value in every if name not in asked and value != usual[name]]
+
+
+def _defaults(backend: Backend) -> Settings:
+    threads = default_threads() if isinstance(backend, FastCpuBackend) else None
+    return TUNABLE | {"paged_share": backend.paged_share, "threads": threads}
 
 
 def search(
@@ -81,7 +88,7 @@ def search(
 
 
 def stopwatch(
-    model: Name, options: Settings, seconds: float, tokens: int, fast: bool
+    model: Name, options: Settings, seconds: float, tokens: int, backend: Backend
 ) -> Callable[[Settings], float | None]:
     """Times a fresh load's answer to one fixed prompt."""
     began = time.monotonic()
@@ -91,10 +98,8 @@ def stopwatch(
         report.progress("Tuning", min(time.monotonic() - began, seconds), seconds, "s")
         if time.monotonic() - began >= seconds:
             return None
-        if settings["threads"] is None and "threads" not in options and fast:
-            settings = settings | {
-                "threads": default_threads()
-            }  # Not what an earlier search saved.
+        # Every setting is spelled out, or an earlier search's would fill in.
+        settings = _defaults(backend) | {k: v for k, v in settings.items() if v is not None}
         with Session(model, **{**settings, **options, "learn": False}) as session:
             alarm = threading.Timer(max(0, began + seconds - time.monotonic()), session.cancel)
             alarm.daemon = True

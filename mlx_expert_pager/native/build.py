@@ -19,7 +19,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 RECORD = "_native.json"  # The MLX version that the module was built for, or why it wasn't built.
 # Slowest first: where objects define the same inline function, the linker keeps the first.
-INSTRUCTION_SETS = {
+INSTRUCTION_SETS: dict[str, list[list[str]]] = {
     "x86_64": [["-mavx2", "-mfma", "-mf16c"], ["-mavx512f", "-mfma", "-mf16c"]],
     "aarch64": [[]],
     "arm64": [[]],

@@ -12,6 +12,8 @@ from importlib.resources import files
 
 import numpy as np
 
+from ..errors import UsageError
+
 GENERAL = "general"
 TASKS = ("code", "math", "creative", "knowledge", "multilingual", "tools", GENERAL)
 RIDGE = 0.3
@@ -23,6 +25,15 @@ _FOLLOW_UP = re.compile(
     r"^(now|and|also|but|then|ok(ay)?|so|why|again|more|shorter|longer|continue|go on|another)\b"
     r"|\b(it|that|this one|them|the same|instead)\b"
 )
+
+
+def check_task(task: str | None) -> str | None:
+    """A task's name as it is stored, or None for one that the classifier is to choose."""
+    if task is None or str(task).lower() == "auto":
+        return None
+    if not isinstance(task, str) or not re.fullmatch(r"\w[\w-]{0,39}", task):
+        raise UsageError(f"{task!r} can't name a task. Use up to 40 letters, digits, - and _.")
+    return task.lower()
 
 
 def examples(task: str) -> list[str]:

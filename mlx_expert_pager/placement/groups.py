@@ -1,6 +1,7 @@
 """Which experts share a pool, and how many slots each pool gets."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 LAYERS_PER_POOL = 8
 
 
-@dataclass
+@dataclass(frozen=True)
 class Group:
     """Experts of one layout that compete for one pool's slots."""
 
@@ -43,7 +44,9 @@ def arrange(
     return groups
 
 
-def share(groups: list[Group], costs: list[int], total: int, paged_share: float = 1) -> list[int]:
+def share(
+    groups: Sequence[Group], costs: list[int], total: int, paged_share: float = 1
+) -> list[int]:
     """Slots for each group, where one of its slots costs `costs[i]` of `total`.
 
     Each gets at least `least`, whatever the total. All rise together to `paged_share` of their

@@ -5,13 +5,14 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from ..agent.replies import Chunk, Reply
-from ..agent.request import Message, text_of
-from ..agent.session import Session
-from ..agent.stream import Stream
+from ..api.session import Session
+from ..api.stream import Stream
+from ..chat.replies import Chunk, Reply
+from ..chat.request import Message, text_of
 from ..errors import UsageError
+from .bodies import Block, CountBody, MessagesBody, Thinking, ToolUse, Turn
 from .guard import Refusal
-from .protocol import Body, Exchange, event, optional, required
+from .protocol import Adapter, Json, event
 
 _ERRORS = {
     401: "authentication_error",
@@ -23,45 +24,22 @@ _ERRORS = {
 _STOPS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class Messages(Exchange):
+class Messages(Adapter):
     keep_alive = event({"type": "ping"}, "ping")
 
-    def __init__(self, body: Body, model: str):
+    def __init__(self, body: Json, model: str):
         super().__init__(body, model)
+        self.body = MessagesBody.of(body)
+        self.streamed = bool(self.body.stream)
         self._id = f"msg_{uuid.uuid4().hex}"
         self._index, self._open = -1, ""
 
-    def messages(self) -> list[Message]:
-        system = text_of(self.body.get("system"))
-        messages = [{"role": "system", "content": system}] if system else []
-        turns = required(self.body, "messages", list)
-        if not turns:
-            raise UsageError("`messages` must not be empty.")
-        return messages + [message for turn in turns for message in _translate(turn)]
-
-    def options(self) -> Body:
-        body, choice = self.body, optional(self.body, "tool_choice", dict) or {"type": "auto"}
-        kind = required(choice, "type", str)
-        thinking = optional(body, "thinking", dict) or {"type": "disabled"}
-        shape = optional(optional(body, "output_config", dict) or {}, "format", dict)
-        shape = shape or optional(body, "output_format", dict)
-        return self.sampling() | {
-            "continue_last": True,
-            "stop": optional(body, "stop_sequences", list),
-            "tools": optional(body, "tools", list),
-            "tool_choice": required(choice, "name", str)
-            if kind == "tool"
-            else {"any": "required"}.get(kind, kind),
-            "thinking": required(thinking, "type", str) != "disabled",
-            "schema": shape and required(shape, "schema", dict),
-        }
-
     def start(self, session: Session) -> Stream:
-        limit = required(self.body, "max_tokens", int)
-        return session.stream(self.messages(), max_tokens=limit, **self.options())
+        body = self.body
+        return session.stream(_messages(body), max_tokens=body.max_tokens, **_options(body))
 
-    def whole(self, reply: Reply) -> Body:
-        content: list[Body] = []
+    def response(self, reply: Reply) -> Json:
+        content: list[Json] = []
         if reply.reasoning:
             content.append({"type": "thinking", "thinking": reply.reasoning, "signature": ""})
         if reply.text:
@@ -98,7 +76,7 @@ class Messages(Exchange):
             yield _event("message_stop")
 
     @staticmethod
-    def error(refusal: Refusal) -> Body:
+    def error(refusal: Refusal) -> Json:
         default = "api_error" if refusal.status >= 500 else "invalid_request_error"
         return {
             "type": "error",
@@ -108,16 +86,16 @@ class Messages(Exchange):
     def error_event(self, refusal: Refusal) -> str:
         return event(self.error(refusal), "error")
 
-    def _message(self, content: list[Body], ending: Body, usage: Body) -> Body:
+    def _message(self, content: list[Json], ending: Json, usage: Json) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
         return {**head, "content": content, **ending, "usage": usage}
 
-    def _begin(self, block: Body) -> Iterator[str]:
+    def _begin(self, block: Json) -> Iterator[str]:
         yield from self._end()
         self._index, self._open = self._index + 1, block["type"]
         yield _event("content_block_start", index=self._index, content_block=block)
 
-    def _delta(self, delta: Body) -> str:
+    def _delta(self, delta: Json) -> str:
         return _event("content_block_delta", index=self._index, delta=delta)
 
     def _end(self) -> Iterator[str]:
@@ -129,42 +107,64 @@ def _event(name: str, **data: Any) -> str:
     return event({"type": name, **data}, name)
 
 
-def _translate(turn: Any) -> Iterator[Message]:
+def count_tokens(session: Session, body: Json) -> int:
+    asked = CountBody.of(body)
+    return session.count_tokens(_messages(asked), **_options(asked))
+
+
+def _messages(body: CountBody) -> list[Message]:
+    system = text_of(body.system)
+    messages = [{"role": "system", "content": system}] if system else []
+    return messages + [message for turn in body.messages for message in _translate(turn)]
+
+
+def _options(body: CountBody) -> Json:
+    choice = (body.tool_choice and body.tool_choice.type) or "auto"
+    if body.tool_choice and choice == "tool" and not (choice := body.tool_choice.name or ""):
+        raise UsageError("`tool_choice.name` is required.")
+    shape = (body.output_config and body.output_config.format) or body.output_format
+    return body.sampling() | {
+        "continue_last": True,
+        "stop": body.stop_sequences,
+        "tools": body.tools,
+        "tool_choice": "required"
+        if body.tool_choice and body.tool_choice.type == "any"
+        else choice,
+        "thinking": body.thinking is not None and body.thinking.type not in (None, "disabled"),
+        "schema": shape and shape.value,
+    }
+
+
+def _translate(turn: Turn) -> Iterator[Message]:
     """Tool results are blocks of a user's turn there, and messages of their own here."""
-    role, blocks = required(turn, "role", str), turn.get("content")
-    if not isinstance(blocks, list):
-        yield {"role": role, "content": blocks}
+    if not isinstance(turn.content, list):
+        yield {"role": turn.role, "content": turn.content}
         return
-    message: Message = {"role": role, "content": []}
-    for block in blocks:
-        kind = required(block, "type", str)
+    message: Message = {"role": turn.role, "content": []}
+    for block in turn.content:
+        kind = Block.of(block).type
         if kind == "tool_result":
-            yield {
-                "role": "tool",
-                "tool_call_id": block.get("tool_use_id"),
-                "content": block.get("content"),
-            }
+            result = {"tool_call_id": block.get("tool_use_id"), "content": block.get("content")}
+            yield {"role": "tool", **result}
         elif kind == "tool_use":
-            function = {
-                "name": required(block, "name", str),
-                "arguments": required(block, "input", dict),
-            }
-            call = {"id": block.get("id"), "type": "function", "function": function}
+            use = ToolUse.of(block)
+            function = {"name": use.name, "arguments": use.input}
+            call = {"id": use.id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(call)
         elif kind == "thinking":
-            message["reasoning_content"] = required(block, "thinking", str)
+            message["reasoning_content"] = Thinking.of(block).thinking
         elif kind != "redacted_thinking":
             message["content"].append(block)
     if message["content"] or "tool_calls" in message:
         yield message
 
 
-def _ending(reply: Reply) -> Body:
+def _ending(reply: Reply) -> Json:
     reason = _STOPS.get(reply.finish_reason, "stop_sequence" if reply.stop_sequence else "end_turn")
     return {"stop_reason": reason, "stop_sequence": reply.stop_sequence}
 
 
-def _usage(reply: Reply) -> Body:
+def _usage(reply: Reply) -> Json:
     stats = reply.stats
     return {
         "input_tokens": stats.prompt_tokens - stats.cached_tokens,

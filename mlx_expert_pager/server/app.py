@@ -15,23 +15,24 @@ from starlette.types import Message, Receive, Scope, Send
 
 from shard_tools import report
 
-from ..agent.session import Session
-from ..agent.stream import Stream
-from ..errors import ContextError, PagerError, UsageError
+from ..api.session import Session
+from ..api.stream import Stream
+from ..errors import BudgetError, ContextError, PagerError, UsageError
 from . import guard
-from .anthropic import Messages
+from .anthropic import Messages, count_tokens
 from .guard import Refusal
+from .intake import Intake
 from .metrics import Metrics
 from .openai import ChatCompletion, Completion
-from .protocol import Body, Exchange
+from .protocol import Adapter
 
 KEEP_ALIVE = 5.0
-BODY_SECONDS = 30.0
 MAX_QUEUE = 32
+ROUTES = "POST /v1/chat/completions, /v1/completions and /v1/messages, and GET /v1/models"
 
 
 class Server:
-    """An ASGI application."""
+    """An ASGI application. It owns the count of requests under way, and runs on the event loop."""
 
     def __init__(
         self,
@@ -41,14 +42,10 @@ class Server:
         queue: int = MAX_QUEUE,
     ):
         self.session, self.local, self.api_key, self.queue = session, local, api_key, queue
-        self.model, self.started = session.engine.name, int(time.time())
+        self.model, self.started = session.name, int(time.time())
         self.max_body = min(max(32 * session.context, 2**20), 8 * 2**20)
         self.metrics, self.active = Metrics(), 0
-        session.run(
-            lambda: session.engine.decoder.shelf.charge(
-                "request queue", 3 * (queue + 1) * self.max_body // 4
-            )
-        )
+        self._stopping = False
         self._app = Starlette(
             routes=[
                 Route("/v1/chat/completions", self._route(ChatCompletion), methods=["POST"]),
@@ -60,9 +57,10 @@ class Server:
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
             ],
-            exception_handlers=dict.fromkeys(
-                (HTTPException, Refusal, PagerError, ClientDisconnect), _failure
-            ),
+            exception_handlers={
+                **dict.fromkeys((HTTPException, Refusal, PagerError, ClientDisconnect), _failure),
+                BudgetError: self._out_of_memory,
+            },
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,45 +82,48 @@ class Server:
         except Refusal as refusal:
             return await (await _failure(request, refusal))(scope, receive, counted)
         self.active += works
+        request.state.intake = intake = Intake(self.session, self.max_body)
         try:
             await self._app(scope, receive, counted)
         finally:
             self.active -= works
+            intake.close()
 
-    def _route(self, kind: type[Exchange]) -> Callable[[Request], Awaitable[Response]]:
+    def stop(self) -> None:
+        """End every reply with an error, so that no client takes a cut one for complete."""
+        self._stopping = True
+        self.session.cancel()
+
+    def _route(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            exchange = kind(await self._body(request), self.model)
-            stream = await asyncio.to_thread(exchange.start, self.session)
-            return _Answer(exchange, stream, self.metrics)
+            adapter = kind(await request.state.intake.body(request), self.model)
+            stream = await asyncio.to_thread(adapter.start, self.session)
+            if self._stopping:
+                stream.cancel()
+            return _Answer(adapter, stream, self.metrics, self._check_running)
 
         return endpoint
 
-    async def _body(self, request: Request) -> Body:
-        too_large = Refusal(413, f"The body is over the limit of {self.max_body} bytes. Send less.")
-        if int(request.headers.get("content-length", 0)) > self.max_body:
-            raise too_large
-        data = bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for piece in request.stream():
-                    data += piece
-                    if len(data) > self.max_body:
-                        raise too_large
-            body = json.loads(data)
-        except TimeoutError:
-            raise Refusal(408, f"The body did not arrive within {BODY_SECONDS:g} s.") from None
-        except (ValueError, RecursionError):
-            body = None
-        if not isinstance(body, dict):
-            raise UsageError("The body must be a JSON object.")
-        return body
+    def _check_running(self) -> None:
+        if self._stopping:
+            raise Refusal(
+                503, "The server is shutting down. Send the request again once it is back."
+            )
+
+    async def _out_of_memory(self, request: Request, error: Exception) -> Response:
+        if self.active > 1:
+            refusal = Refusal(
+                429, "Other requests hold the memory that this one needs. Try again shortly."
+            )
+        else:
+            refusal = Refusal(413, f"This request needs more memory than the server has. {error}")
+        return await _failure(request, refusal)
 
     async def _count_tokens(self, request: Request) -> Response:
-        asked = Messages(await self._body(request), self.model)
-        count = await asyncio.to_thread(
-            self.session.count_tokens, asked.messages(), **asked.options()
+        body = await request.state.intake.body(request)
+        return JSONResponse(
+            {"input_tokens": await asyncio.to_thread(count_tokens, self.session, body)}
         )
-        return JSONResponse({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
         entry = {"id": self.model, "object": "model", "created": self.started, "owned_by": "mep"}
@@ -146,8 +147,11 @@ class Server:
 class _Answer(Response):
     """Listens for the client's going away for as long as the reply takes, streamed or not."""
 
-    def __init__(self, exchange: Exchange, stream: Stream, metrics: Metrics):
-        self.exchange, self.stream, self.metrics = exchange, stream, metrics
+    def __init__(
+        self, adapter: Adapter, stream: Stream, metrics: Metrics, check_running: Callable[[], None]
+    ):
+        self.adapter, self.stream, self.metrics = adapter, stream, metrics
+        self._check_running = check_running
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -157,26 +161,29 @@ class _Answer(Response):
 
         watcher = asyncio.create_task(watch())
         try:
-            if self.exchange.streamed:
+            if self.adapter.streamed:
                 with suppress(OSError):
                     await self._stream(send)
             else:
-                await (await self._whole())(scope, receive, send)
+                await (await self._response())(scope, receive, send)
         finally:
             watcher.cancel()
             self.stream.cancel()
             self.metrics.count(self.stream.reply)
 
-    async def _whole(self) -> Response:
+    async def _response(self) -> Response:
         try:
             async for _ in self.stream:
                 pass
+            if self.stream.result().finish_reason == "cancelled":
+                self._check_running()
             return Response(
-                json.dumps(self.exchange.whole(self.stream.result())), media_type="application/json"
+                json.dumps(self.adapter.response(self.stream.result())),
+                media_type="application/json",
             )
         except Exception as error:
             refusal = _refusal(error)
-            return JSONResponse(self.exchange.error(refusal), refusal.status)
+            return JSONResponse(self.adapter.error(refusal), refusal.status)
 
     async def _stream(self, send: Send) -> None:
         async def write(events: Iterable[str], more: bool = True) -> None:
@@ -186,13 +193,15 @@ class _Answer(Response):
 
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(self.exchange.opening(self.stream.prompt_tokens))
+        await write(self.adapter.opening(self.stream.prompt_tokens))
         try:
             async for chunk in self.stream.chunks(KEEP_ALIVE):
+                if chunk.reply and chunk.reply.finish_reason == "cancelled":
+                    self._check_running()
                 silent = not (chunk.text or chunk.reasoning or chunk.reply)
-                await write([self.exchange.keep_alive] if silent else self.exchange.events(chunk))
+                await write([self.adapter.keep_alive] if silent else self.adapter.events(chunk))
         except Exception as error:
-            await write([self.exchange.error_event(_refusal(error))])
+            await write([self.adapter.error_event(_refusal(error))])
         await write([], more=False)
 
 
@@ -200,7 +209,7 @@ def _refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, f"{error.detail}. docs/server.md lists the routes.")
+        return Refusal(error.status_code, f"{error.detail}. The routes are {ROUTES}.")
     if isinstance(error, (UsageError, ClientDisconnect)):
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
         return Refusal(400, str(error), code)

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from ..agent.replies import Reply
-from ..runtime.runtime import Stats
+from ..chat.replies import Reply
+from ..counters import Stats
 
 
 class Metrics:

@@ -4,50 +4,52 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
 
-from ..agent.replies import Chunk, Reply
-from ..agent.session import Session
-from ..agent.stream import Stream
+from ..api.session import Session
+from ..api.stream import Stream
+from ..chat.replies import Chunk, Reply
 from ..errors import UsageError
+from .bodies import ChatBody, CompletionBody, FunctionChoice, OpenAiBody, ResponseFormat
 from .guard import Refusal
-from .protocol import Body, Exchange, event, optional, required
+from .protocol import Adapter, Json, event
 
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Completion(Exchange):
+class Completion(Adapter):
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    body_class: type[OpenAiBody] = CompletionBody
 
-    def __init__(self, body: Body, model: str):
+    def __init__(self, body: Json, model: str):
         super().__init__(body, model)
+        self.body = asked = self.body_class.of(body)
+        self.streamed = bool(asked.stream)
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
-        wishes = optional(body, "stream_options", dict) or {}
-        self._with_usage = optional(wishes, "include_usage", bool)
-        if body.get("n") not in (None, 1):
+        self._with_usage = asked.stream_options and asked.stream_options.include_usage
+        if asked.n not in (None, 1):
             raise UsageError("`n` must be 1. Send a request for each choice.")
         for name in ("logprobs", "logit_bias", "echo", "suffix"):
-            if body.get(name):
+            if getattr(asked, name):
                 raise UsageError(f"`{name}` is not supported. Leave it out.")
 
-    def options(self) -> Body:
-        limits = (self.body.get(name) for name in ("max_completion_tokens", "max_tokens"))
-        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-        return self.sampling("stop", *penalties) | {
-            "max_tokens": next((limit for limit in limits if limit is not None), None)
-        }
+    def options(self, default_limit: int | None = None) -> Json:
+        body = self.body
+        limits = (body.max_completion_tokens, body.max_tokens)
+        names = ("stop", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        limit = next((limit for limit in limits if limit is not None), default_limit)
+        return (
+            body.sampling() | {name: getattr(body, name) for name in names} | {"max_tokens": limit}
+        )
 
     def start(self, session: Session) -> Stream:
-        prompt = self.body.get("prompt")
+        assert isinstance(self.body, CompletionBody)
+        prompt = self.body.prompt
         prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
         if not isinstance(prompt, str):
             raise UsageError("`prompt` must be one string.")
-        options = self.options()
-        return session.complete(
-            prompt, **options | ({"max_tokens": 16} if options["max_tokens"] is None else {})
-        )
+        return session.complete(prompt, **self.options(default_limit=16))
 
-    def whole(self, reply: Reply) -> Body:
+    def response(self, reply: Reply) -> Json:
         return self.envelope(self.kind, {"text": reply.text}, reply) | {"usage": _usage(reply)}
 
     def events(self, chunk: Chunk) -> Iterator[str]:
@@ -58,16 +60,16 @@ class Completion(Exchange):
         if chunk.reply:
             yield "data: [DONE]\n\n"
 
-    def parts(self, chunk: Chunk) -> Iterator[tuple[Body, Reply | None]]:
+    def parts(self, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
         yield {"text": chunk.text}, chunk.reply
 
-    def envelope(self, kind: str, content: Body, reply: Reply | None) -> Body:
+    def envelope(self, kind: str, content: Json, reply: Reply | None) -> Json:
         finish = reply and {"cancelled": "stop"}.get(reply.finish_reason, reply.finish_reason)
         choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
         return {**self._head, "object": kind, "model": self.model, "choices": [choice]}
 
     @staticmethod
-    def error(refusal: Refusal) -> Body:
+    def error(refusal: Refusal) -> Json:
         default = "server_error" if refusal.status >= 500 else "invalid_request_error"
         kind = _ERRORS.get(refusal.status, default)
         return {
@@ -77,28 +79,25 @@ class Completion(Exchange):
 
 class ChatCompletion(Completion):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    body_class = ChatBody
 
     def start(self, session: Session) -> Stream:
-        body, choice = self.body, self.body.get("tool_choice")
-        if isinstance(choice, dict):
-            choice = required(required(choice, "function", dict), "name", str)
-        thinking = optional(
-            optional(body, "chat_template_kwargs", dict) or {}, "enable_thinking", bool
-        )
-        if effort := optional(body, "reasoning_effort", str):
-            thinking = effort != "none"
+        body = self.body
+        assert isinstance(body, ChatBody)
+        choice = body.tool_choice
+        thinking = body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking
         return session.stream(
-            required(body, "messages", list),
+            body.messages,
             **self.options(),
-            tools=optional(body, "tools", list),
-            tool_choice=choice,
-            schema=_schema(optional(body, "response_format", dict)),
-            thinking=thinking,
+            tools=body.tools,
+            tool_choice=choice.function.name if isinstance(choice, FunctionChoice) else choice,
+            schema=_schema(body.response_format),
+            thinking=body.reasoning_effort != "none" if body.reasoning_effort else thinking,
         )
 
-    def whole(self, reply: Reply) -> Body:
+    def response(self, reply: Reply) -> Json:
         calls = _calls(reply)
-        message: Body = {"role": "assistant", "content": reply.text or (None if calls else "")}
+        message: Json = {"role": "assistant", "content": reply.text or (None if calls else "")}
         message |= {"refusal": None} | ({"tool_calls": calls} if calls else {})
         message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         return self.envelope(self.kind, {"message": message}, reply) | {"usage": _usage(reply)}
@@ -108,7 +107,7 @@ class ChatCompletion(Completion):
             self.envelope(self.chunk_kind, {"delta": {"role": "assistant", "content": ""}}, None)
         )
 
-    def parts(self, chunk: Chunk) -> Iterator[tuple[Body, Reply | None]]:
+    def parts(self, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
         if chunk.reasoning:
             yield {"delta": {"reasoning_content": chunk.reasoning}}, None
         if chunk.text:
@@ -119,16 +118,17 @@ class ChatCompletion(Completion):
             yield {"delta": {}}, chunk.reply
 
 
-def _schema(wanted: Body | None) -> Any:
-    kind = required(wanted, "type", str) if wanted else "text"
-    if kind == "json_schema":
-        return required(required(wanted, "json_schema", dict), "schema", dict)
-    if kind not in ("text", "json_object"):
-        raise UsageError("`response_format.type` must be text, json_object or json_schema.")
-    return {"type": "object"} if kind == "json_object" else None
+def _schema(wanted: ResponseFormat | None) -> Json | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise UsageError("`response_format.json_schema` is required.")
+    return wanted.json_schema.value
 
 
-def _calls(reply: Reply) -> list[Body]:
+def _calls(reply: Reply) -> list[Json]:
     return [
         {
             "id": c.id,
@@ -139,7 +139,7 @@ def _calls(reply: Reply) -> list[Body]:
     ]
 
 
-def _usage(reply: Reply) -> Body:
+def _usage(reply: Reply) -> Json:
     stats = reply.stats
     return {
         "prompt_tokens": stats.prompt_tokens,

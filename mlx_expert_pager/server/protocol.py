@@ -1,34 +1,31 @@
-"""What each API's adapter provides, and the helpers that they share."""
+"""What each API's adapter provides."""
 
 import json
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from ..agent.replies import Chunk, Reply
-from ..agent.session import Session
-from ..agent.stream import Stream
-from ..errors import UsageError
+from ..api.session import Session
+from ..api.stream import Stream
+from ..chat.replies import Chunk, Reply
 from .guard import Refusal
 
-Body = dict[str, Any]
-T = TypeVar("T")
-SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "task")
-_KINDS = {str: "string", list: "list", dict: "object", bool: "boolean", int: "whole number"}
+Json = dict[str, Any]
 
 
-class Exchange:
+class Adapter:
     """One request. It turns the body into a Stream, and the Stream into the API's shapes."""
 
     keep_alive = ": keep-alive\n\n"
+    streamed: bool
 
-    def __init__(self, body: Body, model: str):
-        self.body, self.model = body, model
-        self.streamed = optional(body, "stream", bool) or False
+    def __init__(self, body: Json, model: str):
+        self.model = model
 
     def start(self, session: Session) -> Stream:
         raise NotImplementedError
 
-    def whole(self, reply: Reply) -> Body:
+    def response(self, reply: Reply) -> Json:
+        """For a request that is not streamed."""
         raise NotImplementedError
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
@@ -38,32 +35,12 @@ class Exchange:
         raise NotImplementedError
 
     @staticmethod
-    def error(refusal: Refusal) -> Body:
+    def error(refusal: Refusal) -> Json:
         raise NotImplementedError
 
     def error_event(self, refusal: Refusal) -> str:
         return event(self.error(refusal))
 
-    def sampling(self, *more: str) -> Body:
-        given = {name: self.body.get(name) for name in (*SAMPLING, *more)}
-        return given | ({"temperature": 1.0} if given["temperature"] is None else {})
 
-
-def event(data: Body, name: str | None = None) -> str:
+def event(data: Json, name: str | None = None) -> str:
     return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data)}\n\n"
-
-
-def optional(body: Any, name: str, kind: type[T]) -> T | None:
-    if not isinstance(body, dict):
-        raise UsageError(f"Expected an object with `{name}`.")
-    value = body.get(name)
-    if value is not None and type(value) is not kind:
-        raise UsageError(f"`{name}` must be a {_KINDS[kind]}.")
-    return value
-
-
-def required(body: Any, name: str, kind: type[T]) -> T:
-    value = optional(body, name, kind)
-    if value is None:
-        raise UsageError(f"`{name}` is required.")
-    return value

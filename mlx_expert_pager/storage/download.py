@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import numpy as np
 
 from shard_tools import report
-from shard_tools.catalog import Blob
 from shard_tools.errors import ShardError, explain
 from shard_tools.files import require_disk
-from shard_tools.hub import Aborted
+from shard_tools.formats.catalog import Blob
+from shard_tools.power import awake
+from shard_tools.sources.hub_client import Aborted
 
 from .fetched import OVERHEAD, disk_cost
 from .store import Store
@@ -52,7 +53,7 @@ def pull(store: Store, blobs: list[Blob], label: str, trunk: bool = False) -> in
     require_disk(store.fetched.folder, total)
     stop = threading.Event()
     parallel = max(1, min(PARALLEL, BUFFER_BYTES // max(blob.nbytes for blob in wanted)))
-    with ThreadPoolExecutor(parallel, "mep-pull") as pool:
+    with awake(), ThreadPoolExecutor(parallel, "mep-pull") as pool:
         try:
             report.progress(label, 0, total, "bytes")
             for task in as_completed([pool.submit(_save, store, b, stop, trunk) for b in wanted]):
@@ -71,7 +72,7 @@ def pull_model(store: Store, popularity: np.ndarray | None) -> tuple[int, int, i
     experts, trunk = within_budget(store, everything), store.catalog.trunk_blocks
     if needed := store.missing(trunk + experts):
         require_disk(store.fetched.folder, needed)
-        report.note(f"Downloading {report.size(needed)} of {store.source.name}.")
+        report.warn(f"Downloading {report.size(needed)} of {store.source.name}.")
     pull(store, trunk, "Downloading the trunk", trunk=True)
     pull(store, experts, "Downloading experts")
     return needed, sum(map(store.is_local, everything)), len(everything)
@@ -106,6 +107,10 @@ class Downloader:
                 thread.join()
 
     def _run(self) -> None:
+        with awake():
+            self._download()
+
+    def _download(self) -> None:
         while not self._stop.is_set():
             try:
                 blob = self._blobs.pop()

@@ -9,13 +9,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from shard_tools.files import cache_home, checksum
-from shard_tools.reading import read_fully
+from shard_tools.sources.local_files import drop_from_cache, no_cache, read_fully
 
 TRAILER = 16  # The entry's checksum, in hex.
 _BLOCK = 4096
@@ -28,7 +28,10 @@ def disk_cost(nbytes: int) -> int:
 
 
 class FetchedStore:
-    def __init__(self, budget: int | None = None):
+    """Any thread or process may use it: changes are made under a lock on its folder."""
+
+    def __init__(self, budget: int | None = None, bypass_cache: bool = False):
+        self._bypass_cache = bypass_cache
         self.folder = cache_home() / "fetched" / "v1"
         self.budget = budget
         self._touched: dict[str, float] = {}
@@ -36,6 +39,9 @@ class FetchedStore:
 
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.folder}/{name}")
+
+    def files(self) -> list[Path]:
+        return list(self.folder.glob("?" * 32))
 
     def touch(self, name: str) -> None:
         self._touched[name] = time.time()
@@ -46,14 +52,26 @@ class FetchedStore:
         try:
             with open(self.folder / name, "rb", buffering=0) as file:
                 length = sum(map(len, views)) + TRAILER
-                whole = read_fully(file.fileno(), [*views, memoryview(trailer)], 0, length)
-        except FileNotFoundError:
+                if self._bypass_cache:
+                    no_cache(file.fileno())
+                complete = read_fully(file.fileno(), [*views, memoryview(trailer)], 0, length)
+                if self._bypass_cache:
+                    drop_from_cache(file.fileno(), 0, length)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
             return False
-        if not whole or (check and checksum(views).encode() != trailer):
+        if not complete or (check and checksum(views).encode() != trailer):
             (self.folder / name).unlink(missing_ok=True)
             return False
         self.touch(name)
         return True
+
+    def read_part(self, name: str, offset: int, view: memoryview) -> bool:
+        """Of an entry that was checked when it was read in full. False if it is gone."""
+        try:
+            with open(self.folder / name, "rb", buffering=0) as file:
+                return read_fully(file.fileno(), [view], offset, len(view))
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return False
 
     def write(self, name: str, views: list[memoryview], model: str, keep: bool = False) -> None:
         """`keep` marks a trunk block, which is evicted only to make room for another model."""
@@ -91,8 +109,9 @@ class FetchedStore:
             self._delete(index, [name for (name,) in rows])
 
     def flush(self) -> None:
+        """Record which entries were used. Failing to costs only the order of eviction."""
         if self._touched and self.folder.exists():
-            with self._index():
+            with suppress(OSError), self._index():
                 pass
 
     def _make_room(self, index: sqlite3.Connection, cost: int, model: str) -> bool:
@@ -141,7 +160,7 @@ class FetchedStore:
             index.execute(
                 "create table entries (name primary key, model, cost, used, keep) without rowid"
             )
-            found = [(f.name, disk_cost(f.stat().st_size)) for f in self.folder.glob("?" * 32)]
+            found = [(f.name, disk_cost(f.stat().st_size)) for f in self.files()]
             index.executemany("insert into entries values (?, 'unknown', ?, 0, 0)", found)
             index.commit()
         return index

@@ -1,5 +1,6 @@
 """Each model's profile on this machine: learned from use, faded with age, shared by processes."""
 
+import os
 import re
 import threading
 from pathlib import Path
@@ -8,12 +9,12 @@ import numpy as np
 from filelock import FileLock
 
 from shard_tools import report
-from shard_tools.catalog import Catalog
-from shard_tools.counts import Counts
-from shard_tools.errors import ShardError, explain
-from shard_tools.files import data_home, fingerprint
-from shard_tools.manifest import Manifest
-from shard_tools.source import PROFILE, Source
+from shard_tools.errors import ShardError
+from shard_tools.files import data_home, fingerprint, saving
+from shard_tools.formats.catalog import Catalog
+from shard_tools.formats.counts import Counts
+from shard_tools.formats.manifest import Manifest
+from shard_tools.sources.folder import PROFILE, Source
 
 HALF_LIFE = 20_000  # A task's counts halve over so many further tokens of that task.
 MAX_TASKS = 32  # A server's clients can name tasks, and each takes memory.
@@ -30,6 +31,8 @@ def model_key(source: Source, catalog: Catalog) -> str:
 
 
 class Profiles:
+    """Owns what has been learned and not yet saved. Any thread may call it."""
+
     def __init__(self, source: Source, catalog: Catalog):
         self.path = data_home() / "profiles" / f"{model_key(source, catalog)}.npz"
         self._shipped: Path | None = source.folder / PROFILE
@@ -60,11 +63,9 @@ class Profiles:
         with self._lock:
             new, self._unsaved = self._unsaved, Counts(self._structure)
         if new.tokens:
-            try:
+            self.counts = _merged(self.counts, new)  # It stands if the file can't be written.
+            with saving("The profile"):
                 self.merge(new)
-            except OSError as error:
-                self.counts = _merged(self.counts, new)
-                report.note(f"The profile was not saved. {explain(error)}")
 
     def merge(self, new: Counts) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +79,7 @@ class Profiles:
 
     def _read(self) -> Counts:
         counts = Counts(self._structure)
-        if self.path.exists():
+        if os.path.exists(self.path):
             try:
                 counts = self.load(self.path)
             except ShardError as error:
@@ -87,8 +88,9 @@ class Profiles:
                     for n in range(10**6)
                     if not (path := self.path.with_suffix(f".set-aside-{n}")).exists()
                 )
-                self.path.replace(aside)
-                report.note(f"{error} It is set aside as {aside.name}, and a new one begins.")
+                with saving("The profile"):
+                    self.path.replace(aside)
+                    report.warn(f"{error} It is set aside as {aside.name}, and a new one begins.")
         if self._shipped and self._shipped.exists():
             try:
                 shipped = self.load(self._shipped)
@@ -97,7 +99,7 @@ class Profiles:
                 counts.vital = shipped.vital if counts.vital is None else counts.vital
             except ShardError as error:
                 self._shipped = None
-                report.note(f"{error} It is ignored.")
+                report.warn(f"{error} It is ignored.")
         return counts
 
 

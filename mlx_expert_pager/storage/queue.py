@@ -11,6 +11,7 @@ from .traffic import Traffic
 
 DEMAND, AHEAD, BACKGROUND = range(3)
 BACKGROUND_READERS = 2
+INLINE_BYTES = 96 * 1024  # Reading this much takes less time than waking a thread.
 
 
 class Read:
@@ -20,7 +21,8 @@ class Read:
 
     def __init__(self, work: Callable[[], object], priority: int, nbytes: int = 0):
         """`nbytes` is given if the read's time can be compared with other reads'."""
-        self.work, self.priority, self.nbytes = work, priority, nbytes
+        self.work: Callable[[], object] | None = work
+        self.priority, self.nbytes = priority, nbytes
         self.began, self.finished = math.inf, False
         self.error: Exception | None = None
         # Bare locks, because an Event costs several times as much and this is the hot path.
@@ -32,10 +34,12 @@ class Read:
         return self._taken.locked()
 
     def run(self) -> bool:
+        """False if another thread has taken it."""
         if not self._taken.acquire(blocking=False):
             return False
         self.began = time.perf_counter()
         try:
+            assert self.work
             self.work()
         except Exception as error:
             self.error = error
@@ -56,16 +60,19 @@ class Read:
                 pass
 
     def _finish(self) -> None:
-        self.work = int  # Drops the pool, which a resize must be able to free at once.
+        self.work = None  # It refers to a pool, which a resize must be able to free at once.
         self.finished = True
         self._done.release()
 
 
 class ReadQueue:
-    """A demand starts at once. A guess, which may yet be called off, waits for room on the disk."""
+    """A demand starts at once. A guess, which may yet be called off, waits for room on the disk.
 
-    def __init__(self, readers: int):
-        self.traffic = Traffic()
+    It owns the reader threads, and any thread may call it.
+    """
+
+    def __init__(self, readers: int, traffic: Traffic | None = None):
+        self._traffic = traffic or Traffic()
         self._queues: list[deque[Read]] = [deque(), deque(), deque()]
         self._signal: SimpleQueue[bool] = SimpleQueue()
         self._busy = [threading.Lock() for _ in range(readers)]
@@ -75,6 +82,11 @@ class ReadQueue:
         ]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def parallel(self) -> bool:
+        """Whether reads that overlap take less time in all."""
+        return self._traffic.parallel
 
     def submit(self, read: Read) -> None:
         """Submitting a queued read again, with a higher priority, promotes it."""
@@ -98,7 +110,7 @@ class ReadQueue:
         for busy in self._busy:
             with busy:
                 pass
-        self.traffic.running = 0  # Ctrl-C may have cut a read short on the caller's thread.
+        self._traffic.forget_running()  # Ctrl-C may have cut a read short on the caller's thread.
 
     def close(self) -> None:
         for _ in self._threads:
@@ -108,7 +120,7 @@ class ReadQueue:
                 thread.join()
 
     def _has_room(self, priority: int) -> bool:
-        traffic = self.traffic
+        traffic = self._traffic
         if priority == DEMAND or not traffic.running:
             return True
         return traffic.parallel and (priority == AHEAD or traffic.running < BACKGROUND_READERS)
@@ -120,9 +132,9 @@ class ReadQueue:
         return None
 
     def _run(self, read: Read) -> None:
-        self.traffic.enter(read.nbytes)
+        self._traffic.enter(read.nbytes)
         read.run()
-        self.traffic.leave()
+        self._traffic.leave()
 
     def _serve(self, busy: threading.Lock) -> None:
         while self._signal.get():

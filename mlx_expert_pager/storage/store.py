@@ -5,14 +5,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
-from shard_tools import hub, report
-from shard_tools.catalog import Blob, Catalog, Extent, cut
-from shard_tools.errors import Damaged, explain
-from shard_tools.files import checksum, fingerprint
-from shard_tools.hub_source import HubSource
-from shard_tools.manifest import Manifest
-from shard_tools.reading import MAX_OPEN, LocalFiles, scatter
-from shard_tools.source import Source
+import numpy as np
+
+from shard_tools import report
+from shard_tools.errors import Damaged
+from shard_tools.files import checksum, fingerprint, saving
+from shard_tools.formats.catalog import Blob, Catalog, Extent, cut
+from shard_tools.formats.manifest import Manifest
+from shard_tools.formats.tensorfile import Spec
+from shard_tools.sources import hub_client
+from shard_tools.sources.folder import Source
+from shard_tools.sources.hub import HubSource
+from shard_tools.sources.local_files import MAX_OPEN, LocalFiles, scatter
 
 from ..errors import PagerError
 from ..sizes import spell_up
@@ -20,6 +24,7 @@ from .fetched import OVERHEAD, FetchedStore, disk_cost
 from .queue import DEMAND, Read, ReadQueue
 
 CONNECTIONS = 16
+HELPERS = 8
 
 
 class Throttle:
@@ -37,7 +42,7 @@ class Throttle:
 
 
 class Store:
-    """Safe to use from many threads."""
+    """Owns the open files and the threads that fetch. Any thread may call it."""
 
     def __init__(
         self,
@@ -45,22 +50,23 @@ class Store:
         catalog: Catalog,
         disk_budget: int | None = None,
         bypass_cache: bool = False,
+        throttle: Throttle | None = None,
     ):
-        self.source, self.catalog = source, catalog
+        self.source, self.catalog, self.name = source, catalog, source.name
         self.hub = source if isinstance(source, HubSource) else None
         many = isinstance(catalog, Manifest) and len(catalog.files()) > MAX_OPEN
         self.files = LocalFiles(source, not many, bypass_cache)
-        self.helpers: ReadQueue | None = None  # Threads to share a lone read with.
-        self.fetched = FetchedStore(disk_budget)
-        self.throttle: Throttle | None = None
-        self.abort = threading.Event()  # Ends demand fetches' waits.
+        self._helpers: ReadQueue | None = None  # Threads to share a lone read with.
+        self.fetched = FetchedStore(disk_budget, bypass_cache)
+        self._throttle, self.throttled = throttle, throttle is not None
+        self.slow = bool(self.hub or throttle)  # Even a tiny read may take long.
+        self._abort = threading.Event()  # Ends demand fetches' waits.
         self.demanded = threading.Event()  # Set while one runs; ends background fetches.
         self.bytes_read = 0
         self._demands = 0
         self._verified: set[tuple[int, int]] = set()
         self._lock = threading.Lock()
         self._ranges = ThreadPoolExecutor(CONNECTIONS, "mep-fetch")
-        self._unsaved = False
         self._before = self.hub.client.bytes_fetched if self.hub else 0
         self._since = (0.0, 0)
 
@@ -99,11 +105,12 @@ class Store:
                 f"A disk budget of {report.size(budget)} can't hold the trunk and one expert. "
                 f"Use at least --disk-budget {spell_up(least)}."
             )
-        self.fetched.enforce(self.source.name)
+        with saving("What is fetched"):
+            self.fetched.enforce(self.name)
 
     def read_expert(self, layer: int, expert: int, views: list[memoryview], parts: int = 1) -> None:
         blob = self.catalog.expert(layer, expert)
-        due = self.throttle.book(blob.nbytes) if self.throttle else 0
+        due = self._throttle.book(blob.nbytes) if self._throttle else 0
         if self._read_local(blob, views, (layer, expert) not in self._verified, parts):
             with self._lock:
                 self.bytes_read += blob.nbytes
@@ -116,11 +123,36 @@ class Store:
 
     def read_block(self, blob: Blob, views: list[memoryview]) -> None:
         if not self._read_local(blob, views, check=True):
-            self.fetch(blob, views, self.abort)
+            self.fetch(blob, views, self._abort)
             self.keep(blob, views, trunk=True)
 
+    def read_rows(self, tensor: str, rows: list[int]) -> tuple[Spec, np.ndarray]:
+        """A tensor of the trunk, and the bytes of some of its rows. The load has checked them."""
+        spec, start = self.catalog.trunk_places[tensor]
+        data = np.empty((len(rows), spec.nbytes // spec.shape[0]), np.uint8)
+        for row, target in zip(rows, data):
+            view, position = target.data, start + row * len(target)
+            while view:
+                number, offset = divmod(position, self.catalog.trunk_blocks[0].nbytes)
+                block = self.catalog.trunk_blocks[number]
+                count = min(len(view), block.nbytes - offset)
+                self._read_within(block, offset, view[:count])
+                position, view = position + count, view[count:]
+        return spec, data
+
+    def _read_within(self, block: Blob, offset: int, view: memoryview) -> None:
+        if self.hub and not self.files.has(block):
+            trusted = self.fetched.read_part(self.entry(block), offset, view)
+        else:
+            self.files.read(block.part(offset, len(view)), [view])
+            trusted = not self.files.changed
+        if not trusted:  # Evicted or rewritten since the load, so the block is checked again.
+            checked = memoryview(bytearray(block.nbytes))
+            self.read_block(block, [checked])
+            view[:] = checked[offset : offset + len(view)]
+
     def fetch(self, blob: Blob, views: list[memoryview], abort: threading.Event) -> None:
-        for _ in range(hub.ATTEMPTS):
+        for _ in range(hub_client.ATTEMPTS):
             (first, pieces), *rest = scatter(blob.extents, views)
             others = [self._ranges.submit(self._fetch_range, *pair, abort) for pair in rest]
             try:
@@ -132,21 +164,30 @@ class Store:
             if not blob.checksum or checksum(views) == blob.checksum:
                 return
         raise Damaged(
-            f"{blob.extents[0].file} of {self.source.name} on the hub does not match its checksum. "
+            f"{blob.extents[0].file} of {self.name} on the hub does not match its checksum. "
             "Ask its publisher to push it again."
         )
 
     def keep(self, blob: Blob, views: list[memoryview], trunk: bool = False) -> None:
         """A full disk costs only the copy: the bytes are here, so the reply goes on."""
-        try:
-            self.fetched.write(self.entry(blob), views, self.source.name, trunk)
-        except OSError as error:
-            if not self._unsaved:
-                self._unsaved = True
-                report.note(f"What is fetched can't be kept. {explain(error)}")
+        with saving("What is fetched"):
+            self.fetched.write(self.entry(blob), views, self.name, trunk)
+
+    def cancel_fetches(self) -> None:
+        """End every demand's wait for the hub, until `resume`."""
+        self._abort.set()
+
+    def resume(self) -> None:
+        """Call it once no read is running. Parts that Ctrl-C left behind are waited for."""
+        if self._helpers:
+            self._helpers.drain()
+        self._abort.clear()
 
     def close(self) -> None:
-        self.abort.set()
+        self._abort.set()
+        if self._helpers:
+            self._helpers.drain()
+            self._helpers.close()
         self._ranges.shutdown(cancel_futures=True)
         self.files.close()
         self.fetched.flush()
@@ -154,17 +195,17 @@ class Store:
     def _read_local(self, blob: Blob, views: list[memoryview], check: bool, parts: int = 1) -> bool:
         if self.hub and not self.files.has(blob):
             return self.fetched.read(self.entry(blob), views, check)
-        if parts > 1 and self.helpers:
-            self._read_in_parts(blob, views, parts, self.helpers)
+        if parts > 1:
+            self._read_in_parts(blob, views, parts)
         else:
             self.files.read(Blob(blob.extents), views)
-        if check:
+        if check or self.files.changed:
             self.files.check(blob, views)
         return True
 
-    def _read_in_parts(
-        self, blob: Blob, views: list[memoryview], count: int, helpers: ReadQueue
-    ) -> None:
+    def _read_in_parts(self, blob: Blob, views: list[memoryview], count: int) -> None:
+        with self._lock:
+            helpers = self._helpers = self._helpers or ReadQueue(HELPERS)
         parts = cut(blob.extents, -(-blob.nbytes // count))
         spans = scatter([Extent("", 0, part.nbytes) for part in parts], views)
         reads = [Read(partial(self.files.read, p, v), DEMAND) for p, (_, v) in zip(parts, spans)]
@@ -185,7 +226,7 @@ class Store:
         rate = (self.bytes_fetched - before) / max(time.monotonic() - began, 1e-3)
         report.progress("Hub", 0, 1, f"{what}, {report.size(rate)}/s")
         try:
-            self.fetch(blob, views, self.abort)
+            self.fetch(blob, views, self._abort)
         finally:
             with self._lock:
                 self._demands -= 1
@@ -197,8 +238,8 @@ class Store:
         self, extent: Extent, pieces: list[memoryview], abort: threading.Event
     ) -> None:
         assert self.hub
-        whole = pieces[0] if len(pieces) == 1 else memoryview(bytearray(extent.length))
-        self.hub.client.read(extent.file, extent.offset, whole, abort)
+        joined = pieces[0] if len(pieces) == 1 else memoryview(bytearray(extent.length))
+        self.hub.client.read(extent.file, extent.offset, joined, abort)
         if len(pieces) > 1:
             for piece in pieces:
-                piece[:], whole = whole[: len(piece)], whole[len(piece) :]
+                piece[:], joined = joined[: len(piece)], joined[len(piece) :]

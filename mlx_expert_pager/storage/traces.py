@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shard_tools.counts import read_npz
 from shard_tools.files import atomic
+from shard_tools.formats.counts import read_npz
 
 from ..errors import PagerError
 

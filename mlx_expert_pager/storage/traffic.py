@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from statistics import median_high
 
 SAMPLES = 15
 GAIN = 0.75  # Reads that overlap must take this share of their time alone, or less.
@@ -14,6 +15,7 @@ class Traffic:
 
     The page cache and a disk with a deep queue serve several reads in the time of one. A disk
     that one read saturates does not, and there every guess delays whatever is asked for next.
+    Any thread may call it.
     """
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter):
@@ -38,8 +40,7 @@ class Traffic:
             costs = self._alone if len(self._sizes) == 1 else self._together
             costs.append((self._clock() - self._began) / sum(self._sizes))
             if self._alone and self._together:
-                self.parallel = _median(self._together) < GAIN * _median(self._alone)
+                self.parallel = median_high(self._together) < GAIN * median_high(self._alone)
 
-
-def _median(values: deque[float]) -> float:
-    return sorted(values)[len(values) // 2]
+    def forget_running(self) -> None:
+        self.running = 0

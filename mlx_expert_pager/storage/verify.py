@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from shard_tools import report
-from shard_tools.catalog import Blob
 from shard_tools.errors import Damaged
-from shard_tools.manifest import Manifest
+from shard_tools.formats.catalog import Blob
+from shard_tools.formats.manifest import Manifest
 
 from .store import Store
 

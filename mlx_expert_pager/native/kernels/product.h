@@ -268,7 +268,7 @@ class Multiplier {
   const Index width_, padded_, stride_, row_bytes_, groups_;
   const int group_shift_;
   const Index whole_blocks_;
-  const Index prefetch_ = std::max(kPrefetchBytes, 2 * kTileColumns * row_bytes_);
+  const Index prefetch_ = std::max(kPrefetchBytes, row_bytes_ * 2 * kTileColumns);
   const Words group_of_lane_;
   float *x_, *plain_, *scales_, *biases_, *tile_, *out_, *partial_;  // Parts of the scratch memory.
   const Index* rows_ = nullptr;

@@ -1,1 +1,0 @@
-"""Conversations: Session, prompt reuse, tools and speculation."""

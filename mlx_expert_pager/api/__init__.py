@@ -1,0 +1,1 @@
+"""What programs use: Session, Conversation, Stream and load."""

@@ -1,0 +1,74 @@
+"""Building a profile ahead of use, by answering prompts of each task."""
+
+from collections.abc import Iterable
+
+import mlx.core as mx
+import numpy as np
+
+from shard_tools import report
+
+from ..chat.request import Request
+from ..paging.observer import Observer
+from ..placement.classifier import GENERAL, TASKS, check_task, classify, examples
+from .session import Session
+
+VITAL = 50  # Times the median output. Ordinary experts stay under 30; the others pass 100.
+
+
+def built_in_prompts(each: int, only: str | None = None) -> list[tuple[str | None, str]]:
+    tasks = [only] if only else [task for task in TASKS if task != GENERAL]
+    return [(task, prompt) for task in tasks for prompt in examples(task)[:each]]
+
+
+class _EveryLayer(Observer):
+    """Has whole layers report their routing too, so that they are learned."""
+
+    needs_routing = True
+
+
+def calibrate(
+    session: Session, prompts: Iterable[tuple[str | None, str]], count: int, max_tokens: int
+) -> None:
+    """Of `count` prompts. Those without a task are classified."""
+    runtime = session.runtime
+    runtime.observe(_EveryLayer())
+    # The template's own tokens belong to no task, so they are read once without learning.
+    with runtime.not_learning():
+        session.chat([{"role": "user", "content": "?"}], max_tokens=1)
+    for done, (task, prompt) in enumerate(prompts):
+        report.progress("Calibrating", done, count, "prompts")
+        task = check_task(task) or classify(prompt)
+        while len(prompt) > 1 and session.count_tokens(prompt) + max_tokens >= session.context:
+            prompt = prompt[: len(prompt) * 3 // 4]
+        session.chat([{"role": "user", "content": prompt}], task=task, max_tokens=max_tokens)
+    report.progress("Calibrating", 1, 1)
+    mark_vital(session)
+
+
+class _OutsizedOutputs(Observer):
+    def __init__(self, shape: tuple[int, int]):
+        self.found = np.zeros(shape, bool)
+
+    def computed(self, layer: int, indices: mx.array, output: mx.array) -> None:
+        sizes = np.asarray(mx.linalg.norm(output.astype(mx.float32), axis=-1))
+        self.found[layer, np.asarray(indices)[sizes > VITAL * np.median(sizes)]] = True
+
+
+def mark_vital(session: Session) -> None:
+    """Find the experts whose output dwarfs all others', and save the profile with them marked.
+
+    They fire on a sequence's first token alone, so by use they look expendable. But attention
+    leans on what they write there: without one such expert, Granite writes noise.
+    """
+    runtime = session.runtime
+    outsized = _OutsizedOutputs(runtime.plan.catalog.shape)
+    chat = session.prompts.chat([{"role": "user", "content": "Hi"}], Request(), GENERAL)
+    text = session.prompts.completion("The sea is wide", Request(), GENERAL)
+    runtime.observe(outsized)
+    try:
+        with runtime.not_learning():
+            for prompt in (chat, text):
+                session.engine.read(prompt.tokens[:4])
+    finally:
+        runtime.stop_observing(outsized)
+    runtime.save_profile(outsized.found)

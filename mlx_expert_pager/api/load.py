@@ -1,0 +1,37 @@
+"""A paged model for mlx-lm's own generation loops."""
+
+import os
+from typing import Any
+
+import mlx.nn as nn
+
+from ..counters import Stats
+from ..errors import UsageError, translated
+from ..model.forward import runtime_of
+from ..model.loading import open_model
+from ..model.spec import ModelSpec
+from ..options import Options
+
+
+def load(
+    source: str | os.PathLike[str],
+    budget: str | int | None = "auto",
+    resident: float | None = None,
+    **options: Any,
+) -> tuple[nn.Module, Any]:
+    """A model and tokenizer that mlx-lm's `generate` and `stream_generate` accept.
+
+    The caller owns the KV cache, so one of `context` tokens is reserved from the start, and a
+    call that would pass it raises ContextError. Dropping the model frees everything.
+    """
+    options["kernels"] = options.get("kernels") or "mlx"  # It promises mlx-lm's logits bit for bit.
+    checked = Options.of(budget=budget, resident=resident, **options)
+    if checked.draft_model:
+        raise UsageError("draft_model needs a Session, which owns the generation loop.")
+    with translated():
+        spec = ModelSpec(source, checked)
+        return open_model(spec, caller_owns_cache=True), spec.tokenizer
+
+
+def stats(model: nn.Module) -> Stats:
+    return runtime_of(model).stats()

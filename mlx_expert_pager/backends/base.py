@@ -1,0 +1,111 @@
+"""What the rest of mep asks of a backend. The defaults are a GPU's."""
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from shard_tools import report
+from shard_tools.formats.catalog import Layout
+
+from .slot_memory import CopiedMemory, SlotMemory, works
+from .transfer import Transfer
+
+MB = 10**6
+
+
+class Backend:
+    """It has no state that changes, so any thread may use it."""
+
+    name: str
+    kernels = "MLX's"
+    suits_large_models = True  # Fast enough for `mep chat` to offer a 35B model.
+
+    # For the budget.
+    driver_bytes = 0  # What the driver comes to take, beyond what is measured at load.
+    cache_bytes = 64 * MB  # Of freed arrays that MLX may keep for reuse: a few decode steps' worth.
+    expert_copies = 0.2  # A wave's activations, as a share of its experts' bytes.
+    fuses_attention = False  # If not, the scores of a whole chunk are held at once.
+    fuses_gated_delta = False
+    unrolls_scans = True  # Without a kernel, several steps of a recurrence are in flight at once.
+    frees_late = False  # Freed arrays stay in the footprint for a while.
+    opening_tokens = 384  # Reserved from the start, so that a short chat resizes nothing.
+    resize_step = 0.02  # Of the slots: how much further than it must a resize goes.
+    maps_lazily = False  # Slots take no memory until they are first written.
+    refuses_allocations = False  # Too large an array is an error, and never handed to the driver.
+
+    # For paging.
+    # A GPU idles while a paged layer waits for its router, so whole layers pay sooner than on the
+    # CPU. From CUDA's timings the best share is near a half; for Metal that is a forecast.
+    paged_share = 0.5
+    submits_early = True  # The device computes a layer's experts while Python builds the next.
+    computes_while_reading = False  # A GPU does better with fewer, larger calls.
+    compiles_experts = True
+    casts_weights = True  # Float32 activations make MLX convert all of an array's weights.
+
+    # For speculation and measuring.
+    compiles_kernels = True  # On their first use, which is then slow.
+    scores_in_float32 = False  # Whether `mep eval` does by default.
+    parallel_rows = True  # A few tokens in one pass take little longer to compute than one.
+    probe_rows = 32768  # Of a matrix 4,096 wide that takes long enough to time.
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Whatever `function` computes, it computes with this backend's kernels."""
+        return function(*args)
+
+    def describe(self) -> str:
+        """The hardware, to label figures with."""
+        return f"{mx.device_info().get('device_name', 'GPU')} ({self.name})"
+
+    def warm_up(self) -> None:
+        """Start the driver, so that a measurement of the process includes it."""
+
+    def device_bytes(self) -> tuple[int, int]:
+        """Memory in use that the process's RSS leaves out, now and at its peak."""
+        return mx.get_active_memory() + mx.get_cache_memory(), mx.get_peak_memory()
+
+    def device_limit(self) -> int | None:
+        """The most that the GPU may use."""
+        return None
+
+    def device_free(self) -> int | None:
+        """Free memory of a GPU that has its own."""
+        return None
+
+    def wire(self, nbytes: int) -> int:
+        """Keep so much of MLX's memory from being swapped, if it can be. Returns the old amount."""
+        return 0
+
+    def scratch_bytes(self, context: int) -> int:
+        """What the kernels hold outside MLX's arrays."""
+        return 0
+
+    def widens(self, layout: Layout) -> bool:
+        """Whether such experts can be multiplied only as float32 copies."""
+        return False
+
+    def prefers_copy(self, slots: list[int], pool_slots: int) -> bool:
+        """Whether rows that use these slots run faster on a copy of just those experts."""
+        return False
+
+    def slot_memory(self) -> type[SlotMemory]:
+        if os.environ.get("MEP_WRITER") == "copied":
+            return CopiedMemory
+        direct: Any = self._direct_memory()
+        return _or_copied(direct)
+
+    def new_transfer(self) -> Transfer:
+        return Transfer()
+
+    def _direct_memory(self) -> type[SlotMemory]:
+        return SlotMemory
+
+
+@cache
+def _or_copied(direct: type[SlotMemory]) -> type[SlotMemory]:
+    if works(direct):
+        return direct
+    report.warn("Writing straight into slots doesn't work here, so experts are copied: slower.")
+    return CopiedMemory

@@ -1,0 +1,55 @@
+"""Apple's GPUs. This is written from MLX's sources and peers' reports, and has never been run."""
+
+import os
+import platform
+import sys
+from functools import cache
+
+import mlx.core as mx
+
+from shard_tools import report
+
+from .base import MB, Backend
+
+if sys.platform == "darwin":
+    # Metal commits a command buffer once its inputs pass about 40M elements, and one pool alone
+    # does. MLX reads this when it first uses the GPU. Rare commits also keep MLX's memory limit
+    # from acting, which is why prefill waits for each layer itself.
+    os.environ.setdefault("MLX_MAX_MB_PER_BUFFER", "8192")
+
+
+class MetalBackend(Backend):
+    name = "metal"
+    driver_bytes = 100 * MB  # An allowance for pipelines that are compiled later; not measured.
+    expert_copies = 1.0  # See `prefers_copy`.
+    fuses_gated_delta = True
+    unrolls_scans = False
+    frees_late = True
+    refuses_allocations = True
+    # A resize here also has to wait for the freed pool to leave, so they are made rarer.
+    opening_tokens = 1024
+    resize_step = 0.07
+
+    def warm_up(self) -> None:
+        x = mx.ones((64, 64), mx.float16)
+        mx.eval(mx.quantized_matmul(x, *mx.quantize(x)))
+
+    def device_limit(self) -> int | None:
+        return mx.device_info().get("max_recommended_working_set_size")
+
+    def wire(self, nbytes: int) -> int:
+        if os.environ.get("MEP_WIRE") == "0" or not _can_wire():
+            return 0
+        return mx.set_wired_limit(min(nbytes, self.device_limit() or nbytes))
+
+    def prefers_copy(self, slots: list[int], pool_slots: int) -> bool:
+        """MLX picks its tiled kernel only with four rows or more for each matrix of the array."""
+        return 64 <= len(slots) < 4 * pool_slots and len(slots) >= 4 * len(set(slots))
+
+
+@cache
+def _can_wire() -> bool:
+    if platform.mac_ver()[0].startswith("14."):
+        report.inform("macOS 14 can't wire memory, so it may compress slots. macOS 15 can.")
+        return False
+    return True

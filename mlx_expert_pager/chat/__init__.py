@@ -1,0 +1,1 @@
+"""Messages, templates, reply parsers and grammars. Nothing here needs MLX."""

@@ -1,0 +1,109 @@
+"""One request for a reply, checked before it is queued."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..errors import UsageError, unknown_option
+from ..placement.classifier import check_task
+from .tools import Tool, schema_of
+
+Message = dict[str, Any]
+ROLES = ("system", "user", "assistant", "tool")
+MAX_STOPS = 32
+_RANGES = {
+    "max_tokens": (1, math.inf),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, math.inf),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 10),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "seed": (-(2**63), 2**64),
+    "max_tool_rounds": (0, 1000),
+}
+_WHOLE = ("max_tokens", "top_k", "seed", "max_tool_rounds")
+
+
+@dataclass
+class Request:
+    """docs/python.md describes each option."""
+
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    task: str | None = None
+    thinking: bool | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: str = "auto"
+    max_tool_rounds: int = 8
+    schema: dict[str, Any] | None = None
+    continue_last: bool = False
+
+    @classmethod
+    def of(cls, **given: Any) -> "Request":
+        """None stands for the default."""
+        if "temp" in given:  # mlx-lm's and the command line's name.
+            given["temperature"] = given.pop("temp")
+        if unknown := given.keys() - {field.name for field in fields(cls)}:
+            raise unknown_option(min(unknown), [field.name for field in fields(cls)])
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in _RANGES.items():
+            value, kinds = getattr(self, name), (int,) if name in _WHOLE else (int, float)
+            if value is not None and not (type(value) in kinds and least <= value <= most):
+                span = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+                kind = "whole number" if name in _WHOLE else "number"
+                raise UsageError(f"{name} is {value!r}; it must be a {kind} {span}.")
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(self.stop, Sequence) or not all(isinstance(s, str) for s in self.stop):
+            raise UsageError("stop must be a string or a list of strings.")
+        if len(self.stop) > MAX_STOPS or any(len(stop) > 1000 for stop in self.stop):
+            raise UsageError(f"Give at most {MAX_STOPS} stop strings of 1000 characters each.")
+        if self.schema is not None and not isinstance(self.schema, dict):
+            raise UsageError("schema must be a JSON schema, as a dict.")
+        if not isinstance(self.tools, (list, tuple)):
+            raise UsageError("tools must be a list of functions or JSON schemas.")
+        self.task = check_task(self.task)
+        self.schemas = [schema_of(tool) for tool in self.tools]
+        self.names = [schema["function"]["name"] for schema in self.schemas]
+        allowed = ["auto", "none", *(["required", *self.names] if self.names else [])]
+        if self.tool_choice not in allowed:
+            raise UsageError(f"tool_choice is {self.tool_choice!r}; choose {', '.join(allowed)}.")
+
+
+def check_messages(messages: Any) -> list[Message]:
+    if not isinstance(messages, (list, tuple)) or not messages:
+        raise UsageError("Give a string, or a list of at least one message.")
+    checked = []
+    for message in messages:
+        if not isinstance(message, dict) or message.get("role") not in (*ROLES, "developer"):
+            raise UsageError(f"Each message must be a dict whose role is {', '.join(ROLES)}.")
+        role = "system" if message["role"] == "developer" else message["role"]
+        checked.append({**message, "role": role, "content": text_of(message.get("content"))})
+    return checked
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, list):
+        if not all(
+            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+        ):
+            raise UsageError(
+                "mep runs text only. Remove images, audio and files from the messages."
+            )
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, (str, type(None))):
+        raise UsageError("A message's content must be a string, or a list of text parts.")
+    # Lone surrogates come from JSON and from terminals, and the tokenizer can't take them.
+    return (content or "").encode(errors="replace").decode()

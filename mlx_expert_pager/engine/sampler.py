@@ -1,0 +1,61 @@
+"""Choosing a token. Each request has its own random state, so a seed holds on any thread."""
+
+import secrets
+
+import mlx.core as mx
+
+from shard_tools import mlxlm
+
+from ..chat.grammar import Constraint
+from ..chat.request import Request
+
+PENALTY_WINDOW = 64
+
+
+class Sampler:
+    def __init__(self, request: Request, constraint: Constraint | None):
+        self._request, self._constraint = request, constraint
+        self.constrained = constraint is not None
+        self._key = mx.random.key(
+            secrets.randbits(64) if request.seed is None else request.seed % 2**64
+        )
+        r = request
+        self._penalties = mlxlm.sample_utils.make_logits_processors(
+            repetition_penalty=None if r.repetition_penalty == 1 else r.repetition_penalty,
+            repetition_context_size=PENALTY_WINDOW,
+            presence_penalty=r.presence_penalty,
+            presence_context_size=PENALTY_WINDOW,
+            frequency_penalty=r.frequency_penalty,
+            frequency_context_size=PENALTY_WINDOW,
+        )
+
+    @property
+    def needs_history(self) -> bool:
+        return bool(self._penalties or self.constrained)
+
+    def accept(self, token: int) -> bool:
+        """Returns whether that completes the schema."""
+        if self._constraint:
+            self._constraint.accept(token)
+        return bool(self._constraint and self._constraint.finished)
+
+    def __call__(self, logits: mx.array, history: list[int]) -> mx.array:
+        """`logits` is `[1, vocabulary]`; the result is lazy, and `[1]`."""
+        request, filters = self._request, mlxlm.sample_utils
+        for penalty in self._penalties:
+            logits = penalty(mx.array(history[-PENALTY_WINDOW:]), logits)
+        if self._constraint:
+            logits = mx.where(mx.array(self._constraint.allowed(logits.shape[-1])), logits, -mx.inf)
+        # Rounded as in mlx-lm's loop, because the rounding decides ties.
+        scores = logits - mx.logsumexp(logits, keepdims=True)
+        if request.temperature < 1e-4 or request.top_p == 0:
+            return mx.argmax(scores, axis=-1)
+        scores = scores.astype(mx.float32)
+        if request.top_p < 1:
+            scores = filters.apply_top_p(scores, request.top_p)
+        if request.min_p:
+            scores = filters.apply_min_p(scores, request.min_p)
+        if 0 < request.top_k < scores.shape[-1]:
+            scores = filters.apply_top_k(scores, request.top_k)
+        self._key, key = mx.random.split(self._key)
+        return mx.random.categorical(scores / request.temperature, key=key)

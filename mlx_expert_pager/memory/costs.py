@@ -1,0 +1,117 @@
+"""Upper bounds on what a model's KV cache and forward passes take."""
+
+from dataclasses import dataclass
+
+from shard_tools.formats.catalog import Layout
+
+from ..backends import Backend
+
+CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
+WAVE = 16  # Experts that prefill computes together, while twice as many load.
+SHORT_CONVERSATION = 384  # Tokens that are cheap to read again, and so get few checkpoints.
+# Logits, their float32 copies, and the sorted values and indices of top-p: about ten arrays of two
+# to eight bytes an item.
+SAMPLING_BYTES = 64
+
+
+def checkpoints(tokens: int) -> int:
+    """How many earlier positions are kept of a cache that can't be rewound."""
+    return 2 if tokens <= SHORT_CONVERSATION else 4
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    token_bytes: int
+    window: int | None  # The most tokens that it keeps. Recurrent state counts as one.
+    rewinds: bool
+
+    def size(self, tokens: int, chunk: int) -> int:
+        if self.window == 1:
+            return self.token_bytes
+        # A prefill can leave up to a step of spare room, and a window holds a chunk on top.
+        held = tokens + CACHE_STEP
+        if self.window:
+            held = min(held, self.window + max(chunk, CACHE_STEP))
+        return self.token_bytes * held
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The figures of a model that its costs depend on."""
+
+    top_k: int
+    hidden: int
+    expert_width: int
+    dense_width: int
+    heads: int
+    vocabulary: int
+    itemsize: int  # Of the activations.
+    max_context: int
+    cache: tuple[CacheLayer, ...]
+    kv_quantization: tuple[int, int] | None  # Group size and bits.
+    plain_attention: bool  # All of it is MLX's one attention call, which a backend may fuse.
+    gated_delta: bool  # Its recurrent layers, if any, follow the gated delta rule.
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether the whole cache can go back to any token."""
+        return all(layer.rewinds for layer in self.cache)
+
+    def cache_bytes(self, tokens: int, chunk: int = CACHE_STEP) -> int:
+        return sum(layer.size(tokens, chunk) for layer in self.cache)
+
+
+@dataclass(frozen=True)
+class Costs:
+    shape: Shape
+    backend: Backend
+    layouts: tuple[Layout, ...]
+    draft_token_bytes: int = 0  # Of a draft model's cache.
+
+    @property
+    def largest_expert(self) -> int:
+        return max(layout.nbytes for layout in self.layouts)
+
+    def kv(self, tokens: int, chunk: int) -> int:
+        """One cache of so many tokens, at the moment when it grows."""
+        sizes = [layer.size(tokens, CACHE_STEP) for layer in self.shape.cache]
+        # A layer is copied to grow. Where the old copies linger, all layers' do at once.
+        growing = 2 * max(sizes, default=0) + (sum(sizes) if self.backend.frees_late else 0)
+        draft = self.draft_token_bytes * (tokens + CACHE_STEP)
+        return self.shape.cache_bytes(tokens, chunk) + growing + draft
+
+    def conversation(self, tokens: int, chunk: int) -> int:
+        """The same with its checkpoints, and one more for a draft that may be taken back."""
+        snapshot = sum(x.size(tokens, chunk) for x in self.shape.cache if not x.rewinds)
+        return self.kv(tokens, chunk) + (checkpoints(tokens) + 1) * snapshot
+
+    def work(self, tokens: int, position: int) -> int:
+        """What a forward pass of `tokens`, ending at `position`, holds at once."""
+        s, backend = self.shape, self.backend
+        # Scores, masked scores and their softmax for each head, and two boolean masks.
+        scores = 0 if backend.fuses_attention and s.plain_attention else 3 * s.heads * s.itemsize
+        need = tokens * position * (scores + 2)
+        # For each chosen expert: its input, and its output as computed, joined and put in order;
+        # then its gate, its up-projection and their product.
+        experts = s.top_k * (4 * s.hidden + 3 * s.expert_width)
+        # Counted from mlx-lm's blocks: queries, keys, values, their rotated copies, float32 norms
+        # and the residual come to less than 24 arrays of the hidden size.
+        need += tokens * (experts + 24 * s.hidden + 3 * s.dense_width) * s.itemsize
+        need += self._recurrence(tokens) + backend.scratch_bytes(position)
+        # A 16-bit expert and its float32 copy, for the two waves that may be in flight.
+        copies = 3 if any(map(backend.widens, self.layouts)) else backend.expert_copies
+        need += int(2 * WAVE * self.largest_expert * copies) + SAMPLING_BYTES * s.vocabulary
+        return need * (2 if backend.frees_late else 1)
+
+    def _recurrence(self, tokens: int) -> int:
+        s, backend = self.shape, self.backend
+        state = max((layer.token_bytes for layer in s.cache if layer.window == 1), default=0)
+        if not state:
+            return 0
+        if s.gated_delta and backend.fuses_gated_delta:
+            # Projections four times the hidden size, through a convolution and a float32 norm.
+            return tokens * 16 * s.hidden * 4 + 4 * state
+        # Mamba's scan also makes float32 matrices of each head over blocks of 256 tokens.
+        need = tokens * (48 * s.hidden + 16 * s.heads * min(tokens, 256)) * 4
+        # A step makes four arrays of the state's size, and MLX queues about sixteen steps.
+        return need + state * 4 * (min(tokens, 16) if backend.unrolls_scans else 1)

@@ -1,0 +1,139 @@
+"""Resizing the pools to the room that the ledger leaves, and to the system's memory pressure."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from shard_tools import report
+
+from .ledger import Ledger
+from .system import Pressure, System
+
+CHECK_SECONDS = 1.0
+# A small Mac is at "warning" for much of its day, so that gets one cut and no more. "Critical" gets
+# another every few seconds, which is long enough for the system to notice the last.
+WARNING_SHARE = 0.85
+CRITICAL_CUT, CRITICAL_SECONDS, LEAST_SHARE = 0.75, 5.0, 0.05
+# Slots come back after this long without pressure. If the pressure then returns, it was ours, and
+# the next wait is twice as long.
+CALM_SECONDS = 300.0
+UNEVEN = 0.3  # How far a pool may stray from its share, so that fewer pools are emptied.
+
+
+class Pools(Protocol):
+    @property
+    def slots(self) -> list[int]: ...
+
+    @property
+    def unwritten_bytes(self) -> int: ...
+
+    def resize(self, pool: int, slots: int, once_freed: Callable[[], None]) -> None: ...
+
+
+class Governor:
+    """Owns the cap that memory pressure puts on slots. Call it between forward passes,
+    from the thread that has the pools."""
+
+    def __init__(self, ledger: Ledger, pools: Pools, system: System):
+        self._ledger, self._pools, self._system = ledger, pools, system
+        self._cap = math.inf  # The most bytes of slots that memory pressure allows.
+        self._calm_needed, self._regrown = CALM_SECONDS, False
+        self._checked = self._cut = self._calm_since = system.now()
+        self._samples: deque[tuple[float, int]] = deque()  # When, and the bytes outside arrays.
+        self._changes, self._plan = ledger.changes, ledger.plan
+
+    def check(self) -> bool:
+        """Cheap unless the ledger has changed or a second has passed. True if it resized."""
+        ledger, now = self._ledger, self._system.now()
+        due = now - self._checked >= CHECK_SECONDS
+        if ledger.plan.budget is None or not (due or ledger.changes != self._changes):
+            return False
+        self._changes = ledger.changes
+        before, planned, self._plan = self._pools.slots, self._plan, ledger.plan
+        if due:
+            self._checked = now
+            self._measure(now)
+            self._follow_pressure(now)
+        self._fit(eager=planned.budget != ledger.plan.budget)
+        return self._pools.slots != before
+
+    def _measure(self, now: float) -> None:
+        """Memory that lingers looks like growth, so there only what lasts is believed."""
+        system, samples = self._system, self._samples
+        arrays = max(0, system.array_bytes() - self._pools.unwritten_bytes)
+        samples.append((now, system.footprint() - arrays))
+        span = 4 * system.linger_seconds
+        while len(samples) > 1 and now - samples[1][0] >= span:
+            samples.popleft()
+        if now - samples[0][0] >= span:
+            self._ledger.observe(min(nbytes for _, nbytes in samples))
+
+    def _follow_pressure(self, now: float) -> None:
+        pressure, plan = self._system.pressure(), self._ledger.plan
+        room = min(self._ledger.room(), plan.catalog.expert_bytes)
+        if pressure == Pressure.NORMAL:
+            if self._cap < math.inf and now - self._calm_since >= self._calm_needed:
+                self._cap = 2 * self._cap if 2 * self._cap < room else math.inf
+                self._calm_since, self._regrown = now, True
+                self._fit(eager=True)
+            return
+        self._calm_since, first = now, self._cap == math.inf
+        if self._regrown:
+            self._calm_needed, self._regrown = min(2 * self._calm_needed, 16 * CALM_SECONDS), False
+        held = plan.slot_bytes(self._pools.slots)
+        if first:
+            report.inform("The system is short of memory; giving some slots back.")
+        if pressure == Pressure.WARNING and first:
+            self._cap = WARNING_SHARE * held
+        elif pressure == Pressure.CRITICAL and (first or now - self._cut >= CRITICAL_SECONDS):
+            self._cap, self._cut = max(CRITICAL_CUT * held, LEAST_SHARE * room), now
+
+    def _fit(self, eager: bool = False) -> None:
+        """A resize empties its pool, so it goes a step further than it must; small gains wait."""
+        plan = self._ledger.plan
+        everything = plan.catalog.expert_bytes
+        room = int(min(self._ledger.room(), everything, self._cap))
+        held = plan.slot_bytes(self._pools.slots)
+        step = max(int(held * plan.costs.backend.resize_step), *plan.slot_costs)
+        if room == everything > held:
+            self._move(room, room)
+        elif held > room:
+            # A cap doesn't move as the KV cache grows, so it has no next step to get ahead of.
+            self._move(room if room + 1 > self._cap else room - step, room)
+        elif room - held > (1 if eager else 3) * step:
+            self._move(room - step // 2, room - step)
+
+    def _move(self, goal: int, enough: int) -> None:
+        """Change as few pools as will do, starting with those furthest from their fair share. No
+        further pool is touched once they have reached `enough` bytes, on their way to `goal`."""
+        plan, old = self._ledger.plan, self._pools.slots
+        fair, new, costs = plan.share(goal), list(old), plan.slot_costs
+        shrinking = plan.slot_bytes(old) > goal
+        for i in sorted(range(len(old)), key=lambda i: old[i] / fair[i], reverse=shrinking):
+            group, held = plan.groups[i], plan.slot_bytes(new)
+            if held <= enough if shrinking else held >= enough:
+                break
+            affordable = old[i] + (goal - held) // costs[i]
+            if shrinking:
+                wanted = min(old[i], max(affordable, math.ceil(fair[i] * (1 - UNEVEN))))
+            else:
+                wanted = max(old[i], min(affordable, int(fair[i] * (1 + UNEVEN))))
+            new[i] = max(group.least, min(wanted, len(group.members)))
+        if plan.slot_bytes(new) > max(goal, enough):
+            new = fair
+        for i in sorted(range(len(old)), key=lambda i: new[i] - old[i]):
+            if new[i] != old[i]:
+                self._resize(i, new[i], old[i] * costs[i])
+
+    def _resize(self, pool: int, slots: int, freed: int) -> None:
+        """The new pool is allocated only once the old one has left the footprint."""
+        system = self._system
+        goal = system.footprint() - 0.9 * freed
+
+        def wait() -> None:
+            deadline = system.now() + 2 * system.linger_seconds
+            while system.now() < deadline and system.footprint() > goal:
+                system.sleep(0.02)
+
+        self._pools.resize(pool, slots, wait)

@@ -1,0 +1,163 @@
+"""The budget's one owner. Whatever takes memory charges it here, by name."""
+
+import math
+import threading
+from dataclasses import replace
+
+from shard_tools import report
+from shard_tools.formats.catalog import Catalog
+
+from ..errors import BudgetError, UsageError
+from ..options import Options
+from ..sizes import spell_up
+from .costs import Costs
+from .plan import CONTEXTS, MB, Plan, make_plan, replan
+from .system import System
+
+# What the process gains after it is measured: threads, templates, the classifier, a server's
+# modules, ordinary requests and the heap's own waste. Runs of 1,000 requests gain about 50 MB.
+SLACK = 70 * MB
+HEADROOM = 24 * MB  # Kept above a process that has outgrown that, for its growth between checks.
+JITTER = 12 * MB  # The interpreter's size differs by a few megabytes from one run to the next.
+OTHER_READERS = 7  # Threads besides the readers that may each hold an expert, as downloads do.
+
+
+class Ledger:
+    """Owns the plan and every charge. Slots get the rest, which the Governor then applies.
+
+    Any thread may call it.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        costs: Costs,
+        options: Options,
+        system: System,
+        in_use: int,
+        trunk: int,
+        before_loading: int = 0,
+        hypothetical: bool = False,
+    ):
+        """`in_use` is the process without the model, and `before_loading` the splitter's peak. A
+        `hypothetical` ledger takes its budget as given, whatever this machine has."""
+        self._system, self._lock = system, threading.RLock()
+        buffers = (options.setting("readers") + OTHER_READERS) * costs.largest_expert
+        self._charges = {
+            "interpreter": in_use + SLACK + costs.backend.driver_bytes,
+            "trunk": trunk,
+            "buffers": costs.backend.cache_bytes + buffers,
+        }
+        self._automatic = options.budget_bytes is None
+        budget = options.budget_bytes
+        if options.resident is None and not hypothetical:
+            budget = self._allowed(budget)
+        self._before_loading = before_loading
+        self._outgrown = 0  # By how much the process is larger than its charges say.
+        self.changes = 0  # Counts whatever may have changed the room for slots.
+        self._make_plan(catalog, costs, options, budget)
+
+    def _make_plan(
+        self, catalog: Catalog, costs: Costs, options: Options, budget: int | None
+    ) -> None:
+        plan = make_plan(catalog, costs, options, budget, sum(self._charges.values()))
+        least = max(plan.min_budget, self._charges["interpreter"] + self._before_loading)
+        self.plan: Plan = replace(plan, min_budget=least)
+        self._kv = plan.conversation(0)
+
+    def with_trunk(self, nbytes: int) -> "Ledger":
+        """Plan again from the start, before the model is loaded."""
+        plan, self._charges["trunk"] = self.plan, nbytes
+        self._make_plan(plan.catalog, plan.costs, plan.options, plan.budget)
+        return self
+
+    @property
+    def smallest_budget(self) -> int:
+        """One that will also do for the next run."""
+        return _with_jitter(self.plan.min_budget)
+
+    def require_fit(self) -> None:
+        self._require_fit(self.plan, self._automatic)
+
+    def charge(self, name: str, nbytes: int) -> None:
+        """Replace the charge of this name, or raise BudgetError and leave it."""
+        with self._lock:
+            plan, charges = self.plan, self._charges | {name: nbytes}
+            if charges != self._charges:
+                new = replan(plan, plan.budget, sum(charges.values()))
+                self._require_fit(new, self._automatic, f" with its {name}")
+                self.plan, self._charges = new, charges
+                self.changes += 1
+
+    def hold_kv(self, nbytes: int) -> None:
+        """The KV caches' share for now. The plan has room for one full context."""
+        with self._lock:
+            self.changes += nbytes != self._kv
+            self._kv = nbytes
+
+    def observe(self, outside_arrays: int) -> None:
+        """What the process was measured to hold besides MLX's arrays."""
+        with self._lock:
+            expected = sum(
+                n for name, n in self._charges.items() if name not in ("trunk", "buffers")
+            )
+            self._outgrown = max(0, outside_arrays + HEADROOM - expected)
+
+    def set_budget(self, budget: str | int) -> None:
+        """Too small a budget is refused, and the old one holds."""
+        with self._lock:
+            if self.plan.budget is None:
+                raise UsageError(
+                    "This session has a fixed resident fraction. Open it with a budget."
+                )
+            asked = Options(budget).budget_bytes
+            plan = replan(self.plan, self._allowed(asked), sum(self._charges.values()))
+            self._require_fit(plan, asked is None)
+            self.plan, self._automatic = plan, asked is None
+            self.changes += 1
+
+    def room(self, kv: int | None = None) -> int:
+        """Bytes for slots, beside the present KV caches or else beside so much."""
+        with self._lock:
+            plan = self.plan
+            taken = sum(self._charges.values()) + self._outgrown + plan.workspace
+            free = (plan.budget or 0) - taken - (self._kv if kv is None else kv)
+            return int(free * plan.options.setting("pool_scale"))
+
+    def slots(self, kv: int | None = None) -> list[int]:
+        return self.plan.share(self.room(kv))
+
+    def statement(self) -> dict[str, int]:
+        """Where the budget goes now."""
+        with self._lock:
+            slots = self.plan.slot_bytes(self.slots())
+            return self._charges | {
+                "slots": slots,
+                "kv_cache": self._kv,
+                "prefill": self.plan.workspace,
+            }
+
+    def _allowed(self, asked: int | None) -> int:
+        if asked is None:
+            return self._system.auto_budget()
+        limit, why = self._system.ceiling()
+        if asked > limit:
+            report.warn(f"The budget is lowered to the {report.size(limit)} that {why}.")
+        return min(asked, limit)
+
+    @staticmethod
+    def _require_fit(plan: Plan, automatic: bool, reason: str = "") -> None:
+        if plan.budget is None or plan.fits:
+            return
+        least, size = _with_jitter(plan.min_budget), report.size(plan.budget)
+        given = f"The {size} of memory that is free" if automatic else f"A budget of {size}"
+        hint = " A smaller --context needs less." if plan.context > CONTEXTS[0] else ""
+        raise BudgetError(
+            f"{given} is too small for this model{reason}. "
+            f"The smallest that would do is --budget {spell_up(least)}.{hint}",
+            least,
+        )
+
+
+def _with_jitter(budget: int) -> int:
+    return math.ceil((budget + JITTER) / MB) * MB

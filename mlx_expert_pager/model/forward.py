@@ -1,0 +1,103 @@
+"""Calls of the model by code that knows nothing of paging, such as mlx-lm's generation loops."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..errors import ContextError, UsageError
+from ..memory.costs import SAMPLING_BYTES
+from ..paging.layer import Phase
+from . import kvcache
+from .runtime import Runtime
+
+
+def runtime_of(model: nn.Module) -> Runtime:
+    runtime = getattr(model, "_mep", None)
+    if not isinstance(runtime, Runtime):
+        raise UsageError("This model does not page. Load it with mlx_expert_pager.load.")
+    return runtime
+
+
+def plain_call(model: nn.Module) -> Callable[..., mx.array]:
+    """The model's own `__call__`, for whoever runs its passes through the Runtime."""
+    return functools.partial(inspect.unwrap(type(model).__call__), model)
+
+
+def attach(model: nn.Module, runtime: Runtime) -> None:
+    """Send the model's calls through the Runtime. It stays an instance of its own class."""
+    original = type(model)
+    own = inspect.unwrap(original.__call__)
+    parameters = list(inspect.signature(own).parameters)[2:]
+    caller = _Caller(runtime)
+
+    @functools.wraps(own)
+    def call(self: nn.Module, inputs: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        return caller.forward(self, inputs, kwargs | dict(zip(parameters, args)))
+
+    members: dict[str, Any] = {"__call__": call, "__module__": original.__module__}
+    if settings := runtime.plan.shape.kv_quantization:
+        make_cache = getattr(original, "make_cache", kvcache.plain)
+        members["make_cache"] = lambda self: kvcache.quantize(make_cache(self), settings)
+    object.__setattr__(model, "__class__", type(original.__name__, (original,), members))
+    model._mep = runtime
+
+
+class _Caller:
+    """Holds such calls to the plan. It owns the charge for the widest batch so far."""
+
+    def __init__(self, runtime: Runtime):
+        self._runtime, self._widest = runtime, 1
+
+    def forward(self, model: nn.Module, inputs: mx.array, kwargs: dict[str, Any]) -> mx.array:
+        """In as many chunks as the workspace needs."""
+        runtime, call = self._runtime, plain_call(model)
+        embeddings, cache = kwargs.get("input_embeddings"), kwargs.get("cache")
+        batch, tokens = (inputs if embeddings is None else embeddings).shape[:2]
+        position = kvcache.position(cache) if cache else 0
+        self._admit(batch, position + tokens)
+        plan = runtime.plan
+        given = {name for name, value in kwargs.items() if value is not None}
+        fits = plan.next_chunk(position, tokens, batch) == tokens
+        if not (fits or given <= {"cache", "input_embeddings"}):
+            if plan.budget is not None:
+                raise ContextError(
+                    f"{tokens} tokens with a mask of their own can't be cut into chunks, and don't "
+                    "fit the budget at once. Pass fewer at a time."
+                )
+            fits = True
+        # These callers don't say what a pass is for, and only decoding feeds one token at a time.
+        if tokens == 1:
+            return runtime.run_pass(Phase.DECODE, batch, lambda: call(inputs, **kwargs))
+        if cache is None and not fits:
+            cache = kwargs["cache"] = kvcache.make(model)
+        logits, done = [], 0
+        while done < tokens:
+            if done:
+                mx.eval(kvcache.arrays(cache or []))
+            count = tokens if fits else plan.next_chunk(position + done, tokens - done, batch)
+            span = slice(done, done + count)
+            cut = {} if embeddings is None else {"input_embeddings": embeddings[:, span]}
+            chunk = functools.partial(
+                call, inputs if inputs is None else inputs[:, span], **kwargs | cut
+            )
+            logits.append(runtime.run_pass(Phase.PREFILL, batch * count, chunk))
+            kvcache.compact(cache or [])
+            done += count
+        return logits[0] if len(logits) == 1 else mx.concatenate(logits, axis=1)
+
+    def _admit(self, batch: int, length: int) -> None:
+        plan = self._runtime.plan
+        if plan.budget is not None and batch * length > plan.context:
+            raise ContextError(
+                f"{batch * length} tokens don't fit the context of {plan.context} that the budget "
+                "reserves. Load with a larger `context`, or send less."
+            )
+        if batch > self._widest:
+            # Each further row is sampled, and has a cache whose spare room and state are its own.
+            row = SAMPLING_BYTES * plan.shape.vocabulary + plan.kv(0)
+            self._runtime.charge("batch", (batch - 1) * row)
+            self._widest = batch

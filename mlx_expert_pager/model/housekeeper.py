@@ -1,0 +1,56 @@
+"""The thread that looks after an idle model: it prefetches, and heeds memory pressure."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from shard_tools import report
+
+from ..errors import translated
+from ..memory.governor import CHECK_SECONDS
+
+IDLE_SECONDS = 0.05  # A model that has run a pass more recently looks after itself.
+
+
+class Housekeeper:
+    """Any thread may call it."""
+
+    def __init__(self, lock: "threading.RLock", work: Callable[[bool], bool]):
+        """`work` runs under `lock`. It is told whether `wake` was called, and returns True while it
+        has more to do."""
+        self._lock, self._work = lock, work
+        self._last_pass, self._closed = 0.0, False
+        self._wanted = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="mep-prefetch", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def pass_ended(self) -> None:
+        self._last_pass = time.perf_counter()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        reported = False
+        while not self._closed:
+            self._wanted.wait(CHECK_SECONDS)
+            time.sleep(0.002)  # Lets the reads of the last round get on.
+            if time.perf_counter() - self._last_pass < IDLE_SECONDS:
+                time.sleep(IDLE_SECONDS)
+            elif not self._closed and self._lock.acquire(timeout=IDLE_SECONDS):
+                more = False
+                try:
+                    with translated():
+                        more = self._work(self._wanted.is_set())
+                except Exception as error:  # This thread must live to see the pressure end.
+                    if not reported:
+                        report.warn(f"Prefetching in the background failed. {error}")
+                    reported = True
+                finally:
+                    self._wanted.set() if more or self._closed else self._wanted.clear()
+                    self._lock.release()

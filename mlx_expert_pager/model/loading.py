@@ -1,0 +1,117 @@
+"""Loading a model: the trunk is read, and the experts never are."""
+
+import weakref
+from typing import Any
+
+import mlx.nn as nn
+from huggingface_hub import constants
+
+from shard_tools import mlxlm, report
+from shard_tools.errors import ShardError
+from shard_tools.files import require_disk, saving
+from shard_tools.formats.catalog import Catalog
+from shard_tools.recipe import require_maskable
+from shard_tools.routers import MaskedScorer, find_router, module_at, replace_module
+from shard_tools.sources.trunk import read_trunk
+
+from ..memory.ledger import Ledger
+from ..options import Options
+from ..storage.download import Downloader, by_popularity, pull
+from ..storage.store import Store, Throttle
+from .embedding import PagedEmbedding
+from .forward import attach
+from .runtime import Runtime
+from .spec import ModelSpec
+
+
+def open_model(
+    spec: ModelSpec, caller_owns_cache: bool = False, throttle: Throttle | None = None
+) -> nn.Module:
+    """If the caller owns the KV cache, one of the whole context is reserved from the start."""
+    ledger = spec.ledger()
+    ledger.require_fit()
+    spec.prepare()
+    _warn_of_changes(spec)
+    if caller_owns_cache:
+        ledger.hold_kv(ledger.plan.kv(ledger.plan.context))
+    store, catalog = spec.store(throttle), spec.catalog
+    try:
+        model, config = _read_model(spec, store, ledger)
+        _mask_absent(model, config, catalog)
+        modules = [module_at(model, layer.path) for layer in catalog.layers]
+        paths = [find_router(model, layer.path, layer.num_experts) for layer in catalog.layers]
+        routers = [path and module_at(model, path) for path in paths]
+        spec.system.return_freed_memory()
+        runtime = Runtime(ledger, spec.system, store, spec.profiles(), modules, routers)
+    except BaseException:
+        store.close()
+        raise
+    weakref.finalize(model, runtime.close_soon)
+    for index, (layer, module) in enumerate(zip(catalog.layers, modules)):
+        replace_module(model, layer.path, runtime.paged_module(module, index))
+    attach(model, runtime)
+    _start_background(runtime, store, spec.options)
+    return model
+
+
+def _warn_of_changes(spec: ModelSpec) -> None:
+    if spec.catalog.lossy:
+        report.warn(f"This build is lossy: {'; '.join(spec.catalog.lossy)}.")
+    if changed := spec.original.changed_companions():
+        report.warn(f"Changed or removed since the model was sharded: {', '.join(changed)}.")
+    if spec.options.kv_bits:
+        report.warn(f"The KV cache is quantised to {spec.options.kv_bits} bits, which is lossy.")
+
+
+def _read_model(spec: ModelSpec, store: Store, ledger: Ledger) -> tuple[nn.Module, dict[str, Any]]:
+    catalog, table = spec.catalog, spec.paged_embedding
+    store.check_disk_budget()
+    if needed := store.missing(catalog.trunk_blocks):
+        report.warn(f"Downloading the trunk of {store.name}: {report.size(needed)}.")
+        with saving("What is fetched"):  # If it can't be, the trunk is fetched as it is read.
+            pull(store, catalog.trunk_blocks, "Downloading the trunk", trunk=True)
+    if table and store.missing(catalog.trunk_blocks):
+        ledger.charge("trunk", ledger.statement()["trunk"] + table.nbytes)
+        table = None
+    weights = read_trunk(catalog, store.read_block, table.tensors.values() if table else ())
+    model, config = spec.checkpoint.build(weights)
+    store.start_counting()
+    if table:
+        replace_module(
+            model, table.path, PagedEmbedding(module_at(model, table.path), table, store)
+        )
+    experts = [module for _, module in mlxlm.expert_modules(model)]
+    mlxlm.evaluate(model, but=[p for m in experts for p in mlxlm.projections(m).values()])
+    return model, config
+
+
+def _mask_absent(model: nn.Module, config: dict[str, Any], catalog: Catalog) -> None:
+    for layer in catalog.layers:
+        if not all(layer.layouts):
+            path = require_maskable(model, config, layer)
+            masked = MaskedScorer(module_at(model, path), [bool(x) for x in layer.layouts])
+            replace_module(model, path, masked)
+
+
+def _start_background(runtime: Runtime, store: Store, options: Options) -> None:
+    counts, paging = runtime.profile, runtime.stats().resident_fraction < 1
+    if paging and options.policy != "lru" and options.learn and not counts.tokens:
+        report.inform(
+            "This model has no profile yet, so it evicts by recent use alone, as plain LRU does, "
+            "and learns as you go. `mep calibrate` makes one now."
+        )
+    runtime.expect(options.task, fixed=bool(options.task))
+    if not store.hub or options.on_demand or options.disk_budget or constants.HF_HUB_OFFLINE:
+        return
+    popularity = counts.popularity(options.task if options.task in counts.tokens else None)
+    experts = by_popularity(store, popularity)
+    if remaining := store.missing(experts):
+        try:
+            require_disk(store.fetched.folder, remaining)
+        except ShardError as error:
+            return report.warn(f"Experts will be fetched on demand only. {error}")
+        report.warn(
+            f"The other {report.size(remaining)} of experts will arrive in the background. "
+            "--on-demand fetches only those that are used."
+        )
+        runtime.download_in_background(Downloader(store, experts))

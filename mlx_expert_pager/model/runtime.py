@@ -1,0 +1,308 @@
+"""A loaded model's parts, and the one way in to them."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from shard_tools import report
+from shard_tools.formats.counts import Counts
+
+from ..counters import Stats
+from ..errors import PagerError, translated
+from ..memory import limits
+from ..memory.governor import Governor
+from ..memory.ledger import Ledger
+from ..memory.plan import Plan
+from ..memory.system import System
+from ..paging.layer import PagedExperts, PagedLayers, Phase
+from ..paging.lookahead import Lookahead
+from ..paging.observer import Observer, RoutingRecorder
+from ..paging.pager import Pager, Place
+from ..placement.policy import Lru, TaskPolicy
+from ..storage.download import Downloader
+from ..storage.profiles import Profiles
+from ..storage.queue import INLINE_BYTES, ReadQueue
+from ..storage.store import Store
+from ..storage.traces import save_trace
+from .housekeeper import Housekeeper
+
+SAVE_TOKENS = 2048  # Learned between two saves of the profile.
+LARGE_EXPERT = 256 * 1024  # A smaller one is computed sooner than it could be submitted early.
+
+
+class Runtime:
+    """Owns the lock that gives the Pager to one thread at a time, and the task being learned.
+
+    Any thread may call it. It never refers to the model, so that dropping the model can close it.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        system: System,
+        store: Store,
+        profiles: Profiles,
+        modules: list[nn.Module],
+        routers: list[Any],
+    ):
+        self._ledger, self._system, self._store, self._profiles = ledger, system, store, profiles
+        plan, self.backend = ledger.plan, system.backend
+        self._lock = threading.RLock()
+        self._policy = (Lru if plan.options.policy == "lru" else TaskPolicy)(*plan.catalog.shape)
+        self._policy.set_profiles(profiles.rates())
+        self._other_arrays = max(0, mx.get_active_memory() - ledger.statement()["trunk"])
+        queue = ReadQueue(plan.options.setting("readers"))
+        self._pager = Pager(plan, ledger.slots(), modules, store, self._policy, queue)
+        self._governor = Governor(ledger, self._pager, system)
+        self._lookahead = Lookahead(self._pager, routers, _lookahead_mode(plan, store))
+        early = self.backend.submits_early and plan.costs.largest_expert >= LARGE_EXPERT
+        self._layers = PagedLayers(self._pager, self._lookahead, self.backend, self._lock, early)
+        self._task, self._learning, self._closed = "general", plan.options.learn, False
+        self._downloader: Downloader | None = None
+        self._trace = RoutingRecorder(len(modules)) if plan.options.trace else None
+        self._layers.observers += [self._trace] if self._trace else []
+        self._limited_by: Plan | None = None
+        self._housekeeper = Housekeeper(self._lock, self._look_after)
+        self.apply_budget()
+
+    def paged_module(self, original: nn.Module, layer: int) -> nn.Module:
+        return PagedExperts(original, self._layers, layer)
+
+    def download_in_background(self, downloader: Downloader) -> None:
+        self._downloader = downloader
+
+    # Forward passes.
+
+    def run_pass(
+        self,
+        phase: Phase,
+        tokens: int,
+        call: Callable[[], mx.array],
+        cancelled: threading.Event | None = None,
+    ) -> mx.array:
+        """`call` runs the model over so many tokens, which must fit the workspace."""
+        with self._lock, translated():
+            if self._closed:
+                raise PagerError("This model has been closed. Load it again.")
+            self.apply_budget()
+            before, began = self._pager.counters, time.perf_counter()
+            try:
+                logits = self.backend.run(self._layers.run_pass, phase, cancelled, call)
+            except BaseException:
+                self._policy.tick(0)
+                raise
+            if phase is Phase.DECODE and tokens == 1:
+                after, seconds = self._pager.counters, time.perf_counter() - began
+                waited = after.read_seconds - before.read_seconds
+                self._lookahead.record(seconds, waited, after.misses - before.misses)
+            if (uses := self._policy.tick(tokens)) is not None and self._learning:
+                self._profiles.learn(self._task, uses, tokens)
+                if self._profiles.unsaved_tokens >= SAVE_TOKENS:
+                    self.save_profile()
+            self._pager.prefetch(idle=False)
+            self._housekeeper.pass_ended()
+        return logits
+
+    def observe(self, observer: Observer) -> None:
+        with self._lock:
+            self._layers.observers.append(observer)
+
+    def stop_observing(self, observer: Observer) -> None:
+        with self._lock:
+            self._layers.observers.remove(observer)
+
+    def interrupt(self) -> None:
+        """End a pass's wait for the hub, without waiting for the lock. Call `settle` afterwards."""
+        self._store.cancel_fetches()
+
+    def settle(self) -> None:
+        with self._lock:
+            self._pager.quiesce()
+
+    # The budget.
+
+    @property
+    def plan(self) -> Plan:
+        return self._ledger.plan
+
+    def charge(self, name: str, nbytes: int) -> None:
+        """Slots have made room when this returns. Raises BudgetError if they can't."""
+        self._ledger.charge(name, nbytes)
+        self.apply_budget()
+
+    def hold_kv(self, nbytes: int) -> None:
+        """Make room for so much KV cache, before it is allocated."""
+        self._ledger.hold_kv(nbytes)
+        self.apply_budget()
+
+    def set_budget(self, budget: str | int) -> None:
+        """It returns at once, and takes effect at the next pass or `apply_budget`."""
+        self._ledger.set_budget(budget)
+
+    def apply_budget(self) -> None:
+        with self._lock:
+            resized, plan = self._governor.check(), self.plan
+            if resized:
+                self._housekeeper.wake()
+            if plan.budget is not None and (resized or plan is not self._limited_by):
+                parts, self._limited_by = self._ledger.statement(), plan
+                # MLX starts to hold work back when half of the workspace is in use.
+                ours = plan.budget - parts["interpreter"] - parts["buffers"] - plan.workspace // 2
+                # Temporaries stay unwired: wiring and freeing them is reported to panic macOS 26.
+                wired = parts["trunk"] + plan.slot_bytes(self._pager.slots)
+                wanted = limits.Limits(self._other_arrays + ours, self.backend.cache_bytes, wired)
+                limits.hold(self._ledger, wanted, self.backend)
+
+    def return_freed_memory(self) -> None:
+        self._system.return_freed_memory()
+
+    # Tasks and profiles.
+
+    def expect(self, task: str | None, fixed: bool = False) -> None:
+        """What comes next is of this task: learn under its name, and prefetch its experts."""
+        with self._lock:
+            self._task = task or "general"
+            self._policy.expect(task, fixed)
+            if self._policy.task:
+                self._housekeeper.wake()
+
+    @contextmanager
+    def not_learning(self) -> Iterator[None]:
+        learning, self._learning = self._learning, False
+        try:
+            yield
+        finally:
+            self._learning = learning
+
+    def finish_prefetching(self) -> None:
+        """Return when the slots hold what the policy wants."""
+        with self._lock:
+            while self._pager.prefetch(idle=True):
+                time.sleep(0.001)
+
+    @property
+    def profile(self) -> Counts:
+        return self._profiles.counts
+
+    def use_rates(self, rates: dict[str, np.ndarray]) -> None:
+        """Place experts by these profiles, until the model's own is next saved."""
+        with self._lock:
+            self._policy.set_profiles(rates)
+
+    def save_profile(self, vital: np.ndarray | None = None) -> None:
+        self._profiles.save()
+        if vital is not None:
+            self._profiles.merge(Counts(self.profile.structure, vital=vital))
+        self.use_rates(self._profiles.rates())
+
+    # What can be read.
+
+    def stats(self) -> Stats:
+        counters = self._pager.counters
+        return Stats(
+            hits=counters.hits + self._layers.timings.whole_hits,
+            misses=counters.misses,
+            prefetched=counters.prefetched,
+            foreseen=counters.foreseen,
+            bytes_read=self._store.bytes_read,
+            bytes_fetched=self._store.bytes_fetched,
+            resident_fraction=self.plan.fraction(self._pager.slots),
+            peak_memory_bytes=self._system.peak_footprint(),
+        )
+
+    def seconds(self) -> dict[str, float]:
+        """Spent in paged layers since the load: in all, and waiting for routers and for reads."""
+        timings = replace(self._layers.timings)
+        reads = self._pager.counters.read_seconds
+        return {"layers": timings.layer_seconds, "routers": timings.router_seconds, "reads": reads}
+
+    def statement(self) -> dict[str, int]:
+        """Where the budget goes now."""
+        return self._ledger.statement()
+
+    @property
+    def slots(self) -> list[int]:
+        """Of each pool."""
+        return self._pager.slots
+
+    @property
+    def all_resident(self) -> bool:
+        return self._pager.all_resident
+
+    def is_resident(self, layer: int, expert: int) -> bool:
+        with self._lock:
+            return self._pager.place(layer, expert) is Place.RESIDENT
+
+    def whereabouts(self) -> np.ndarray:
+        """Each expert's `Place`, or 0 if it is resident and its task uses it more than most."""
+        shape = self.plan.catalog.shape
+        with self._lock:
+            places = np.array([self._pager.place(*at) for at in np.ndindex(shape)]).reshape(shape)
+            rates = self._profiles.rates().get(self._policy.task or "", np.zeros(shape))
+        return np.where((places == Place.RESIDENT) & (rates > rates.mean()), 0, places)
+
+    def check(self) -> None:
+        """Raises AssertionError unless every slot is accounted for."""
+        with self._lock:
+            self._pager.check()
+
+    def start_cold(self) -> None:
+        """For benchmarks: empty the paged layers' slots, and forget what lookahead measured."""
+        with self._lock:
+            self._pager.empty()
+            self._lookahead.reset()
+
+    # The end.
+
+    def close_soon(self) -> None:
+        """For the garbage collector, which may run on a thread that closing has to wait for."""
+        if threading.current_thread().name.startswith("mep-"):
+            threading.Thread(target=self.close, daemon=False).start()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        """Frees the slots, the threads and the files, and saves the profile and the trace."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        self._housekeeper.close()
+        if self._downloader:
+            self._downloader.close()
+        self._pager.close()
+        self._store.close()
+        limits.release(self._ledger, self.backend)
+        self._profiles.save()
+        if self._trace and (routing := self._trace.routing()) is not None:
+            path = Path(self.plan.options.trace or "").expanduser()
+            save_trace(path, routing, self.plan.catalog.shape[1])
+            report.inform(f"Wrote the routing of {routing.shape[1]} tokens to {path}.")
+
+    def _look_after(self, prefetching: bool) -> bool:
+        resized_from = self._pager.slots
+        self.apply_budget()
+        return (prefetching or self._pager.slots != resized_from) and self._pager.prefetch(
+            idle=True
+        )
+
+
+def _lookahead_mode(plan: Plan, store: Store) -> str:
+    options = plan.options
+    if options.policy == "lru" and not options.lookahead:
+        return "off"  # Plain LRU is the baseline, so it guesses only when asked to.
+    # Reading a tiny expert is over sooner than the guess.
+    pointless = plan.costs.largest_expert <= INLINE_BYTES and not store.throttled
+    return (
+        "off"
+        if options.setting("lookahead") == "auto" and pointless
+        else options.setting("lookahead")
+    )

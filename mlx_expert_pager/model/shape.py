@@ -1,0 +1,96 @@
+"""The figures that a budget needs, from one forward pass that is traced and never evaluated."""
+
+import sys
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from shard_tools import mlxlm
+from shard_tools.routers import replace_module
+
+from ..errors import PagerError, UsageError
+from ..memory.costs import Shape
+from . import kvcache
+
+
+class _Spy(nn.Module):
+    def __init__(self, original: nn.Module, seen: list[tuple[mx.array, mx.array]]):
+        super().__init__()
+        dict.update(self, original)
+        self.compute, self.record = original.__call__, seen.append
+
+    def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
+        self.record((x, indices))
+        return self.compute(x, indices)
+
+
+def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Shape:
+    modules = mlxlm.expert_modules(model)
+    seen: list[tuple[mx.array, mx.array]] = []
+    for path, module in modules:
+        replace_module(model, path, _Spy(module, seen))
+    try:
+        logits, cache, quantized = _trace(model, config["model_type"], kv_bits)
+    finally:
+        for path, module in modules:
+            replace_module(model, path, module)
+    merged = config | (config.get("text_config") or {})
+
+    def largest(*keys: str) -> int:
+        values = [merged.get(key) for key in keys]
+        flat = [
+            n for v in values for n in (v if isinstance(v, list) else [v]) if isinstance(n, int)
+        ]
+        return max(flat, default=0)
+
+    projections = [p for _, module in modules for p in mlxlm.projections(module).values()]
+    hidden = max(largest("hidden_size"), *(x.shape[-1] for x, _ in seen))
+    return Shape(
+        top_k=max(indices.shape[-1] for _, indices in seen),
+        hidden=hidden,
+        expert_width=max(min(p.input_dims, p.output_dims) for p in projections)
+        if all(p.output_dims <= hidden for p in projections)
+        else max(p.output_dims for p in projections),
+        dense_width=largest("intermediate_size", "intermediate_size_mlp", "ffn_hidden_size"),
+        heads=largest("num_attention_heads", "num_attention_heads_per_layer") or hidden // 64,
+        vocabulary=logits.shape[-1],
+        itemsize=max(x.itemsize for x, _ in seen),
+        max_context=largest("max_position_embeddings", "model_max_length") or 2**17,
+        cache=kvcache.describe(cache),
+        kv_quantization=quantized,
+        # Latent attention passes a part of its scores as a mask, which is then as large as they.
+        plain_attention=not (kv_bits or merged.get("kv_lora_rank"))
+        and _imports(model, "scaled_dot_product_attention"),
+        gated_delta=_imports(model, "gated_delta_update"),
+    )
+
+
+def _imports(model: nn.Module, function: str) -> bool:
+    """Whether the model's code uses this function of mlx-lm's."""
+    files = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    return any(hasattr(file, function) for file in files if file and "mlx_lm" in file.__name__)
+
+
+def _trace(
+    model: nn.Module, family: str, kv_bits: int | None
+) -> tuple[mx.array, list[Any], tuple[int, int] | None]:
+    token, cache = mx.zeros((1, 1), mx.int32), kvcache.make(model)
+    try:
+        logits = model(token, cache=cache)
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        raise PagerError(
+            f"mlx-lm can't run this {family} model here ({error}). Check its config.json; "
+            "some families need a Mac."
+        ) from error
+    if not kv_bits:
+        return logits, cache, None
+    for group_size in (64, 32):
+        quantized = (group_size, kv_bits)
+        cache = kvcache.quantize(kvcache.make(model), quantized)
+        if any(isinstance(layer, mlxlm.cache.QuantizedKVCache) for layer in cache):
+            try:
+                return model(token, cache=cache), cache, quantized
+            except Exception:  # Each family fails in its own way.
+                continue
+    raise UsageError(f"The attention of {family} can't use a quantised KV cache. Drop --kv-bits.")

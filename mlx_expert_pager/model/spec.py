@@ -1,0 +1,167 @@
+"""From a model's name to a ledger for it, before any weight is read or downloaded."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from shard_tools import mlxlm, report
+from shard_tools.files import cache_home, fingerprint
+from shard_tools.formats.catalog import Catalog
+from shard_tools.formats.manifest import NAME
+from shard_tools.recipe import Blueprint, Recipe, needs_quantizing
+from shard_tools.sources.checkpoint import Checkpoint
+from shard_tools.sources.folder import Source
+from shard_tools.sources.hub import open_source
+from shard_tools.split import split
+
+from .. import backends
+from ..errors import UsageError
+from ..memory import system as systems
+from ..memory.costs import Costs
+from ..memory.ledger import Ledger
+from ..memory.plan import MB
+from ..options import Options
+from ..storage.download import by_popularity, within_budget
+from ..storage.profiles import Profiles, model_key
+from ..storage.store import Store, Throttle
+from ..storage.tuning import load_tuning
+from . import shape
+from .embedding import Table, find_table
+
+Name = str | os.PathLike[str]
+
+
+class ModelSpec:
+    """A model that could be loaded, known from its headers. One thread uses it.
+
+    `original` is what was named, and `checkpoint` what will be paged. `pending` is the folder that
+    the model must be sharded into first, if any.
+    """
+
+    def __init__(self, model: Name, options: Options):
+        trust = options.trust_remote_code
+        self.original = self.checkpoint = Checkpoint(model, options.revision, trust)
+        self._recipe, self._trust = Recipe(bits=options.bits), trust
+        self.pending: Path | None = None
+        if needs_quantizing(self.original, options.bits) or self.original.catalog is None:
+            mark = fingerprint([self.original.identity, options.bits])[:12]
+            self.pending = cache_home() / "shards" / f"{self.name.replace('/', '--')}@{mark}"
+            if (self.pending / NAME).exists():
+                self._use_shards()
+        self.catalog: Catalog
+        if self.pending:
+            self.catalog = blueprint = Blueprint(self.checkpoint, self._recipe)
+            self._model, self._config = blueprint.model, blueprint.config
+            self._stored_names = {id(a): n for n, a in mlxlm.parameters(self._model).items()}
+        else:
+            assert self.checkpoint.catalog
+            self.catalog = self.checkpoint.catalog
+            self._model, self._config, self._stored_names = self.checkpoint.lazy_model()
+        self.options = options.tuned(load_tuning(self.key))
+        self.paged_embedding: Table | None = None  # Settled by `ledger`.
+
+    @property
+    def name(self) -> str:
+        return self.original.source.short_name
+
+    @property
+    def key(self) -> str:
+        """Names this model at this size on this backend, for what `mep tune` saves."""
+        name = model_key(self.original.source, self.original.catalog or self.catalog)
+        return f"{name}-{self.catalog.expert_bytes}-{backends.choose('mlx').name}"
+
+    @cached_property
+    def system(self) -> systems.System:
+        return systems.this_system(backends.choose(self.options.kernels, self.options.threads))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The original's: shards that mep made itself would keep an old chat template."""
+        return mlxlm.load_tokenizer(self.original.source, self._config, self._trust)
+
+    @cached_property
+    def draft(self) -> Source | None:
+        return open_source(self.options.draft_model) if self.options.draft_model else None
+
+    def profiles(self) -> Profiles:
+        return Profiles(self.original.source, self.original.catalog or self.catalog)
+
+    def store(self, throttle: Throttle | None = None) -> Store:
+        disk, bypass = self.options.disk_budget_bytes, self.options.setting("bypass_cache")
+        return Store(self.checkpoint.source, self.catalog, disk, bypass, throttle)
+
+    def ledger(self, hypothetical: Options | None = None) -> Ledger:
+        """A new one for this load, or for a forecast with other options."""
+        costs, table, in_use, draft_bytes = self._measured
+        options, trunk = hypothetical or self.options, self.catalog.trunk_bytes + draft_bytes
+        parts = self.system, in_use, trunk, self._split_peak(), bool(hypothetical)
+        ledger = Ledger(self.catalog, costs, options, *parts)
+        plan = ledger.plan
+        # A table on disk makes each step wait for its token, which is free only if layers wait too.
+        room = ledger.room(plan.conversation(plan.context))
+        if table is None or plan.budget is None or room >= self.catalog.expert_bytes:
+            return ledger
+        if not hypothetical:
+            self.paged_embedding = table
+        return ledger.with_trunk(trunk - table.nbytes)
+
+    @cached_property
+    def _measured(self) -> tuple[Costs, Table | None, int, int]:
+        """The costs, a table that could stay on disk, the process's size and a draft's weights."""
+        self.tokenizer.detokenizer  # noqa: B018  Its table is built on first use, and must count.
+        backend = self.system.backend
+        figures = shape.measure(self._model, self._config, self.options.kv_bits)
+        table = find_table(self._model, self._stored_names)
+        del self._model
+        layouts = dict.fromkeys(x for layer in self.catalog.layers for x in layer.layouts if x)
+        draft_bytes, draft_token_bytes = _draft_costs(self.draft) if self.draft else (0, 0)
+        backend.warm_up()
+        self.system.return_freed_memory()
+        costs = Costs(figures, backend, tuple(layouts), draft_token_bytes)
+        return costs, table, self.system.footprint(), draft_bytes
+
+    def download_bytes(self) -> int:
+        source = self.checkpoint.source
+        if self.pending:
+            return sum(source.size(f) for f in self.checkpoint.files if not source.local(f))
+        store = self.store()
+        experts = within_budget(store, by_popularity(store, None))
+        return store.missing(self.catalog.trunk_blocks + experts)
+
+    def prepare(self) -> None:
+        """Shard it, if it can't be paged as it lies."""
+        if self.pending:
+            size = report.size(self.catalog.trunk_bytes + self.catalog.expert_bytes)
+            source = self.original.source
+            report.warn(f"Sharding {source.name} once, into {size} in {self.pending.parent}.")
+            split(self.checkpoint, self.pending, self._recipe, wait=True)
+            self._use_shards()
+            assert self.checkpoint.catalog
+            self.catalog = self.checkpoint.catalog
+            self.system.return_freed_memory()
+
+    def _use_shards(self) -> None:
+        assert self.pending
+        self.checkpoint, self.pending = Checkpoint(self.pending, None, self._trust), None
+
+    def _split_peak(self) -> int:
+        """A layer as the source has it, and half again for the copies that reshaping makes."""
+        if not self.pending:
+            return 0
+        layer = max(layer.layout.nbytes * layer.num_experts for layer in self.checkpoint.layers)
+        tensor = max(spec.nbytes for spec in self.checkpoint.specs)
+        return int(1.5 * max(layer, tensor)) + 20 * MB
+
+
+def _draft_costs(source: Source) -> tuple[int, int]:
+    """Its weights with a tenth for its passes, and a token of its cache even if that is float32."""
+    config = mlxlm.load_config(source)
+    config |= config.get("text_config") or {}
+    try:
+        heads = config["num_attention_heads"]
+        width = config.get("head_dim") or config["hidden_size"] // heads
+        items = 2 * config["num_hidden_layers"] * config.get("num_key_value_heads", heads) * width
+    except KeyError as error:
+        raise UsageError(f"The draft model's config lacks {error}. Use another.") from error
+    return int(1.1 * sum(map(source.size, source.weight_files()))), 4 * items

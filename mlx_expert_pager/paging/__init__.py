@@ -1,0 +1,1 @@
+"""From the router's ids to experts in slots."""

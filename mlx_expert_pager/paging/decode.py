@@ -1,0 +1,30 @@
+"""A decode step's experts: one call, with slot numbers in place of the router's ids."""
+
+import itertools
+from collections.abc import Iterator
+
+import mlx.core as mx
+import numpy as np
+
+from ..backends.transfer import Transfer
+from .pager import Pager, Wave
+from .prefill import prefill
+
+
+def decode(
+    pager: Pager,
+    waves: Iterator[Wave],
+    x: mx.array,
+    ids: np.ndarray,
+    shape: tuple[int, ...],
+    transfer: Transfer,
+    submit: bool,
+) -> mx.array:
+    wave = next(waves)
+    if not wave.last:
+        # They don't all fit at once, or the hits are to be computed while the misses load.
+        return prefill(pager, itertools.chain([wave], waves), x, ids, shape)
+    slots = [wave.slot_of[expert] for expert in ids.ravel().tolist()]
+    y = wave.experts.by_slot(x, transfer.send(slots, shape), slots)
+    pager.release(wave, y, submit)
+    return y

@@ -1,0 +1,145 @@
+"""mlx-lm's own expert module, computing with a pool's slots in place of its weights."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from shard_tools import mlxlm
+from shard_tools.formats.catalog import Layout
+from shard_tools.mlxlm import Weights, switch_layers
+
+from ..backends import Backend
+
+
+class Experts:
+    """One layer's module on one pool's arrays. It keeps them alive, so a resize drops it."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        module: nn.Module,
+        layout: Layout,
+        arrays: Weights,
+        places: np.ndarray | None = None,
+    ):
+        """`places` gives each expert's row, for a layer that has all its experts in `arrays`."""
+        self._backend, self._module, self._layout, self._arrays = backend, module, layout, arrays
+        quantized = _Quantized if backend.compiles_experts else switch_layers.QuantizedSwitchLinear
+        self._bound = _bind(module, layout, arrays, quantized)
+        compiles = backend.compiles_experts and _is_plain(module, layout)
+        self._compiled = _compiled_glu(layout) if compiles else None
+        self._tensors = [arrays[spec.name] for spec in layout.tensors]
+        self._slots = len(self._tensors[0])
+        self._places = None
+        if places is not None and not np.array_equal(places, np.arange(len(places))):
+            self._places = mx.array(np.minimum(places, self._slots - 1).astype(np.uint32))
+        self._dtypes = {
+            array.dtype
+            for name, array in arrays.items()
+            if name.endswith((".weight", ".scales")) and mx.issubdtype(array.dtype, mx.floating)
+        }
+        self._widen = backend.widens(layout)
+        self._casts = backend.casts_weights and bool(self._dtypes - {mx.float32})
+
+    def converts(self, x: mx.array) -> bool:
+        """Whether the weights must change type, which MLX would do to the whole pool."""
+        return self._widen or (self._casts and x.dtype == mx.float32)
+
+    def by_expert(self, x: mx.array, ids: mx.array) -> mx.array:
+        return self._run(x, ids if self._places is None else self._places[ids])
+
+    def by_slot(self, x: mx.array, indices: mx.array, slots: list[int]) -> mx.array:
+        """`slots` holds the same numbers as `indices`, flat."""
+        if not (self.converts(x) or self._backend.prefers_copy(slots, self._slots)):
+            return self._run(x, indices)
+        used, renumbered = np.unique(slots, return_inverse=True)
+        rows = mx.array(used.astype(np.uint32))
+        arrays = {name: array[rows] for name, array in self._arrays.items()}
+        indices = mx.array(renumbered.astype(np.uint32).reshape(indices.shape))
+        if not self._widen:
+            return _bind(self._module, self._layout, arrays, _Quantized)(x, indices)
+        wide = {
+            name: array.astype(mx.float32) if array.dtype in self._dtypes else array
+            for name, array in arrays.items()
+        }
+        y = _bind(self._module, self._layout, wide, _Quantized)(x.astype(mx.float32), indices)
+        return y.astype(x.dtype)
+
+    def _run(self, x: mx.array, indices: mx.array) -> mx.array:
+        # One token only: each shape is traced anew.
+        if self._compiled and x.size == x.shape[-1]:
+            return self._compiled(x, indices, *self._tensors)
+        return self._backend.run(self._bound, x, indices)
+
+
+class _Quantized(switch_layers.QuantizedSwitchLinear):
+    """The same product. Left to itself, MLX numbers the input's rows anew for each call, and
+    in decoding that takes more kernels than the products do."""
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        if sorted_indices or "bias" in self or "global_scale" in self:
+            return super().__call__(x, indices, sorted_indices)
+        weights = self["weight"], self["scales"], self.get("biases")
+        rows = _row_numbers(x.shape[:-2], indices.shape)
+        return mx.gather_qmm(
+            x, *weights, rows, indices, True, self.group_size, self.bits, self.mode
+        )
+
+
+@functools.cache
+def _row_numbers(inputs: tuple[int, ...], indices: tuple[int, ...]) -> mx.array:
+    rows = mx.arange(math.prod(inputs), dtype=mx.uint32).reshape(inputs)
+    rows = mx.contiguous(mx.broadcast_to(rows, mx.broadcast_shapes(inputs, indices)))
+    mx.eval(rows)
+    return rows
+
+
+def _bind(module: nn.Module, layout: Layout, arrays: Weights, quantized: type) -> nn.Module:
+    """A copy of an expert module that computes with `arrays`, stacked in `layout`."""
+    bound, settings = copy.copy(module), dict(layout.quantization)
+    for name in mlxlm.projections(module):
+        child = _blank(quantized if name in settings else switch_layers.SwitchLinear)
+        if name in settings:
+            child.group_size, child.bits, child.mode = settings[name]
+            child.global_scale = None
+        for key, array in arrays.items():
+            if key.startswith(f"{name}."):
+                setattr(child, key[len(name) + 1 :], array)
+        bound[name] = child
+    return bound
+
+
+def _is_plain(module: nn.Module, layout: Layout) -> bool:
+    """The block whose activation mlx-lm fuses too. Compiling another could change its rounding."""
+    return (
+        type(module) is switch_layers.SwitchGLU
+        and type(module.activation) is switch_layers.SwiGLU
+        and not any(spec.name.endswith(".bias") for spec in layout.tensors)
+    )
+
+
+@functools.cache
+def _compiled_glu(layout: Layout) -> Callable[..., mx.array]:
+    """The block as one call, which spares Python's time. The tensors are arguments, because MLX's
+    cache would keep captured ones alive."""
+    module = _blank(switch_layers.SwitchGLU)
+    module.activation = switch_layers.SwiGLU()
+    module.gate_proj = module.up_proj = module.down_proj = _blank(switch_layers.SwitchLinear)
+    names = [spec.name for spec in layout.tensors]
+
+    def block(x: mx.array, ids: mx.array, *tensors: mx.array) -> mx.array:
+        return _bind(module, layout, dict(zip(names, tensors)), _Quantized)(x, ids)
+
+    return mx.compile(block)
+
+
+def _blank(kind: Any) -> nn.Module:
+    module = kind.__new__(kind)  # Its constructor would draw and quantise random weights.
+    nn.Module.__init__(module)
+    return module

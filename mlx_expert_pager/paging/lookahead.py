@@ -1,0 +1,65 @@
+"""Guessing the next layer's experts, by running its router on this layer's input."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .pager import Pager
+from .trial import Trial
+
+
+class Lookahead:
+    """Owns the trial that decides whether guessing pays. Used by the thread that runs the model."""
+
+    def __init__(self, pager: Pager, routers: list[Any], mode: str):
+        self._pager, self._routers, self._mode = pager, [*routers, None], mode
+        self._gave_scores = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what was measured."""
+        self._trial = Trial(self._mode, samples=12, rest=256)
+        self._mean_misses = 0.0
+
+    def guess(self, layer: int, x: mx.array, top_k: int, decoding: bool) -> mx.array | None:
+        """Lazy: the next layer's scores or its choices, for `experts` to read."""
+        router, one_row = self._routers[layer + 1], x.size == x.shape[-1]
+        wanted = self._trial.on if decoding else self._mode != "off"
+        if router is None or not wanted or not self._pager.is_paged(layer + 1):
+            return None
+        try:
+            output = router(x)
+            self._gave_scores = one_row and isinstance(output, mx.array)
+            if self._gave_scores:
+                return output  # Sorting a few hundred numbers is cheaper on the host.
+            if isinstance(output, mx.array):
+                return mx.argpartition(output, -top_k, axis=-1)[..., -top_k:]
+            return _choices(output, rank=one_row and not self._pager.reads_overlap)
+        except (TypeError, ValueError, AttributeError, StopIteration):
+            self._routers[layer + 1] = None  # It wants other inputs than its experts do.
+            return None
+
+    def experts(self, guessed: np.ndarray, top_k: int) -> list[int]:
+        """From the values of the last guess, likeliest first."""
+        if self._gave_scores:
+            return guessed.ravel().argsort()[: -top_k - 1 : -1].tolist()
+        if guessed.size == top_k:
+            return guessed.ravel().astype(np.int64).tolist()
+        counts = np.bincount(guessed.ravel().astype(np.int64))
+        return np.argsort(-counts)[: np.count_nonzero(counts)].tolist()
+
+    def record(self, seconds: float, read_seconds: float, misses: int) -> None:
+        """One decoded token. Its wait is scaled to the usual number of misses, which vary."""
+        self._mean_misses += (misses - self._mean_misses) / (16 if self._mean_misses else 1)
+        wait = read_seconds * self._mean_misses / misses if misses else 0
+        self._trial.record(seconds - read_seconds + wait)
+
+
+def _choices(output: tuple[mx.array, ...], rank: bool) -> mx.array:
+    """Where guesses are read in turn, the likeliest go first: the last may never be read."""
+    ids = next(a for a in output if mx.issubdtype(a.dtype, mx.integer))
+    for weights in output if rank else ():
+        if weights.shape == ids.shape and mx.issubdtype(weights.dtype, mx.floating):
+            return mx.take_along_axis(ids, mx.argsort(-weights), axis=-1)
+    return ids

@@ -1,0 +1,321 @@
+"""The slots' one owner. Its users acquire experts and release them, prefetch, and resize."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ..errors import PagerError
+from ..memory.costs import WAVE
+from ..memory.plan import Plan
+from ..placement.policy import MAX_PREFETCH, Lru
+from ..storage.queue import AHEAD, BACKGROUND, ReadQueue
+from ..storage.store import Store
+from .experts import Experts
+from .pool import Counters, Pool
+
+MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the next attention.
+# On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
+# costs. Reads from the page cache don't.
+SLOW_READ_SECONDS = 0.002
+
+
+class Place(IntEnum):
+    """Where an expert is."""
+
+    RESIDENT = 1
+    ON_DISK = 2
+    REMOTE = 3
+    LEFT_OUT = 4
+
+
+@dataclass
+class Wave:
+    """Experts of one layer that keep their slots until the wave is released and computed."""
+
+    slot_of: dict[int, int]  # By the router's id.
+    experts: Experts
+    last: bool  # No other wave of this layer follows.
+    _pool: Pool
+
+
+class Pager:
+    """Owns the pools, the reads into them, and the kernels that may still be reading them.
+
+    One thread at a time may call it. Ctrl-C can land between any two lines, so work that breaks off
+    is not unwound: the next call rebuilds the tables from what the slots truly hold.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        slots: list[int],
+        modules: list[nn.Module],
+        store: Store,
+        policy: Lru,
+        queue: ReadQueue,
+    ):
+        self._backend, self._modules, self._store = plan.costs.backend, modules, store
+        self._policy, self._counters = policy, Counters()
+        self._queue = queue
+        shared = self._backend, store, self._queue, policy, self._counters
+        self._pools = [
+            Pool(group, plan.costs.layouts[group.kind], count, *shared)
+            for group, count in zip(plan.groups, slots)
+        ]
+        self._pool_of = {key: pool for pool in self._pools for key in pool.members.tolist()}
+        self._per_layer = plan.catalog.shape[1]
+        self._pools_of_layer = [
+            [pool for pool in self._pools if (pool.members // self._per_layer == layer).any()]
+            for layer in range(len(modules))
+        ]
+        self._running: list[tuple[Wave, mx.array]] = []  # Released, but maybe not yet computed.
+        self._lost: list[int] = []  # Experts that a resize dropped, best first.
+        self._unfinished = False  # Set during each change, so still set after one that broke off.
+
+    def acquire(
+        self, layer: int, ids: np.ndarray, ahead: list[int], at_once: bool
+    ) -> Iterator[Wave]:
+        """The experts in `ids`, `[tokens, top_k]`, each in one wave. Release a wave before taking
+        the next. With `at_once` there is only one, if the slots and the reads' speed allow.
+
+        The next layer's experts in `ahead` are prefetched behind these. Call `reclaim` first.
+        """
+        self._begin()
+        keys = np.add(ids, layer * self._per_layer, dtype=np.int64)
+        self._policy.used(keys)
+        flat, pools = keys.ravel().tolist(), self._pools_of_layer[layer]
+        if not all(map(self._pool_of.__contains__, flat)):
+            raise PagerError("The router chose an expert that this build left out. Shard it again.")
+        shares = [(pools[0], flat)]
+        if len(pools) > 1:
+            shares = [(pool, [key for key in flat if self._pool_of[key] is pool]) for pool in pools]
+            shares = [(pool, uses) for pool, uses in shares if uses]
+        for pool, uses in shares:
+            distinct, final = list(dict.fromkeys(uses)), pool is shares[-1][0]
+            misses = pool.find_misses(distinct, len(uses))
+            fits = len(distinct) <= min(pool.table.slots, max(ids.shape[1], 2 * WAVE))
+            if at_once and fits and not (self._overlaps(pool) and (misses or pool.reading)):
+                if misses:
+                    if len(distinct) + pool.reading > pool.table.slots:
+                        pool.make_room()
+                    pool.demand(misses)
+                self._read_ahead(layer + 1, ahead if final else [])
+                yield self._wave(layer, pool, distinct, final)
+            else:
+                yield from self._waves(layer, pool, distinct, misses, ahead if final else [], final)
+
+    def release(self, wave: Wave, output: mx.array, submit: bool) -> None:
+        """Wait for the wave's reads, which may still have been running while `output` was built.
+
+        Its slots are free once `output` is computed. Unless `submit`, `output` stays lazy until
+        `reclaim` or `submit_all`.
+        """
+        wave._pool.wait(wave.slot_of.values())
+        if submit:
+            mx.async_eval(output)
+        self._running.append((wave, output))
+        self._unfinished = not wave.last
+
+    def reclaim(self, evaluate: Callable[[list[mx.array]], Any] | None = None) -> Any:
+        """Free every released slot. `evaluate` must compute the outputs that it is given, and can
+        fetch more in the same wait; its result is returned."""
+        self._begin()
+        result = (evaluate or mx.eval)([output for _, output in self._running])
+        self._unpin(len(self._running))
+        self._unfinished = False
+        return result
+
+    def submit_all(self) -> None:
+        """No output may stay lazy past its forward pass: another thread couldn't compute it."""
+        mx.async_eval([output for _, output in self._running])
+
+    def whole(self, layer: int) -> Wave | None:
+        """All of a layer's experts, by their ids, if each has a slot of its own."""
+        pool, *others = self._pools_of_layer[layer]
+        if others or not pool.table.whole:
+            return None
+        if not pool.filled:
+            self._begin()
+            pool.fill()
+            self._unfinished = False
+        if not pool.filled:
+            return None
+        return Wave({}, pool.experts(layer, self._modules[layer], whole=True), True, pool)
+
+    def prefetch(self, idle: bool) -> bool:
+        """Start reading what a resize dropped, or else what the policy wants. False once there is
+        nothing left to do."""
+        if not (idle or self._lost or self._policy.task):
+            return False
+        if idle:
+            # A slot left pinned would make a better expert the victim, which is then wanted back.
+            self.reclaim()
+        self._begin()
+        for pool in self._pools:
+            pool.collect_reads()
+        reading = sum(pool.reading for pool in self._pools)
+        room = max(0, MAX_PREFETCH - reading)
+        keys, self._lost[:room] = self._lost[:room], []
+        keys = [key for key in keys if not self._pool_of[key].table.full]
+        if room and not keys:
+            keys = self._policy.wanted([pool.table for pool in self._pools], room, idle)
+        started = self._prefetch(keys, BACKGROUND)
+        self._unfinished = False
+        return bool(started or reading or self._lost)
+
+    def resize(self, pool: int, slots: int, once_freed: Callable[[], None] | None = None) -> None:
+        """It empties the pool, and `prefetch` then reads the best of its experts again."""
+        self.quiesce()
+        held = np.array(list(self._pools[pool].table.slot_of), int)
+        self._unfinished = True
+        self._pools[pool].allocate(slots, once_freed)
+        self._unfinished = False
+        self._lost += held[np.argsort(-self._policy.worth[held])][:slots].tolist()
+
+    def empty(self) -> None:
+        """Forget what the paged layers hold, as if they had just been loaded."""
+        for index, pool in enumerate(self._pools):
+            if not pool.table.whole:
+                self.resize(index, pool.table.slots)
+        self._lost.clear()
+
+    def quiesce(self) -> None:
+        """Leave no read and no kernel running."""
+        self._unfinished = True
+        self._store.cancel_fetches()
+        self._queue.drain()
+        self._store.resume()
+        running, self._running = self._running, []
+        mx.eval([output for _, output in running])
+        for pool in self._pools:
+            pool.rebuild()
+        self._unfinished = False
+
+    def close(self) -> None:
+        self._store.cancel_fetches()
+        self._queue.drain()
+        self._queue.close()
+        self._running = []
+        for pool in self._pools:
+            pool.free()
+
+    # What the rest can read. Any thread may ask for `counters` and `slots`.
+
+    @property
+    def counters(self) -> Counters:
+        return replace(self._counters)
+
+    @property
+    def slots(self) -> list[int]:
+        return [pool.table.slots for pool in self._pools]
+
+    @property
+    def unwritten_bytes(self) -> int:
+        """Of slots that don't count in the footprint yet."""
+        return self._backend.maps_lazily * sum(pool.unwritten_bytes for pool in self._pools)
+
+    @property
+    def all_resident(self) -> bool:
+        return all(pool.filled for pool in self._pools)
+
+    @property
+    def reads_overlap(self) -> bool:
+        """Whether this disk serves several reads in the time of one."""
+        return self._queue.parallel
+
+    def is_paged(self, layer: int) -> bool:
+        return not all(pool.table.whole for pool in self._pools_of_layer[layer])
+
+    def place(self, layer: int, expert: int) -> Place:
+        key = layer * self._per_layer + expert
+        if (pool := self._pool_of.get(key)) is None:
+            return Place.LEFT_OUT
+        if key in pool.table.slot_of:
+            return Place.RESIDENT
+        return Place.ON_DISK if pool.is_local(key) else Place.REMOTE
+
+    def check(self) -> None:
+        """Raises AssertionError unless every slot is accounted for."""
+        for pool in self._pools:
+            pool.table.check()
+
+    def _begin(self) -> None:
+        if self._unfinished:
+            self.quiesce()
+        self._unfinished = True
+
+    def _overlaps(self, pool: Pool) -> bool:
+        return self._backend.computes_while_reading and pool.read_seconds >= SLOW_READ_SECONDS
+
+    def _wave(self, layer: int, pool: Pool, keys: list[int], last: bool) -> Wave:
+        first, slot_of = layer * self._per_layer, pool.table.slot_of
+        slots = {key - first: slot_of[key] for key in keys}
+        if not pool.in_place:
+            pool.wait(slots.values())
+        return Wave(slots, pool.experts(layer, self._modules[layer]), last, pool)
+
+    def _waves(
+        self,
+        layer: int,
+        pool: Pool,
+        keys: list[int],
+        misses: list[int],
+        ahead: list[int],
+        final: bool,
+    ) -> Iterator[Wave]:
+        """Hits first, then the misses as they arrive. Each is read once, however few the slots."""
+        claimed = [key for key in keys if key in pool.table.slot_of]
+        while claimed or misses:
+            loading = sum(bool(pool.arrival(key)) for key in claimed)
+            wanted = misses[: max(0, 2 * WAVE - loading)]
+            count = pool.demand(wanted) if wanted else 0
+            if not count and not claimed:
+                self._finish(len(self._running))
+                pool.make_room()
+                count = pool.demand(wanted)
+            claimed, misses = claimed + misses[:count], misses[count:]
+            if ahead and not misses:
+                self._read_ahead(layer + 1, ahead)
+                ahead = []
+            wave = next_wave({key: pool.arrival(key) for key in claimed}, self._overlaps(pool))
+            claimed = [key for key in claimed if key not in wave]
+            yield self._wave(layer, pool, wave, final and not (claimed or misses))
+            # The newest wave keeps the device busy while the slots of the others are refilled.
+            if misses or len(self._running) > 2:
+                self._finish(len(self._running) - 1)
+
+    def _finish(self, count: int) -> None:
+        mx.eval([output for _, output in self._running[:count]])
+        self._unpin(count)
+
+    def _unpin(self, count: int) -> None:
+        for wave, _ in self._running[:count]:
+            wave._pool.pinned.difference_update(wave.slot_of.values())
+        del self._running[:count]
+
+    def _read_ahead(self, layer: int, experts: list[int]) -> None:
+        if experts:
+            first, known = layer * self._per_layer, self._pool_of
+            keys = [key for expert in experts if (key := first + expert) in known]
+            if len(keys) > MAX_AHEAD:
+                absent = [key for key in keys if key not in known[key].table.slot_of]
+                keys = list(set(keys).difference(absent)) + absent[:MAX_AHEAD]
+            self._prefetch(keys, AHEAD)
+
+    def _prefetch(self, keys: list[int], priority: int) -> int:
+        by_pool: dict[Pool, list[int]] = {}
+        for key in keys:
+            by_pool.setdefault(self._pool_of[key], []).append(key)
+        return sum(pool.prefetch(mine, priority) for pool, mine in by_pool.items())
+
+
+def next_wave(arrivals: dict[int, float], one_by_one: bool) -> list[int]:
+    """The experts that are here or, if none is, those that will arrive first."""
+    here = [key for key, began in arrivals.items() if not began]
+    coming = sorted((key for key, began in arrivals.items() if began), key=arrivals.__getitem__)
+    return (here or coming[: 1 if one_by_one else WAVE])[:WAVE]

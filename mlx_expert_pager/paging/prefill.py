@@ -1,0 +1,31 @@
+"""A chunk's experts, wave by wave: each expert gets all of its tokens at once."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+import numpy as np
+
+from .pager import Pager, Wave
+
+
+def prefill(
+    pager: Pager, waves: Iterator[Wave], x: mx.array, ids: np.ndarray, shape: tuple[int, ...]
+) -> mx.array:
+    # A row is one use of an expert: token × top_k + rank.
+    flat, top_k = ids.ravel(), ids.shape[1]
+    order = np.argsort(flat, kind="stable")
+    distinct, starts = np.unique(flat[order], return_index=True)
+    rows_of = dict(zip(distinct.tolist(), np.split(order, starts[1:])))
+    tokens = x.reshape(-1, x.shape[-1])
+    outputs, placed = [], []
+    for wave in waves:
+        each = [rows_of[expert] for expert in wave.slot_of]
+        rows = np.concatenate(each)
+        slots = np.repeat(list(wave.slot_of.values()), list(map(len, each))).astype(np.uint32)
+        inputs = tokens[mx.array((rows // top_k).astype(np.uint32))]
+        y = wave.experts.by_slot(inputs, mx.array(slots[:, None]), slots.tolist())
+        pager.release(wave, y, submit=True)
+        outputs.append(y)
+        placed.append(rows)
+    back = np.argsort(np.concatenate(placed)).astype(np.uint32)
+    return mx.concatenate(outputs)[mx.array(back)].reshape(*shape, -1)

@@ -1,0 +1,1 @@
+"""What is stored, and how: catalogs, manifests, safetensors headers and profiles."""

@@ -1,0 +1,142 @@
+"""A checkpoint understood from its headers alone: no weights are read."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+
+from .. import mlxlm
+from ..errors import ShardError
+from ..files import fingerprint
+from ..formats.arrays import placeholder
+from ..formats.catalog import Catalog, Layer, StockCatalog
+from ..formats.manifest import Manifest
+from ..formats.tensorfile import Spec, Tensor
+from . import quantized
+from .hub import open_source
+
+# The model, its config, and the stored name of each parameter that is used as it lies, by its `id`.
+LazyModel = tuple[nn.Module, dict[str, Any], dict[int, str]]
+
+
+class Checkpoint:
+    """`catalog` is None when the experts can't be paged as they lie, and must be split first."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ):
+        self.source = source = open_source(model, revision)
+        self.manifest = Manifest.load(source.folder) if source.sharded else None
+        self.config = mlxlm.load_config(source)
+        self.classes = mlxlm.model_classes(self.config, source.folder, trust_remote_code)
+        self.catalog: Catalog | None = self.manifest
+        self.tensors: dict[str, Tensor] = {}
+        self._inspected: LazyModel | None = None
+        if self.manifest:
+            self.files = self.manifest.files()
+            self.layers = self.manifest.layers
+            self.specs = self.manifest.trunk + stacked(self.layers)
+        else:
+            quantized.settings_of(self.config)  # An unknown method is refused before any header.
+            self.files = source.weight_files()
+            with ThreadPoolExecutor(8) as pool:
+                for header in pool.map(source.header, self.files):
+                    if twice := next((name for name in header if name in self.tensors), None):
+                        raise ShardError(
+                            f"{self.tensors[twice].file} and {header[twice].file} of {source.name} "
+                            f"both hold {twice}. Move the stray file out of the folder."
+                        )
+                    self.tensors.update(header)
+            self.specs = [tensor.spec for tensor in self.tensors.values()]
+            self._inspect_stock()
+
+    def build(self, weights: mlxlm.Weights | None = None) -> tuple[nn.Module, dict[str, Any]]:
+        """The lazy model, with placeholders for whatever `weights` leaves out."""
+        weights = weights or {}
+        tensors = {
+            s.name: weights[s.name] if s.name in weights else placeholder(s) for s in self.specs
+        }
+        if self.manifest:
+            # Shards were cut after sanitize(), and a second pass would shift some models' norms.
+            return mlxlm.build(self.classes, self.config, tensors, sanitize=False)
+        config = self.config
+        if quantized.settings_of(config):
+            config, tensors = quantized.decode(config, tensors)
+        return mlxlm.build(self.classes, config, tensors, sanitize=True)
+
+    def lazy_model(self) -> LazyModel:
+        """A model of placeholders, which is the caller's to change."""
+        inspected, self._inspected = self._inspected, None
+        if inspected:
+            return inspected
+        weights = {spec.name: placeholder(spec) for spec in self.specs}
+        model, config = self.build(weights)
+        # A parameter that is still the very placeholder we passed is used as it is stored.
+        names = {id(array): name for name, array in weights.items()}
+        used = (id(array) for array in mlxlm.parameters(model).values())
+        return model, config, {key: names[key] for key in used if key in names}
+
+    @property
+    def is_remote(self) -> bool:
+        return self.source.revision is not None
+
+    def local_files(self) -> list[Path]:
+        return [path for file in self.files if (path := self.source.local(file))]
+
+    def changed_companions(self) -> list[str]:
+        """Config and tokenizer files that differ from when the model was sharded."""
+        return self.manifest.changed_companions(self.source.folder) if self.manifest else []
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the weights or the config do."""
+        return self._identity(self.source.identity)
+
+    @property
+    def version_1_identity(self) -> str:
+        """What files of format version 1 know this checkpoint by. Two folders could share it."""
+        return self._identity(self.source.version_1_identity)
+
+    def _identity(self, of_file: Callable[[str], str]) -> str:
+        if self.manifest:
+            return fingerprint([self.config, [self.manifest.trunk_file, self.manifest.places]])
+        return fingerprint([self.config, [of_file(file) for file in self.files]])
+
+    def _inspect_stock(self) -> None:
+        model, _, names = self._inspected = self.lazy_model()
+        modules = mlxlm.expert_modules(model)
+        if not modules:
+            raise ShardError(
+                f"{self.source.name} has no experts to page: it is a dense model, or mlx-lm builds "
+                f"{self.config['model_type']} without its expert modules. Run it with mlx-lm."
+            )
+        self.layers = []
+        origin = {key: self.tensors[name] for key, name in names.items()}
+        stacks = []
+        for path, module in modules:
+            arrays, layout = mlxlm.stacks(module), mlxlm.layout_of(module)
+            self.layers.append(Layer(path, [layout] * len(arrays[layout.tensors[0].name])))
+            stacks.append([origin.get(id(arrays[spec.name])) for spec in layout.tensors])
+        found = [[tensor for tensor in row if tensor] for row in stacks]
+        if found != stacks:
+            return
+        used = [origin.get(id(array)) for array in mlxlm.parameters(model).values()]
+        # If sanitize() derives a parameter, its inputs are unknown and everything is kept.
+        kept = {t for t in used if t} if all(used) else set(self.tensors.values())
+        trunk = kept - {tensor for row in found for tensor in row}
+        self.catalog = StockCatalog(self.layers, found, list(trunk))
+
+
+def stacked(layers: list[Layer]) -> list[Spec]:
+    """The layers' experts as mlx-lm holds them."""
+    return [
+        Spec(f"{layer.path}.{spec.name}", spec.dtype, (layer.num_experts, *spec.shape))
+        for layer in layers
+        for spec in layer.layout.tensors
+    ]

@@ -1,0 +1,177 @@
+"""Where a model's files come from: a folder here, or (see hub.py) a hub repository."""
+
+import json
+import os
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+from urllib.parse import unquote
+
+from ..errors import ShardError
+from ..files import checksum, fingerprint
+from ..formats import manifest
+from ..formats.tensorfile import Tensor, parse_header
+
+JOURNAL = ".mep-split"
+INDEX = "model.safetensors.index.json"
+PROFILE = "profile.npz"
+# What travels with the weights.
+SMALL = (
+    *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", PROFILE),
+    *("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+)
+Stamp = tuple[int, int, int]  # A file's size, and when its data and its inode last changed.
+_URL = re.compile(
+    r"(?:(?:https?://|git@)?(?:www\.)?(?:huggingface\.co|hf\.co)[/:]|hf://(?:models/)?)"
+    r"([^/]+/[^/?#@]+)([^?#]*)"
+)
+_REVISION = re.compile(r"(?:@|/(?:tree|blob|resolve|commit)/)(refs/(?:pr|convert)/[^/]+|[^/]+)")
+# What people are most likely to mean by a bare name.
+WELL_KNOWN = (
+    "mlx-community/gpt-oss-20b-MXFP4-Q4",
+    "mlx-community/gemma-4-26b-a4b-it-4bit",
+    "mlx-community/Qwen3-30B-A3B-4bit",
+    "mlx-community/NVIDIA-Nemotron-3-Nano-30B-A3B-4bit",
+    "mlx-community/Qwen3.6-35B-A3B-4bit",
+    "mlx-community/Qwen3-Next-80B-A3B-Instruct-4bit",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def stamp(fd: int) -> Stamp:
+    status = os.fstat(fd)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def sample(fd: int) -> str:
+    """A checksum of 32 pages from all over a file."""
+    size = os.fstat(fd).st_size
+    return checksum(os.pread(fd, 4096, size * i // 32) for i in range(32))
+
+
+class Source:
+    """A model in a folder."""
+
+    revision: str | None = None
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.name = str(folder)
+        self.names = sorted(os.listdir(folder))
+        self.stamps: dict[str, tuple[Stamp, str]] = {}  # Of each file when its header was read.
+
+    @property
+    def sharded(self) -> bool:
+        return manifest.NAME in self.names
+
+    @property
+    def short_name(self) -> str:
+        """What may be shown to others: never a path of this machine."""
+        cached = re.search(r"models--([^/]+)--([^/]+)/snapshots/", self.name)
+        return "/".join(cached.groups()) if cached else self.folder.name
+
+    def small_files(self) -> list[str]:
+        return [
+            name
+            for name in self.names
+            if "/" not in name and name[0] != "." and any(fnmatch(name, p) for p in SMALL)
+        ]
+
+    def weight_files(self) -> list[str]:
+        files = [n for n in self.names if "/" not in n and fnmatch(n, "model*.safetensors")]
+        if not files:
+            raise ShardError(self.why_no_model())
+        # Conversions often keep a stale index. Then the files' own numbering is what counts.
+        if (indexed := self._indexed_files()) and indexed <= set(files):
+            return sorted(indexed)
+        for name in files:
+            if part := re.fullmatch(r"model-(\d+)-of-(\d+)\.safetensors", name):
+                numbered = [n for n in files if n.endswith(f"-of-{part[2]}.safetensors")]
+                wanted = (f"model-{i + 1:0{len(part[1])}}-of-{part[2]}" for i in range(10**5))
+                if len(numbered) < int(part[2]):
+                    missing = next(n for n in wanted if f"{n}.safetensors" not in files)
+                    raise ShardError(
+                        f"{missing}.safetensors is missing from {self.name}. Download it again."
+                    )
+        return files
+
+    def _indexed_files(self) -> set[str]:
+        try:
+            return (
+                set(self.read_json(INDEX)["weight_map"].values()) if INDEX in self.names else set()
+            )
+        except (ShardError, OSError, KeyError, AttributeError, TypeError):
+            return set()
+
+    def why_no_model(self) -> str:
+        if any(name.endswith(".gguf") for name in self.names):
+            return f"{self.name} holds GGUF files. Use the model's safetensors or MLX version."
+        if JOURNAL in self.names or manifest.TRUNK in self.names:
+            return (
+                f"{self.name} has shards but no {manifest.NAME}: splitting or publishing it did "
+                "not finish. Run the same `mep shard` command again."
+            )
+        lacks = "model*.safetensors" if "config.json" in self.names else "config.json"
+        return f"{self.name} has no {lacks}. Name a model in safetensors format."
+
+    def local(self, file: str) -> Path | None:
+        """The file's path, or None if it has to be fetched."""
+        return self.folder / file
+
+    def size(self, file: str) -> int:
+        return (self.folder / file).stat().st_size
+
+    def identity(self, file: str) -> str:
+        """Changes whenever the file's contents do. Reading them all would take minutes, so it goes
+        by where the file is, its size and time, and samples."""
+        with (self.folder / file).open("rb", buffering=0) as stream:
+            return fingerprint([self.name, self.version_1_identity(file), sample(stream.fileno())])
+
+    def version_1_identity(self, file: str) -> str:
+        """What conversations and shards of format version 1 know the file by."""
+        status = (self.folder / file).stat()
+        return fingerprint([file, status.st_size, status.st_mtime_ns])
+
+    def header(self, file: str) -> dict[str, Tensor]:
+        path = self.local(file)
+        assert path
+        with path.open("rb", buffering=0) as stream:
+            fd = stream.fileno()
+            self.stamps[file] = stamp(fd), sample(fd)
+            return parse_header(file, os.fstat(fd).st_size, lambda at, n: os.pread(fd, n, at))
+
+    def download(self, files: list[str]) -> None:
+        """Make `files` local."""
+
+    def read_json(self, file: str) -> dict:
+        try:
+            value = json.loads((self.folder / file).read_bytes())
+            if not isinstance(value, dict):
+                raise ValueError("not a JSON object")
+        except ValueError as error:
+            raise ShardError(f"{file} in {self.name} is damaged ({error}). Restore it.") from error
+        return value
+
+
+def parse_name(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
+    """A folder, or a repository and the revision that its URL named."""
+    text = os.fspath(model)
+    path = Path(os.path.expanduser(text))
+    if text and path.is_dir():
+        return path.resolve()
+    if path.is_file():
+        if path.suffix == ".gguf":
+            raise ShardError(f"{text} is a GGUF file. Use the model's safetensors or MLX version.")
+        raise ShardError(f"{text} is a file. Name the model's folder: {path.absolute().parent}")
+    if url := _URL.match(text.strip()):
+        revision = _REVISION.match(url[2])
+        return url[1].removesuffix(".git"), unquote(revision[1]) if revision else None
+    if isinstance(model, str) and _REPO.fullmatch(name := text.strip().rstrip("/")):
+        return name.removesuffix(".git"), None
+    bare = text.strip().lower()
+    likely = [
+        repo for repo in WELL_KNOWN if len(bare) > 2 and bare in repo.partition("/")[2].lower()
+    ]
+    hint = f" Did you mean {likely[0]}?" if likely else ""
+    raise ShardError(f"{text!r} is neither a folder nor a hub repository (org/name).{hint}")

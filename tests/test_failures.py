@@ -1,0 +1,163 @@
+"""Signals, other processes and a home that can't be written lose no work."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import types
+
+import pexpect
+import pytest
+import tiny
+from test_server import HI, ask, send, served  # noqa: F401
+from waiting import wait_until
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.server import listener
+from mlx_expert_pager.storage.traces import load_trace
+from shard_tools import files
+
+MEP = [sys.executable, "-m", "mlx_expert_pager"]
+TEXT = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+HOLD_THE_SPLIT = """
+import os, sys, time, shard_tools.split as split
+from mlx_expert_pager.__main__ import run
+finish = split._Splitter.run
+def slowly(self):
+    print("holding", file=sys.stderr, flush=True)
+    sys.stdin.readline()
+    finish(self)
+split._Splitter.run = slowly
+run()
+"""
+
+
+def test_the_second_of_two_first_runs_waits(tmp_path):
+    args = [
+        "run",
+        tiny.make(tmp_path / "model", bits=None),
+        "Hi",
+        "--bits",
+        "4",
+        "--max-tokens",
+        "3",
+    ]
+    first = subprocess.Popen(
+        [sys.executable, "-c", HOLD_THE_SPLIT, *args], stdin=subprocess.PIPE, **TEXT
+    )
+    assert any("holding" in line for line in first.stderr)
+    second = subprocess.Popen([*MEP, *args], **TEXT)
+    assert any("Waiting for another process" in line for line in second.stderr)
+    assert first.communicate("\n")[0] == second.communicate()[0] != ""
+    assert (first.returncode, second.returncode) == (0, 0)
+
+
+@pytest.mark.parametrize("end", ["hang up", "terminate"])
+def test_a_chat_that_is_ended_from_outside_saves_what_it_learned(
+    end, stock, tmp_path, home, monkeypatch
+):
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
+    args = ["chat", stock, "--resident", 0.25, "--max-tokens", 3, "--trace", tmp_path / "trace.npz"]
+    chat = pexpect.spawn(MEP[0], [*MEP[1:], *map(str, args)], encoding="utf-8", timeout=300)
+    chat.expect(">>>")
+    chat.send("Hi\r")
+    chat.expect("tokens/s")
+    chat.expect(">>>")
+    chat.ptyproc.fileobj.close() if end == "hang up" else chat.kill(signal.SIGTERM)
+    wait_until(lambda: not chat.isalive())
+    assert load_trace(tmp_path / "trace.npz")[0].size and list(home.glob("data/profiles/*.npz"))
+
+
+@pytest.mark.parametrize("source", ["folder", "hub"])
+def test_a_home_that_cannot_be_written(source, hub, stock, tmp_path, monkeypatch, cli):
+    name = hub.add("org/model", stock) if source == "hub" else stock
+    args = ("run", name, "Hi", "--resident", 0.25, "--max-tokens", 3, "--on-demand")
+    wanted = cli(*args).stdout
+    (tmp_path / "file").touch()
+    monkeypatch.setenv(
+        "MEP_HOME", str(tmp_path / "file" / "home")
+    )  # Not even root can write there.
+    result = cli(*args)
+    assert result.stdout == wanted and result.stderr.count("The profile can't be saved") == 1
+    assert result.stderr.count("What is fetched can't be saved") == (source == "hub")
+    assert json.loads(cli("plan", name, "--json").stdout)["fits"]
+
+
+def test_stopping_the_server_ends_replies_with_an_error(stock):
+    with subprocess.Popen(
+        [*MEP, "serve", stock, "--port", "0", "--resident", "0.25"], **TEXT
+    ) as process:
+        port = next(found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line)))
+        server, endless = (
+            types.SimpleNamespace(port=int(port[1])),
+            {"messages": HI, "temperature": 0},
+        )
+        streamed = send(server, endless | {"stream": True}).getresponse()
+        streamed.readline()
+        waiting = send(server, endless)
+        wait_until(lambda: "mep_active_requests 2" in ask(server, path="/metrics")[1])
+        process.terminate()
+        last = streamed.read().decode().strip().splitlines()[-1]
+        answer = waiting.getresponse()
+        assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
+        assert answer.status == 503 and "shutting down" in answer.read().decode()
+        assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.parametrize("module", ["click", "numpy", "mlx.core", "transformers"])
+def test_ctrl_c_while_it_starts_prints_no_traceback(module, stock):
+    code = f"""
+import os, signal, sys
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            sys.meta_path.remove(self)
+            os.kill(os.getpid(), signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Interrupter())
+from mlx_expert_pager.__main__ import run
+run()"""
+    result = subprocess.run([sys.executable, "-c", code, "run", stock, "Hi"], **TEXT)
+    assert result.returncode in (130, -signal.SIGINT) and "Traceback" not in result.stderr
+
+
+def test_idle_connections_make_way_and_time_out(served, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(listener, "IDLE_SECONDS", 2)
+    idle = [socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(195)]
+    idle[-1].send(b"GET /hea")
+    assert ask(served, path="/health")[0] == 200
+    for connection in idle:
+        with connection:
+            assert connection.recv(1) == b""
+
+
+def test_a_history_that_no_longer_fits_is_cut_in_a_few_renderings(stock, monkeypatch):
+    with mep.Session(stock, resident=0.25, context=512) as session:
+        renderings, template = [], session.engine.template
+        render = template.render
+        monkeypatch.setattr(
+            template, "render", lambda *a: renderings.append(len(a[0])) or render(*a)
+        )
+        turn = [{"role": role, "content": "x" * 20} for role in ("user", "assistant")]
+        session.messages = turn * 500
+        reply = session.chat("Hi", max_tokens=1)
+    assert 256 - 64 < reply.stats.prompt_tokens <= 256 and sum(renderings) < 3 * 1000
+
+
+def test_what_a_killed_save_left_is_cleared_by_the_next(tmp_path):
+    code = "import os, sys, pathlib, shard_tools.files as f\n"
+    code += "with f.atomic(pathlib.Path(sys.argv[1])): os._exit(9)"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "old"])
+    with files.atomic(tmp_path / "ours"):
+        assert len(list(tmp_path.glob(".*partial"))) == 1
+        files.write_bytes(tmp_path / "other", b"")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["other", "ours"]
+
+
+def test_the_docs_send_nobody_to_catch_what_is_never_raised(stock):
+    with mep.Session(stock, resident=0.25) as session:
+        (stream := session.stream("Hi", max_tokens=5000)).cancel()
+        assert stream.result().finish_reason == "cancelled"
+    assert "A Session never raises `Cancelled`" in (tiny.ROOT / "docs/python.md").read_text()

@@ -1,0 +1,255 @@
+"""The budget under the loads that people bring, and the embedding table that gives way to slots."""
+
+import gc
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import tracemalloc
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import mac
+import mlx.core as mx
+import psutil
+import pytest
+import tiny
+from test_server import HI, ask
+
+import mlx_expert_pager as mep
+import shard_tools
+from mlx_expert_pager import backends, texts
+from mlx_expert_pager.measure import shapes, synthetic
+from mlx_expert_pager.memory.costs import Costs
+from mlx_expert_pager.memory.ledger import Ledger
+from mlx_expert_pager.memory.system import System
+from mlx_expert_pager.model import embedding
+from mlx_expert_pager.options import Options
+from mlx_expert_pager.sizes import parse_size
+
+MEP = [sys.executable, "-m", "mlx_expert_pager"]
+MB = 10**6
+
+
+@pytest.fixture(scope="module")
+def wordy(tmp_path_factory):
+    config = shapes.SHAPES["tiny"] | {
+        "vocab_size": 250_000,
+        "num_hidden_layers": 2,
+        "num_experts": 16,
+    }
+    config |= {
+        "hidden_size": tiny.WIDTH,
+        "moe_intermediate_size": tiny.WIDTH,
+        "num_attention_heads": 6,
+    }
+    return synthetic.write_checkpoint(config, tmp_path_factory.mktemp("models") / "wordy", 4)
+
+
+def smallest(*args):
+    output = subprocess.check_output(
+        [*MEP, "plan", *map(str, args), "--json", "--read-rate", "1GB"]
+    )
+    return json.loads(output)["min_budget_bytes"]
+
+
+def test_no_mix_of_requests_passes_the_budget_that_plan_names(roomy):
+    budget = smallest(roomy, "--context", 512) + 50 * MB
+    command = [*MEP, "serve", roomy, "--port", "0", "--budget", f"{budget}B", "--context", "512"]
+
+    def schema(count):
+        enum = {"enum": [f"v{number:06}" for number in range(count)]}
+        shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": enum}}
+        return {"messages": HI, "max_tokens": 1, "response_format": shape}
+
+    bodies = [schema(90_000)] * 8 + [schema(9_000)] * 8 + [{"messages": HI * 26_000}] * 16
+    bodies += [{"messages": HI * 3_000}] * 8 + [{"messages": HI, "extra": [[]] * 250_000}] * 4
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = next(
+                found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line))
+            )
+            server = types.SimpleNamespace(port=int(port[1]))
+            with ThreadPoolExecutor(16) as pool:
+                statuses = {
+                    status for status, _ in pool.map(lambda body: ask(server, body), bodies)
+                }
+            assert (
+                ask(server, schema(9_000))[0]
+                == ask(server, {"messages": HI, "max_tokens": 1})[0]
+                == 200
+            )
+            status, text = ask(server, schema(90_000))
+            assert status == 413 and "--budget" in text
+            metrics = ask(server, path="/metrics")[1]
+        finally:
+            process.terminate()
+    assert statuses <= {200, 400, 413, 429}
+    assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= budget
+
+
+def test_a_charge_takes_back_a_wide_workspace_before_it_is_refused(windowed, steady):
+    """It was the chunks' share of a large budget that `serve` once asked for on top of the rest."""
+    with mep.Session(windowed, "4GB", context=32768) as session:
+        least = session.runtime.plan.min_budget
+        wide = session.runtime.plan.workspace
+        session.engine.charge("test", 4 * 10**9 - least)
+        assert session.runtime.plan.workspace < wide / 2
+        with pytest.raises(mep.BudgetError, match="with its test"):
+            session.engine.charge("test", 4 * 10**9 - least + 1)
+
+
+AFTER_A_SCHEMA = """
+import sys, mlx_expert_pager as mep
+from mlx_expert_pager.memory.system import this_system
+with mep.Session(sys.argv[1], "4GB", context=256) as session:
+    session.chat("Hi", schema={"type": "boolean"}, max_tokens=2)
+    try:
+        session.set_budget(1)
+    except mep.BudgetError as error:
+        session.set_budget(error.min_budget_bytes)
+    session.chat("Hi", schema={"type": "boolean"}, max_tokens=2)
+    print(this_system(session.runtime.backend).footprint(), session.budget)
+"""
+
+
+def test_the_least_budget_after_a_schema_counts_its_vocabulary(wordy):
+    footprint, budget = map(
+        int, subprocess.check_output([sys.executable, "-c", AFTER_A_SCHEMA, wordy]).split()
+    )
+    assert footprint <= budget
+
+
+def test_a_wide_batch_is_charged_or_refused(wordy, steady):
+    with pytest.raises(mep.BudgetError) as refusal:
+        mep.load(wordy, 1)
+    model, _ = mep.load(wordy, refusal.value.min_budget_bytes + 100 * MB, kernels="fast")
+    model(tiny.tokens(4).reshape(4, 1))
+    assert model._mep.statement()["batch"] > 3 * 250_000 * 16
+    with pytest.raises(mep.BudgetError, match="with its batch"):
+        model(tiny.tokens(64).reshape(64, 1))
+
+
+def test_the_live_models_limits_hold_when_an_earlier_one_is_dropped(stock, steady):
+    def limit():
+        mx.set_memory_limit(now := mx.set_memory_limit(10**12))
+        return now
+
+    gc.collect()
+    before = limit()
+    model, _ = mep.load(stock, "3GB")
+    first = weakref.ref(model)
+    model, _ = mep.load(stock, "2GB")
+    gc.collect()
+    assert first() is None and limit() < 2 * 10**9 + mx.get_active_memory()
+    del model
+    gc.collect()
+    assert limit() == before
+
+
+def test_only_what_is_needed_of_a_huge_text_is_read(stock, tmp_path, cli):
+    line = json.dumps({"prompt": "word " * 2000})
+    files = {
+        "a.txt": "word " * 6_000_000,
+        "b.jsonl": f"{line}\n" * 3000,
+        "c.json": f"[{','.join([line] * 3000)}]",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    tracemalloc.start()
+    counts = [sum(1 for _ in texts.read_prompts(tmp_path / name)) for name in files]
+    start, peak = texts.read_text(tmp_path / "a.txt", 100), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert counts == [1, 3000, 3000] and len(start) == 3200 and peak < 12 * MB
+    with (tmp_path / "a.txt").open("rb") as stdin:
+        result = subprocess.run(
+            [*MEP, "run", stock, "-", "--context", "512"], stdin=stdin, capture_output=True
+        )
+        assert (
+            b"on stdin is far longer" in result.stderr
+            and os.lseek(stdin.fileno(), 0, os.SEEK_CUR) < MB
+        )
+
+
+def test_a_large_file_that_is_no_conversation_is_refused_unread(stock, tmp_path):
+    with (tmp_path / "big").open("wb") as file:
+        file.write((90 * MB).to_bytes(8, "little") + b'{"a":')
+        file.truncate(220 * MB)
+    with mep.Session(stock, resident=0.5) as session:
+        tracemalloc.start()
+        with pytest.raises(mep.PagerError, match="not a saved conversation"):
+            session.resume(tmp_path / "big")
+        assert tracemalloc.get_traced_memory()[1] < MB
+        tracemalloc.stop()
+
+
+def test_sessions_that_are_dropped_or_closed_leave_nothing(stock):
+    def use(close):
+        session = mep.Session(stock, resident=0.5)
+        session.chat("Hi", max_tokens=1)
+        runtime = weakref.ref(session.runtime)
+        if close:
+            session.close()
+        return runtime
+
+    use(True)
+    before = psutil.Process().num_threads()
+    runtimes = [use(close) for close in [True] * 6 + [False] * 3]
+    for thread in threading.enumerate():
+        if thread.name == "mep-reply":
+            thread.join()
+    gc.collect()
+    gc.collect()
+    assert [runtime() for runtime in runtimes] == [None] * 9
+    assert psutil.Process().num_threads() <= before + 1
+
+
+@pytest.fixture
+def paging_budget(steady, monkeypatch):
+    """The least for a model, so that its experts page, with every table large enough to matter."""
+    monkeypatch.setattr(embedding, "MIN_BYTES", 0)
+
+    def least(source, **options):
+        with pytest.raises(mep.BudgetError) as refusal:
+            mep.load(source, 1, **options)
+        return refusal.value.min_budget_bytes
+
+    return least
+
+
+def on_disk(model):
+    return any(isinstance(module, embedding.PagedEmbedding) for module in model.modules())
+
+
+@pytest.mark.parametrize("form", ["stock", "sharded", "hub", "unquantised"])
+def test_embedding_rows_are_read_on_demand_with_unchanged_logits(
+    form, paging_budget, hub, tmp_path
+):
+    folder = tiny.make(tmp_path / "stock", "qwen3_5_moe", bits=None if form == "unquantised" else 4)
+    source = shard_tools.shard(folder, tmp_path / "out") if form == "sharded" else folder
+    source = hub.add("org/model", folder) if form == "hub" else source
+    # The few megabytes that the least budget has to spare would hold every expert.
+    options = {"pool_scale": 0.005, "on_demand": True}
+    model, _ = mep.load(source, paging_budget(source), **options)
+    assert on_disk(model) and model._mep.statement()["trunk"] < model._mep.plan.catalog.trunk_bytes
+    tiny.assert_same(model, tiny.resident(folder, widen=form == "unquantised" and tiny.ON_CPU))
+    assert not on_disk(mep.load(source, "4GB", on_demand=True)[0]), "there is room for it"
+
+
+def test_a_table_that_is_also_the_output_head_stays_in_memory(paging_budget, tmp_path):
+    folder = tiny.make(tmp_path / "tied", "granitemoe")
+    assert not on_disk(mep.load(folder, paging_budget(folder), pool_scale=0.005)[0])
+
+
+@pytest.mark.skipif(not tiny.ON_CPU, reason="the figure is the CPU's")
+def test_four_gigabytes_give_slots_to_a_ninth_of_qwens_experts():
+    (catalog, figures), backend = mac.true_shape(), backends.choose()
+    table = sum(spec.nbytes for spec in catalog.trunk if "embed_tokens" in spec.name)
+    costs = Costs(figures, backend, (catalog.layers[0].layout,))
+    ledger = Ledger(
+        catalog, costs, Options("4GB"), System(backend), 300 * MB, catalog.trunk_bytes - table
+    )
+    assert ledger.plan.fraction(ledger.slots()) >= 0.11 and ledger.plan.budget == parse_size("4GB")
