@@ -46,7 +46,14 @@ __all__ = ["cache", "gated_delta", "sample_utils", "switch_layers", "utils"]
 Config = dict[str, Any]
 Weights = dict[str, mx.array]
 _PER_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|biases|bias)")
-_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+# What else mlx-lm may call a publisher's projection.
+_PROJECTIONS = {
+    "w1": ["gate_proj"],
+    "w2": ["down_proj"],
+    "w3": ["up_proj"],
+    "up_proj": ["fc1"],
+    "down_proj": ["fc2"],
+}
 
 
 def load_config(source: Source) -> Config:
@@ -63,7 +70,8 @@ def load_config(source: Source) -> Config:
         ) from error
     nested = config.get("text_config") or {}
     if "hf_quant_config.json" in source.names and "quantization_config" not in config | nested:
-        config["quantization_config"] = source.read_json("hf_quant_config.json")
+        settings = source.read_json("hf_quant_config.json")
+        config["quantization_config"] = {"quant_method": "modelopt", **settings}
     return config
 
 
@@ -101,9 +109,16 @@ def load_weights(source: Source, files: list[str]) -> Weights:
 
 
 def build(
-    classes: tuple[Any, Any], config: Config, weights: Weights, sanitize: bool
+    classes: tuple[Any, Any],
+    config: Config,
+    weights: Weights,
+    sanitize: bool,
+    method: str | None = None,
 ) -> tuple[nn.Module, Config]:
-    """A lazy model that holds `weights`, built by mlx-lm's own loader."""
+    """A lazy model that holds `weights`, built by mlx-lm's own loader.
+
+    `method` names the publisher's quantisation, for the message if that fails.
+    """
 
     def make(args: Any) -> nn.Module:
         model = classes[0](args)
@@ -128,8 +143,7 @@ def build(
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
             cause = " ".join(str(error).split())[:200]
             way_out = "Check that the files are complete and belong together."
-            settings = config.get("quantization_config") or {}
-            if method := settings.get("format") or settings.get("quant_method"):
+            if method:
                 way_out = f"It may not read {method} for this family: use the unquantised version."
             raise ShardError(
                 f"mlx-lm can't build this {config['model_type']} model from its config and "
@@ -141,12 +155,17 @@ def build(
 
 def _stack_experts(model: nn.Module, weights: Weights) -> Weights:
     """Stack what a checkpoint has one of for each expert, where `sanitize` has left it so."""
-    homes = {path.rpartition(".")[0]: path for path, _ in expert_modules(model)}
+    homes = {
+        path.rpartition(".")[0].removesuffix(".experts"): (path, projections(module))
+        for path, module in expert_modules(model)
+    }
     stacks: dict[str, dict[int, mx.array]] = {}
     rest = {}
     for key, array in weights.items():
         if (match := _PER_EXPERT.fullmatch(key)) and match[1] in homes:
-            name = f"{homes[match[1]]}.{_PROJECTIONS.get(match[3], match[3])}.{match[4]}"
+            path, known = homes[match[1]]
+            projection = next((n for n in _PROJECTIONS.get(match[3], ()) if n in known), match[3])
+            name = f"{path}.{projection}.{match[4]}"
             stacks.setdefault(name, {})[int(match[2])] = array
         else:
             rest[key] = array

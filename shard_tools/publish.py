@@ -134,7 +134,9 @@ def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
     api = HfApi()
     try:
         info = hub_api.retried(lambda: api.model_info(repo, files_metadata=True))
-        present, _ = hub_api.list_files(repo, info)
+        present = hub_api.siblings(info)
+        with suppress(EntryNotFoundError):  # A repository with no files yet.
+            present |= hub_api.retried(lambda: hub_api.tree(repo, info.sha or "main"))
         if private and not info.private:
             raise ShardError(f"{repo} exists and is public. Make it private, or name another.")
     except RepositoryNotFoundError:

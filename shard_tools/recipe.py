@@ -103,6 +103,10 @@ class Blueprint(Catalog):
             for identity in (checkpoint.identity, checkpoint.version_1_identity)
         ]
 
+    def drop_model(self) -> None:
+        """Leave only the catalog. The lazy graph of a tensor for each expert can take 0.5 GB."""
+        del self.model, self.stacks
+
     def _lower(self, chosen: np.ndarray, bits: int) -> None:
         before = [layer.layouts for layer in self.layers]
         for layer, row in zip(self.layers, chosen):

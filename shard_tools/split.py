@@ -88,6 +88,7 @@ def split(
             counts = Counts.load(out / PROFILE, plan.structure, plan.shape)
             plan = Blueprint(checkpoint, recipe, counts)
             report.inform(f"Keeping the choice of experts that {out} was begun with.")
+    plan.drop_model()
     if out.is_file():
         raise ShardError(f"{out} is a file. Name a new or empty folder for the shards.")
     with _locked(out, wait) as waited, awake():
@@ -140,15 +141,20 @@ def _split(
     headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
     require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
     checkpoint.source.download(checkpoint.files)
-    journal = out / JOURNAL
+    journal, doubtful = out / JOURNAL, _recipe_in(out) not in (None, plan.recipes[0])
     previous = mx.set_cache_limit(0)
     try:
+        splitter = _Splitter(checkpoint, out, recipe, counts)
+        if doubtful and not splitter.has_same_weights():
+            raise ShardError(
+                f"{out} holds shards of another model. Name another folder, or remove that one."
+            )
         write_json(journal / "recipe.json", {"version": 1, "recipe": plan.recipes[0]})
         if counts and counts.uses:
             counts.save(out / PROFILE)
         for leftover in out.rglob(f".*{PARTIAL}"):
             leftover.unlink()
-        _Splitter(checkpoint, out, recipe, counts).run()
+        splitter.run()
         shutil.rmtree(journal)
     finally:
         mx.set_cache_limit(previous)
@@ -194,6 +200,17 @@ class _Splitter:
         if self.checkpoint.manifest:
             return read_trunk(self.checkpoint.manifest, self.inputs.read)
         return mlxlm.load_weights(self.checkpoint.source, self.checkpoint.files)
+
+    def has_same_weights(self) -> bool:
+        """Version 1 knew files by their sizes and times alone, so one expert is compared."""
+        for index, layer in enumerate(self.plan.layers):
+            for expert, place in enumerate(self._resume(index) or []):
+                if place and (layout := layer.layouts[expert]):
+                    arrays = self._expert(index, expert)
+                    return place.checksum == checksum(
+                        as_bytes(arrays[s.name]) for s in layout.tensors
+                    )
+        return True
 
     def run(self) -> None:
         plan, source = self.plan, self.checkpoint.source

@@ -91,7 +91,8 @@ def true_shape(name="qwen3.6-35b-a3b"):
     mlxlm.quantize(model, config, 4)
     catalog, modules = Catalog(), mlxlm.expert_modules(model)
     catalog.layers = [
-        Layer(path, [mlxlm.layout_of(m)] * m.down_proj.num_experts) for path, m in modules
+        Layer(path, [mlxlm.layout_of(m)] * len(next(iter(mlxlm.stacks(m).values()))))
+        for path, m in modules
     ]
     experts = tuple(path for path, _ in modules)
     arrays = mlxlm.parameters(model).items()

@@ -14,6 +14,7 @@ from mlx_expert_pager.backends.slot_memory import SlotMemory
 from mlx_expert_pager.memory import governor
 from mlx_expert_pager.memory.system import Pressure, parse_rusage
 from mlx_expert_pager.model import kvcache
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging.observer import RoutingRecorder
 from mlx_expert_pager.sizes import parse_size, spell_up
 
@@ -84,7 +85,7 @@ def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
             mep.load(folder, resident=0.5, kv_bits=kv_bits)
         return
     model, _ = mep.load(folder, resident=0.5, kv_bits=kv_bits, prefill_chunk=128)
-    cache, cost = kvcache.make(model), model._mep.plan.shape
+    cache, cost = kvcache.make(model), runtime_of(model).plan.shape
     for count in (1, 255, 1, 300):
         model(tiny.tokens(count), cache=cache)
         length = kvcache.position(cache)
@@ -143,7 +144,7 @@ def test_slots_follow_memory_pressure_and_the_host_program(roomy, steady, monkey
     start = fraction_when(False)
     assert fraction_when(True) < 0.8 * start
     assert fraction_when(False) > 0.95 * start
-    assert fraction_when(False, model._mep.statement()["interpreter"]) < start - 0.15
+    assert fraction_when(False, runtime_of(model).statement()["interpreter"]) < start - 0.15
 
 
 def test_the_budget_can_change_while_running(roomy):
@@ -164,7 +165,7 @@ def test_the_budget_can_change_while_running(roomy):
 
 def test_a_budget_above_the_machines_is_lowered(stock, steady, monkeypatch, caplog):
     monkeypatch.setattr(steady, "ceiling", lambda _: (5 * 10**9, "the GPU may use"))
-    assert mep.load(stock, "8GB")[0]._mep.plan.budget == 5 * 10**9
+    assert runtime_of(mep.load(stock, "8GB")[0]).plan.budget == 5 * 10**9
     assert "lowered to the 5.00 GB that the GPU may use" in caplog.text
 
 
@@ -186,7 +187,7 @@ def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path):
 
 def test_a_call_without_a_cache_or_with_embeddings_is_chunked_too(stock, reference):
     model, _ = mep.load(stock, resident=0.25, prefill_chunk=8)
-    model._mep.observe(recorder := RoutingRecorder(4))
+    runtime_of(model).observe(recorder := RoutingRecorder(4))
     ids = tiny.tokens(20)
     tiny.assert_close(model(ids), reference(ids))
     embedded = model(ids, input_embeddings=model.model.embed_tokens(ids))

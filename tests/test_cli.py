@@ -15,6 +15,7 @@ from mlx_expert_pager import backends
 from mlx_expert_pager.backends import CpuBackend
 from mlx_expert_pager.cli import default_model
 from mlx_expert_pager.measure import bench, forecast, tune
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import TUNABLE, Options
 from mlx_expert_pager.placement import curve
@@ -181,4 +182,4 @@ def test_tune_keeps_gains_and_not_noise():
 def test_later_loads_use_what_was_tuned_unless_told_otherwise(stock):
     save_tuning(ModelSpec(stock, Options()).key, {"readers": 3})
     for asked, used in ((None, 3), (5, 5)):
-        assert mep.load(stock, readers=asked)[0]._mep.plan.options.readers == used
+        assert runtime_of(mep.load(stock, readers=asked)[0]).plan.options.readers == used

@@ -14,6 +14,7 @@ from mlx_expert_pager import backends
 from mlx_expert_pager.backends.cuda_mailbox import Mailbox
 from mlx_expert_pager.backends.slot_memory import SlotMemory, works
 from mlx_expert_pager.backends.transfer import Transfer, carries
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging import pager, pool
 from shard_tools import mlxlm
 
@@ -88,7 +89,7 @@ def test_from_the_fewest_slots_to_all(slots, sharded, reference):
 def test_only_one_steps_slots(tmp_path):
     folder = tiny.make(tmp_path / "stock", num_experts_per_tok=4)
     model, _ = mep.load(folder, resident=1 / 8, lookahead="on")
-    assert model._mep.slots == [4]
+    assert runtime_of(model).slots == [4]
     tiny.assert_same(model, tiny.resident(folder))
 
 
@@ -106,7 +107,7 @@ def test_the_copying_fallback(sharded, reference, monkeypatch):
     monkeypatch.setenv("MEP_WRITER", "copied")
     for resident in (0.2, 1.0):
         model, _ = mep.load(sharded, resident=resident, lookahead="on")
-        assert model._mep.backend.slot_memory().name == "copied"
+        assert runtime_of(model).backend.slot_memory().name == "copied"
         tiny.assert_same(model, reference)
 
 
@@ -217,7 +218,7 @@ def test_a_vision_tower_is_neither_read_nor_charged(tmp_path):
     tower = {"vision_tower.blocks.0.weight": mx.array(np.ones((512, 512), np.float32))}
     mx.save_safetensors(str(seeing / "model-vision.safetensors"), tower)
     models = [mep.load(folder, resident=0.5)[0] for folder in (plain, seeing)]
-    assert len({model._mep.statement()["trunk"] for model in models}) == 1
+    assert len({runtime_of(model).statement()["trunk"] for model in models}) == 1
     tiny.assert_same(models[1], tiny.resident(seeing))
 
 

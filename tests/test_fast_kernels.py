@@ -13,6 +13,7 @@ import mlx_expert_pager as mep
 from mlx_expert_pager import backends, native
 from mlx_expert_pager.backends import CpuBackend, FastCpuBackend, fast_cpu
 from mlx_expert_pager.measure import tune
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.native import build
 from mlx_expert_pager.options import Options
@@ -153,4 +154,4 @@ def test_threads_are_tuned_and_their_scratch_is_charged(stock, monkeypatch):
     save_tuning(ModelSpec(stock, Options()).key, {"threads": 41})
     many = ModelSpec(stock, Options(resident=1)).ledger().plan
     assert many.workspace - few.workspace >= 40 * fast_cpu.SCRATCH_BYTES
-    assert type(mep.load(stock)[0]._mep.backend) is CpuBackend
+    assert type(runtime_of(mep.load(stock)[0]).backend) is CpuBackend

@@ -12,9 +12,11 @@ from test_exactness import ORIGINALS, torch_convs, unstack
 
 import mlx_expert_pager as mep
 import shard_tools
+from mlx_expert_pager.model.forward import runtime_of
 from shard_tools.formats.arrays import as_bytes, spec_of
 from shard_tools.formats.tensorfile import Spec, make_header
 from shard_tools.sources.folder import parse_name
+from shard_tools.sources.quantized import _scheme
 
 WEIGHTS = "model-00002-of-00003.safetensors"
 
@@ -22,7 +24,8 @@ WEIGHTS = "model-00002-of-00003.safetensors"
 def original(family):
     """A float32 model in its publisher's layout, with a tensor for each expert."""
     sizes = {"hidden_size": 256, "moe_intermediate_size": 128 + 64 * (family == "qwen3_5_moe")}
-    model, config = tiny.build(family, mx.float32, num_hidden_layers=2, **sizes)
+    sizes |= {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
+    model, config = tiny.build(family, mx.float32, **sizes)
     weights = dict(tree_flatten(model.parameters()))
     if family == "deepseek_v3":
         for key in [key for key in weights if key.endswith("embed_q.weight")]:
@@ -31,7 +34,8 @@ def original(family):
                 weights.pop(key.replace("embed_q", "unembed_out")),
             ]
             weights[key.replace("embed_q", "kv_b_proj")] = mx.concatenate(halves, 1).flatten(0, 1)
-    weights = torch_convs(unstack(weights, ".switch_mlp.", ".experts.", {}))
+    names = {"fc1": "up_proj", "fc2": "down_proj"}
+    weights = torch_convs(unstack(weights, ".switch_mlp.", ".experts.", names))
     return config | {"torch_dtype": "float32"}, weights
 
 
@@ -119,6 +123,7 @@ RELEASES = {
     "Qwen3 W4 in activation order": ("qwen3_moe", *packed(4, 64, shuffled=True)),
     "Qwen3 W8 by channel": ("qwen3_moe", *packed(8, None)),
     "Qwen3.6 W4": ("qwen3_5_moe", *packed(4, 32)),
+    "Nemotron W4": ("nemotron_h", *packed(4, 32)),
     "DeepSeek W8": ("deepseek_v3", *packed(8, 128)),
 }
 
@@ -151,10 +156,19 @@ def test_a_release_gives_the_logits_of_the_values_it_stands_for(name, tmp_path):
     assert tiny.distance(model(ids), tiny.resident(plain)(ids)) < (
         1e-4 if tiny.ON_CPU else tiny.TOLERANCE
     )
-    bits = {q.bits for _, q in model._mep.plan.catalog.layers[0].layout.quantization}
+    bits = {q.bits for _, q in runtime_of(model).plan.catalog.layers[0].layout.quantization}
     assert bits == (
         {int(name.split(" W")[1][0])} if " W" in name and "order" not in name else set()
     )
+
+
+def test_a_group_that_names_a_module_comes_before_a_pattern():
+    targets = {"Linear": 2, "re:.*_proj": 4, "a.v_proj": 8}
+    groups = {t: {"targets": [t], "weights": {"num_bits": bits}} for t, bits in targets.items()}
+    found = [
+        _scheme({"config_groups": groups}, name) for name in ("a.gate", "a.q_proj", "a.v_proj")
+    ]
+    assert [scheme["num_bits"] for scheme in found] == [2, 4, 8]
 
 
 def test_fp8_is_quantised_as_its_values_would_be(tmp_path):
@@ -171,6 +185,7 @@ def test_fp8_is_quantised_as_its_values_would_be(tmp_path):
         ({"quant_method": "gptq", "bits": 4}, "gptq"),
         ({"quant_method": "awq", "version": "gemv", "bits": 4}, "awq as gemv"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (compressed("dense", num_bits=4), "as dense"),
         (compressed("marlin-24", num_bits=4), "marlin-24"),
         (compressed("pack-quantized", num_bits=3), "at 3 bits"),
         (compressed("pack-quantized", num_bits=4) | {"transform_config": {"a": 1}}, "transforms"),
@@ -239,6 +254,9 @@ def test_a_stray_file_is_named_unless_the_index_leaves_it_out(stock, reference, 
         ("hf://org/name", None),
         ("hf://models/org/name@v2", "v2"),
         ("org/name.git", None),
+        ("org/name@v2", "v2"),
+        ("ssh://git@hf.co/org/name", None),
+        ("huggingface.co/models/org/name?library=mlx", None),
         ("https://huggingface.co/org/name.git", None),
         ("git@hf.co:org/name.git", None),
         ("https://huggingface.co/org/name/tree/refs/pr/1", "refs/pr/1"),

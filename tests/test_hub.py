@@ -15,8 +15,10 @@ from huggingface_hub import constants, hf_hub_download
 from waiting import wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.storage.fetched import FetchedStore, disk_cost
 from shard_tools.files import checksum, folder_size
+from shard_tools.sources import hub_api
 from shard_tools.sources.hub_client import Quota
 
 EXPERT = tiny.EXPERT
@@ -56,7 +58,7 @@ def test_a_stock_repository_is_resolved_once_for_each_file(hub, stock, reference
 def test_the_rest_arrives_in_the_background(hub, sharded, reference, caplog):
     model, _ = mep.load(hub.add("org/model", sharded), resident=0.25)
     assert "in the background" in caplog.text
-    wait_until(lambda: (model._mep.whereabouts() == 2).all())
+    wait_until(lambda: (runtime_of(model).expert_map() == 2).all())
     before = mep.stats(model).bytes_fetched
     tiny.assert_same(model, reference)
     assert mep.stats(model).bytes_fetched == before
@@ -123,7 +125,7 @@ def test_a_thousand_faults_give_no_wrong_token_and_no_bad_file(
                 break
             except mep.PagerError:
                 continue
-        model._mep.close()
+        runtime_of(model).close()
         assert {checksum([file.read_bytes()[:-16]]) for file in entries(home)} <= sound
     assert answered >= 3 and all(hub.injected[fault] for fault in fake_hub.FAULTS)
 
@@ -150,7 +152,7 @@ def test_a_conversation_survives_losing_the_hub(hub, hybrid):
 
 def test_a_rate_limit_is_announced_and_can_be_cancelled(hub, sharded, monkeypatch, caplog):
     with mep.Session(hub.add("org/model", sharded), resident=0.25, on_demand=True) as session:
-        monkeypatch.setattr(Quota, "observe", lambda *_: 200)
+        monkeypatch.setattr(hub_api, "retry_after", lambda _: 200)
         hub.fault = lambda kind: "429"
         stream = session.stream("hello")
         wait_until(lambda: "rate limit" in caplog.text)
@@ -181,8 +183,8 @@ def test_pull_takes_a_tasks_experts_as_far_as_the_disk_budget_goes(hub, sharded,
     cli("calibrate", sharded, "--task", "code", "--per-task", 1, "--max-tokens", 2)
     cli("pull", name, "--task", "code", "--disk-budget", "300kB")
     assert 200_000 < folder_size(home / "cache" / "fetched") <= 300_000
-    runtime = (model := mep.load(name, resident=0.25, on_demand=True)[0])._mep
-    here, rates = runtime.whereabouts() < 3, runtime.profile.popularity("code")
+    runtime = runtime_of(model := mep.load(name, resident=0.25, on_demand=True)[0])
+    here, rates = runtime.expert_map() < 3, runtime.profile.popularity("code")
     assert rates[here].min() >= rates[~here].max() and model
 
 

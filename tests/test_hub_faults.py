@@ -51,6 +51,13 @@ def test_a_listing_that_is_cut_short_is_paged_through_and_never_kept(hub, sharde
     assert hub.requests["tree"] == 3
 
 
+@pytest.mark.parametrize("fault", ["501", (429, ("Retry_After", 1))])
+def test_a_tree_that_fails_is_done_without(fault, hub, stock, monkeypatch):
+    monkeypatch.setattr(hub_source, "PATIENT", 0.5)
+    hub.fault = lambda kind: fault if kind == "tree" else None
+    assert len(Checkpoint(hub.add("org/model", stock)).files) == 3
+
+
 def test_a_slow_hub_is_waited_for_if_the_cache_has_no_weights(hub, stock, monkeypatch):
     name = hub.add("org/model", stock)
     for file in ("config.json", "tokenizer.json", "model-00001-of-00003.safetensors"):

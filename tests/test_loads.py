@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -27,8 +28,10 @@ from mlx_expert_pager.memory.costs import Costs
 from mlx_expert_pager.memory.ledger import Ledger
 from mlx_expert_pager.memory.system import System
 from mlx_expert_pager.model import embedding
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.sizes import parse_size
+from mlx_expert_pager.storage.store import Store
 
 MEP = [sys.executable, "-m", "mlx_expert_pager"]
 MB = 10**6
@@ -123,12 +126,28 @@ def test_the_least_budget_after_a_schema_counts_its_vocabulary(wordy):
     assert footprint <= budget
 
 
+def test_a_prompt_that_fills_the_context_is_admitted_at_the_least_budget(stock, steady):
+    with pytest.raises(mep.BudgetError) as refusal:
+        mep.Session(stock, 1, context=32768)
+    with mep.Session(stock, refusal.value.min_budget_bytes, context=32768) as session:
+        session.stream("x" * 32700).close()
+
+
+def test_a_closed_session_holds_no_tokenizer(stock):
+    with mep.Session(stock, resident=0.5) as session:
+        tokenizer = weakref.ref(session.engine.tokenizer)
+    gc.collect()
+    assert tokenizer() is None
+    with pytest.raises(mep.PagerError, match="closed"):
+        session.stream("Hi")
+
+
 def test_a_wide_batch_is_charged_or_refused(wordy, steady):
     with pytest.raises(mep.BudgetError) as refusal:
         mep.load(wordy, 1)
     model, _ = mep.load(wordy, refusal.value.min_budget_bytes + 100 * MB, kernels="fast")
     model(tiny.tokens(4).reshape(4, 1))
-    assert model._mep.statement()["batch"] > 3 * 250_000 * 16
+    assert runtime_of(model).statement()["batch"] > 3 * 250_000 * 16
     with pytest.raises(mep.BudgetError, match="with its batch"):
         model(tiny.tokens(64).reshape(64, 1))
 
@@ -234,9 +253,23 @@ def test_embedding_rows_are_read_on_demand_with_unchanged_logits(
     # The few megabytes that the least budget has to spare would hold every expert.
     options = {"pool_scale": 0.005, "on_demand": True}
     model, _ = mep.load(source, paging_budget(source), **options)
-    assert on_disk(model) and model._mep.statement()["trunk"] < model._mep.plan.catalog.trunk_bytes
+    assert (
+        on_disk(model)
+        and runtime_of(model).statement()["trunk"] < runtime_of(model).plan.catalog.trunk_bytes
+    )
     tiny.assert_same(model, tiny.resident(folder, widen=form == "unquantised" and tiny.ON_CPU))
     assert not on_disk(mep.load(source, "4GB", on_demand=True)[0]), "there is room for it"
+
+
+def test_a_touched_trunk_is_checked_again_once(paging_budget, sharded, tmp_path, monkeypatch):
+    folder = shutil.copytree(sharded, tmp_path / "model")
+    model, _ = mep.load(folder, paging_budget(folder), pool_scale=0.005)
+    blocks, read = [], Store.read_block
+    monkeypatch.setattr(Store, "read_block", lambda *args: blocks.append(read(*args)))
+    wanted = model(tiny.tokens(40))
+    os.utime(folder / "trunk.safetensors", (0, 0))
+    assert all(mx.array_equal(model(tiny.tokens(40)), wanted) for _ in range(2))
+    assert on_disk(model) and len(blocks) == 1
 
 
 def test_a_table_that_is_also_the_output_head_stays_in_memory(paging_budget, tmp_path):

@@ -10,6 +10,7 @@ import tiny
 import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager.measure.quality import widen
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging.observer import RoutingRecorder
 from shard_tools import mlxlm
 from shard_tools.formats.counts import Counts
@@ -66,7 +67,7 @@ def test_cold_bits_lower_the_rarely_used(resident, stock, tmp_path):
         replace_module(reference, path, Mixed(hot, cold))
     model, _ = mep.load(out, resident=resident, lookahead="on")
     tiny.assert_same(model, reference)
-    assert len(set(model._mep.plan.slot_costs)) == 2
+    assert len(set(runtime_of(model).plan.slot_costs)) == 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "granitemoe"])
@@ -77,7 +78,7 @@ def test_a_baked_build_chooses_among_what_is_left(family, tmp_path):
     )
     assert sorted(int(path.stem) for path in out.glob("experts/0/*")) == [1, 3, 5, 7]
     paged, whole = (mep.load(out, resident=share)[0] for share in (0.5, 1.0))
-    paged._mep.observe(recorder := RoutingRecorder(4))
+    runtime_of(paged).observe(recorder := RoutingRecorder(4))
     tiny.assert_same(paged, whole)
     assert set(np.concatenate(recorder.passes[1]).ravel()) == {1, 3, 5, 7}
     repacked = shard_tools.shard(out, tmp_path / "repacked", experts_per_shard=4)
@@ -119,7 +120,7 @@ def test_eval(stock, sharded, tmp_path, cli):
 
 def test_float32_scoring_is_mlx_lms_in_float32(windowed):
     model, reference = mep.load(windowed, resident=0.5)[0], tiny.resident(windowed)
-    widen(model, model._mep.plan)
+    widen(model, runtime_of(model).plan)
     reference.set_dtype(mx.float32)
     assert mx.allclose(model(tiny.tokens(50)), reference(tiny.tokens(50)), atol=1e-3)
 

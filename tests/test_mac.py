@@ -20,6 +20,7 @@ from mlx_expert_pager.measure import disk, memory_checks
 from mlx_expert_pager.memory import governor
 from mlx_expert_pager.memory.costs import Costs
 from mlx_expert_pager.memory.system import Pressure
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging.observer import Observer
@@ -133,7 +134,7 @@ def test_the_process_is_measured_after_a_kernel_has_run(stock, steady, monkeypat
 def test_only_the_trunk_and_the_pools_are_wired(stock, monkeypatch):
     asked = []
     monkeypatch.setattr(type(backends.choose("mlx")), "wire", lambda _, n: asked.append(n) or 0)
-    parts = mep.load(stock)[0]._mep.statement()
+    parts = runtime_of(mep.load(stock)[0]).statement()
     assert (
         parts["trunk"] + parts["slots"] in asked and max(asked) == parts["trunk"] + parts["slots"]
     )

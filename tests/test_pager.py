@@ -15,7 +15,7 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.model.forward import plain_call
+from mlx_expert_pager.model.forward import plain_call, runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging import layer, pager, pool
@@ -39,12 +39,12 @@ def test_a_load_reads_no_expert(stock, monkeypatch):
         local_files, "read_fully", lambda *args: lengths.append(args[3]) or read(*args)
     )
     model, _ = mep.load(stock, resident=0.5)
-    assert sum(lengths) == model._mep.statement()["trunk"]
+    assert sum(lengths) == runtime_of(model).statement()["trunk"]
 
 
 def test_prefill_reads_each_expert_once_however_few_slots(sharded):
     model, _ = mep.load(sharded, resident=1 / 16)
-    model._mep.observe(recorder := RoutingRecorder(4))
+    runtime_of(model).observe(recorder := RoutingRecorder(4))
     mx.eval(model(tiny.tokens(200)))
     needed = sum(len(set(ids[0].ravel().tolist())) for ids in recorder.passes)
     stats = mep.stats(model)
@@ -118,7 +118,7 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(threaded, sharded, reference
         finally:
             sys.setprofile(None)
         tiny.assert_same(model, reference)
-        model._mep.check()
+        runtime_of(model).check()
     assert interrupted > 30
 
 
@@ -241,7 +241,7 @@ def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monk
 
     model(tiny.tokens(1))
     monkeypatch.setattr(mx, "gather_qmm", None)
-    model._mep.observe(Drawing())
+    runtime_of(model).observe(Drawing())
     model(tiny.tokens(1))
     assert graph.getvalue().count("GatherQMM") == 3 and "Arange" not in graph.getvalue()
 
@@ -253,7 +253,7 @@ def test_a_pass_is_decoded_or_prefilled_as_it_is_told(sharded, monkeypatch):
         real = getattr(layer, name)
         monkeypatch.setattr(layer, name, lambda *a, n=name, f=real: paths.append(n) or f(*a))
     for phase, tokens in ((Phase.DECODE, 3), (Phase.PREFILL, 1)):
-        model._mep.run_pass(phase, tokens, lambda n=tokens: call(tiny.tokens(n)))
+        runtime_of(model).run_pass(phase, tokens, lambda n=tokens: call(tiny.tokens(n)))
     assert paths == ["decode"] * 4 + ["prefill"] * 4
 
 
@@ -282,11 +282,24 @@ def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
     mx.eval(tiny.steps(model, 0, 2))
     if damaged:
         shutil.rmtree(folder / "experts")
-    model._mep.use_rates({"mine": np.random.default_rng(0).random((4, 16))})
+    runtime_of(model).use_rates({"mine": np.random.default_rng(0).random((4, 16))})
     before = mep.stats(model).prefetched
-    (thread := threading.Thread(target=model._mep.finish_prefetching, daemon=True)).start()
+    (thread := threading.Thread(target=runtime_of(model).finish_prefetching, daemon=True)).start()
     thread.join(60)
     assert not thread.is_alive() and mep.stats(model).prefetched > before
+
+
+def test_a_growth_that_fails_falls_back_and_two_resizes_lose_each_expert_once(bare):
+    paging, *_ = bare
+    with pytest.raises(ZeroDivisionError):
+        paging.resize(0, 40, once_freed=lambda: 1 / 0)
+    for _ in range(2):
+        use(paging, 0, [1, 2])
+        assert paging.slots == [16]
+        paging.resize(0, 16)
+    while paging.prefetch(idle=True):
+        paging.check()
+    assert paging.counters.prefetched == 2
 
 
 def test_a_resize_that_breaks_off_is_finished_later(bare):

@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.placement import curve, simulation
@@ -135,8 +136,11 @@ def test_each_start_is_warmer_and_says_the_same(sharded, cli):
     assert len({str(json.loads(result.stdout)["tokens"]) for result in (first, second, plain)}) == 1
     assert b"python" not in profile_of(sharded).path.read_bytes()
     model, _ = mep.load(sharded, resident=0.5, task="code")
-    model._mep.finish_prefetching()
-    rates, resident = profile_of(sharded).counts.popularity("code"), model._mep.whereabouts() < 2
+    runtime_of(model).finish_prefetching()
+    rates, resident = (
+        profile_of(sharded).counts.popularity("code"),
+        runtime_of(model).expert_map() < 2,
+    )
     assert rates[resident].min() >= rates[~resident].max()
     assert (mep.stats(model).hits, mep.stats(model).prefetched) == (0, 32)
 
@@ -145,10 +149,10 @@ def test_a_long_prompt_leaves_the_hot_experts_alone(roomy):
     model, _ = mep.load(roomy, resident=0.25, task="mine", learn=False)
     hot = np.zeros((4, 256))
     hot[:, :32] = 0.9
-    model._mep.use_rates({"mine": hot})
-    model._mep.finish_prefetching()
+    runtime_of(model).use_rates({"mine": hot})
+    runtime_of(model).finish_prefetching()
     model(tiny.tokens(256))
-    assert mep.stats(model).misses > 100 and (model._mep.whereabouts()[:, :32] < 2).all()
+    assert mep.stats(model).misses > 100 and (runtime_of(model).expert_map()[:, :32] < 2).all()
 
 
 def test_counts_fade_and_concurrent_savers_lose_none(stock, monkeypatch):

@@ -11,6 +11,8 @@ from huggingface_hub import constants
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.cli.main import main
+from mlx_expert_pager.model.forward import runtime_of
+from shard_tools.recipe import Blueprint
 
 FACTS = json.loads((released.FOLDER / "facts.json").read_text())
 
@@ -42,6 +44,26 @@ def test_conversations_keep_their_caches(name, kv_bits, old, caplog):
     assert reply.tokens == then["next_tokens"] or mx.default_device() != mx.cpu
 
 
+@pytest.mark.parametrize("same", [True, False])
+def test_its_shards_are_repaired_only_from_their_own_source(same, old, cli, monkeypatch):
+    """The archive loses the file times that the release knew its source by."""
+    out, source = old / "attention", old / "stock" / "attention"
+    recipe, make = json.loads((out / "mep.json").read_text())["recipe"], Blueprint.__init__
+
+    def as_then(self, *args):
+        make(self, *args)
+        self.recipes[1] = recipe
+
+    monkeypatch.setattr(Blueprint, "__init__", as_then)
+    for file in () if same else source.glob("*.safetensors"):
+        arrays = {name: array + 1 for name, array in mx.load(file).items()}
+        mx.eval(arrays)
+        mx.save_safetensors(file, arrays)
+    (out / "experts/1/0.safetensors").unlink()
+    cli("shard", source, "-o", out, fails=None if same else "another model")
+    assert (out / "experts/1/0.safetensors").exists() == same
+
+
 def test_a_profile(old, cli):
     cli("calibrate", old / "attention", "--export", old / "exported.npz")
     rows = cli("calibrate", old / "attention", "--import", old / "exported.npz").stdout.split()
@@ -57,7 +79,7 @@ def test_a_trace(old, cli):
 
 @pytest.mark.skipif(mx.default_device() != mx.cpu, reason="it was tuned for the CPU")
 def test_tuning(old):
-    options = mep.load(old / "attention", resident=0.5)[0]._mep.plan.options
+    options = runtime_of(mep.load(old / "attention", resident=0.5)[0]).plan.options
     assert (options.readers, options.pool_scale) == (3, 0.85)
 
 

@@ -68,7 +68,7 @@ def mark_vital(session: Session) -> None:
     try:
         with runtime.not_learning():
             for prompt in (chat, text):
-                session.engine.read(prompt.tokens[:4])
+                session.engine.probe(prompt.tokens[:4])
     finally:
         runtime.stop_observing(outsized)
     runtime.save_profile(outsized.found)

@@ -40,6 +40,12 @@ class Conversation:
         self._tokens: list[int] = []
         self._turn = threading.Lock()
 
+    @staticmethod
+    def _resumed(session: "Session", messages: list[Message], tokens: list[int]) -> "Conversation":
+        conversation = Conversation(session)
+        conversation.messages, conversation._tokens = messages, tokens
+        return conversation
+
     def chat(self, prompt: Input, **options: Any) -> Reply:
         return self.stream(prompt, **options).result()
 
@@ -128,9 +134,9 @@ class Conversation:
         try:
             prompt = build()
         except BaseException:
-            session.dismiss(building + held)
+            session.release(building + held)
             raise
-        session.dismiss(building)
+        session.release(building)
         stream = session.open_stream(prompt)
 
         def run() -> None:
@@ -139,7 +145,7 @@ class Conversation:
                     result: Chunk | BaseException = Chunk(reply=answer(prompt, stream))
             except BaseException as error:
                 result = error
-            self._session.dismiss(held)
+            self._session.release(held)
             stream.put(result)
 
         threading.Thread(target=run, name="mep-reply", daemon=True).start()

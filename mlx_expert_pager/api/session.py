@@ -29,6 +29,7 @@ from .conversation import Conversation, Input
 from .stream import Stream
 
 T = TypeVar("T")
+_CLOSED = "This session is closed. Open a new one."
 
 
 class Session(Conversation):
@@ -58,8 +59,10 @@ class Session(Conversation):
         self._lock = threading.Lock()
         self.name, self.task = engine.name, checked.task  # No task leaves it to the classifier.
         plan = engine.runtime.plan
-        self.prompts = PromptBuilder(engine.template, plan.context, not plan.shape.rewinds)
-        self._admission = Admission(partial(engine.charge, "requests"))
+        self._prompts: PromptBuilder | None = PromptBuilder(
+            engine.template, plan.context, not plan.shape.rewinds
+        )
+        self._admission = Admission(partial(Session._charge_requests, weakref.proxy(self)))
         classify("")  # Fitting it takes a moment, which the first prompt shouldn't wait for.
         engine.runtime.return_freed_memory()
 
@@ -105,7 +108,7 @@ class Session(Conversation):
         try:
             return self.prompts.count(messages, request)
         finally:
-            self.dismiss(cost)
+            self.release(cost)
 
     def set_budget(self, budget: str | int) -> None:
         """Takes effect at the next token. Too small a budget is refused, and the old one holds."""
@@ -115,10 +118,8 @@ class Session(Conversation):
         """The conversation that `save` wrote. Its cache is used if this is the same model."""
         with translated():
             saved = Saved.open(Path(path).expanduser())
-        conversation = self.conversation()
-        conversation.messages = saved.messages
-        conversation._tokens = self.engine.restore(saved) if saved.length else []
-        return conversation
+        tokens = self.engine.restore(saved) if saved.length else []
+        return Conversation._resumed(self, saved.messages, tokens)
 
     def cancel(self) -> None:
         """Stop every reply that is running or waiting."""
@@ -131,7 +132,7 @@ class Session(Conversation):
         """Frees the memory, the threads and the files. Closing twice is harmless."""
         self.cancel()
         with self._lock:
-            engine, self._engine = self._engine, None
+            engine, self._engine, self._prompts = self._engine, None, None
         if engine:
             engine.close()
             self._finalizer.detach()  # Only now: after Ctrl-C, the exit still waits for the saving.
@@ -141,8 +142,14 @@ class Session(Conversation):
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            raise PagerError("This session is closed. Open a new one.")
+            raise PagerError(_CLOSED)
         return self._engine
+
+    @property
+    def prompts(self) -> PromptBuilder:
+        if self._prompts is None:
+            raise PagerError(_CLOSED)
+        return self._prompts
 
     @property
     def runtime(self) -> Runtime:
@@ -151,20 +158,23 @@ class Session(Conversation):
     def run(self, work: Callable[[], T]) -> T:
         return self.engine.run(work)
 
-    def whereabouts(self) -> np.ndarray:
-        return self.run(self.runtime.whereabouts)
+    def expert_map(self) -> np.ndarray:
+        return self.run(self.runtime.expert_map)
 
     def admit(self, nbytes: int, wait: bool = True) -> bool:
-        """Take memory for a request, until `dismiss`. Without `wait`, only if that is quick."""
+        """Take memory for a request, until `release`. Without `wait`, only if that is quick."""
         if not wait:
             return self._admission.try_take(nbytes)
         self._admission.take(nbytes)
         return True
 
-    def dismiss(self, nbytes: int) -> None:
+    def release(self, nbytes: int) -> None:
         if self._admission.give_back(nbytes):
             with suppress(PagerError):  # It is closed.
-                self.engine.soon(self._admission.shrink)
+                self.engine.call_soon(self._admission.shrink)
+
+    def _charge_requests(self, nbytes: int) -> None:
+        self.engine.charge("requests", nbytes)
 
     def open_stream(self, prompt: Prompt) -> Stream:
         stream = Stream(len(prompt.tokens))

@@ -11,7 +11,10 @@ from ..engine.sequence import Sequence
 
 
 class Stream:
-    """Iterate over it, with `for` or `async for`. Leaving the loop early cancels the reply."""
+    """Iterate over it, with `for` or `async for`. Leaving the loop early cancels the reply.
+
+    It owns the chunks that are not yet taken. One thread may iterate, and any may cancel.
+    """
 
     def __init__(self, prompt_tokens: int):
         self.prompt_tokens = prompt_tokens

@@ -30,6 +30,8 @@ for (int i = threadIdx.x; i < guesses; i += blockDim.x) scores[i] = static_cast<
 
 
 class Mailbox(Transfer):
+    """Owns one buffer for each direction. Only the thread that runs the model uses it."""
+
     def __init__(self) -> None:
         self._pinned = Pinned(4 * (2 + MAX_IDS + MAX_GUESS))
         self._box = self._pinned.view.cast("I")

@@ -3,7 +3,7 @@
 import numpy as np
 from rich.text import Text
 
-# In the order of Runtime.whereabouts's numbers.
+# In the order of Runtime.expert_map's numbers.
 MARKS = (
     ("hot", "█", "red"),
     ("resident", "▒", "yellow"),

@@ -6,6 +6,7 @@ Commands import what they need when they run, so that `mep --help` doesn't load 
 import io
 import os
 import sys
+import time
 from typing import Any
 
 import click
@@ -34,8 +35,9 @@ class _Group(click.Group):
                 raise click.ClickException(str(error)) from error
             except (KeyboardInterrupt, ImportError, RuntimeError) as error:
                 # Ctrl-C in the middle of an import comes out as one of the other two.
+                just_now = signals and time.monotonic() - signals[-1][1] < 1
                 if isinstance(error, click.exceptions.Exit) or not (
-                    signals or isinstance(error, KeyboardInterrupt)
+                    just_now or isinstance(error, KeyboardInterrupt)
                 ):
                     raise
                 click.echo("Stopped.", err=True)

@@ -177,7 +177,7 @@ class Chat:
 
     def do_map(self, _: str) -> None:
         console = Console(highlight=False)
-        console.print(draw_map(self.session.whereabouts(), console.width))
+        console.print(draw_map(self.session.expert_map(), console.width))
 
     def do_task(self, name: str) -> None:
         if name:

@@ -3,19 +3,20 @@
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 
 @contextmanager
-def unwinding() -> Iterator[list[int]]:
-    """Ctrl-C, SIGTERM and a closed terminal all unwind the stack. Yields those that have come."""
-    received: list[int] = []
+def unwinding() -> Iterator[list[tuple[int, float]]]:
+    """Ctrl-C, SIGTERM and a closed terminal all unwind the stack. Yields which came, and when."""
+    received: list[tuple[int, float]] = []
 
-    def handle(number: int, _: Any) -> None:
-        ending = any(earlier != signal.SIGINT for earlier in received)
-        received.append(number)
+    def handle(number: int, frame: Any) -> None:
+        ending = any(earlier != signal.SIGINT for earlier, _ in received)
+        received.append((number, time.monotonic()))
         if number == signal.SIGINT:
             raise KeyboardInterrupt
         if (

@@ -45,23 +45,24 @@ class Decoder:
         for mark in marks:
             gap = 0 if mark == marks[-1] else SMALL_GAP * end
             if max(last + gap, SHORT) < mark < end:
-                sequence.stops.append(last := mark)
-        sequence.stops += [end] if len(cache.tokens) < end else []
+                sequence.prefill_ends.append(last := mark)
+        sequence.prefill_ends += [end] if len(cache.tokens) < end else []
 
     def prefill(self, sequence: Sequence) -> None:
         """The next chunk."""
-        cache, stops, first = sequence.cache, sequence.stops, sequence.cached_tokens
+        cache, ends, first = sequence.cache, sequence.prefill_ends, sequence.cached_tokens
         done = len(cache.tokens)
-        report.progress("Reading the prompt", done - first, stops[-1] - first, "tokens")
-        count = self._runtime.plan.next_chunk(done, stops[0] - done)
+        report.progress("Reading the prompt", done - first, ends[-1] - first, "tokens")
+        count = self._runtime.plan.next_chunk(done, ends[0] - done)
         self._feed(sequence, sequence.history[done : done + count], Phase.PREFILL)
         mx.eval(kvcache.arrays(cache.layers))
         cache.checkpoint(sequence.prompt.marks)
-        if len(cache.tokens) == stops[0]:
-            del stops[0]
-        if not stops:
+        if len(cache.tokens) == ends[0]:
+            del ends[0]
+        if not ends:
             report.progress("Reading the prompt", 1, 1)
-            # The template's own tokens belong to no task, and have weakened the belief in this one.
+            # The policy infers the task from routing, and the template's tokens route like no task.
+            # So it is told the task again for the reply.
             self._runtime.expect(sequence.prompt.task, sequence.fixed_task)
 
     def decode(self, sequence: Sequence) -> list[int]:
@@ -78,7 +79,7 @@ class Decoder:
             self._pacer.plain_step(time.perf_counter() - began)
         return [token]
 
-    def read(self, tokens: list[int]) -> None:
+    def probe(self, tokens: list[int]) -> None:
         self._model(mx.array([tokens]))
 
     def _plain_step(self, sequence: Sequence) -> int:
@@ -92,12 +93,12 @@ class Decoder:
             mx.async_eval(token)
             sequence.next_token = sample(self._pass(sequence, token[None])[:, -1], history)
             mx.async_eval(sequence.next_token)
-            cache.tokens.append(token.item())
+            cache.extend([token.item()])
         return token.item()
 
     def _feed(self, sequence: Sequence, tokens: list[int], phase: Phase = Phase.DECODE) -> mx.array:
         logits = self._pass(sequence, mx.array([tokens]), phase)
-        sequence.cache.tokens += tokens
+        sequence.cache.extend(tokens)
         if len(tokens) > 1:
             kvcache.compact(sequence.cache.layers)
         return logits

@@ -60,10 +60,10 @@ class Engine:
                 self._start(sequence)
             if sequence.cancelled.is_set():
                 raise Cancelled
-            if sequence.stops:
+            self._prefixes.reserve(len(sequence.history))
+            if sequence.prefill_ends:
                 self._decoder.prefill(sequence)
             else:
-                self._prefixes.reserve(len(sequence.history))
                 for token in self._decoder.decode(sequence):
                     if not sequence.finish_reason:
                         sequence.append(token)
@@ -86,13 +86,13 @@ class Engine:
         """On the engine's thread, after the requests that came before."""
         return self._scheduler.call(work).result()
 
-    def soon(self, work: Callable[[], object]) -> None:
+    def call_soon(self, work: Callable[[], object]) -> None:
         """The same between two steps, and without waiting for it."""
         self._scheduler.call(work, urgent=True)
 
-    def read(self, tokens: list[int]) -> None:
+    def probe(self, tokens: list[int]) -> None:
         """One pass over a few tokens with no cache, for observers to watch."""
-        self.run(lambda: self._decoder.read(tokens))
+        self.run(lambda: self._decoder.probe(tokens))
 
     def charge(self, name: str, nbytes: int) -> None:
         """Slots have made room when this returns. Raises BudgetError if they can't."""
@@ -153,7 +153,7 @@ class Engine:
         if broke_off and sequence.started:
             sequence.cache.recover()
         if sequence.cancelled.is_set():
-            self.runtime.settle()
+            self.runtime.quiesce()
         sequence.release()
 
     def _constraint(self, compiled: str | None) -> grammar.Constraint | None:

@@ -24,6 +24,7 @@ class PrefixCache:
         self._model, self._runtime = model, runtime
         self._caches: list[PromptCache] = []  # Least recently used first; the last is in use.
         self._reserved = -1  # Tokens that the one in use has room for.
+        self._chunk = runtime.plan.chunk
 
     def take(self, prompt: list[int]) -> PromptCache:
         """The cache that holds most of `prompt`, rewound to what they share."""
@@ -47,8 +48,10 @@ class PrefixCache:
 
     def reserve(self, length: int) -> None:
         """Make room for the cache in use to take one more step from `length` tokens."""
-        if length + MAX_DRAFT >= self._reserved and self._reserved < self._runtime.plan.context:
-            self._reserved = min(length + CACHE_STEP // 2, self._runtime.plan.context)
+        plan = self._runtime.plan
+        # Sliding windows hold a chunk, whose length changes with the budget.
+        if min(length + MAX_DRAFT + 1, plan.context) > self._reserved or plan.chunk != self._chunk:
+            self._reserved, self._chunk = min(length + CACHE_STEP // 2, plan.context), plan.chunk
             self._make_room(self._reserved, self._caches[:-1])
 
     def find(self, tokens: list[int]) -> PromptCache | None:

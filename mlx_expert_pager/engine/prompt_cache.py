@@ -14,13 +14,20 @@ Snapshot = dict[int, Any]  # The state of each layer that can't be rewound.
 
 
 class PromptCache:
-    """Attention layers rewind by their offset. Windows and recurrent state need checkpoints."""
+    """Attention layers rewind by their offset. Windows and recurrent state need checkpoints.
+
+    It owns its layers and knows which tokens they hold. Only the engine's thread uses it.
+    """
 
     def __init__(self, layers: list[Any]):
         self.layers, self.tokens = layers, list[int]()
         self._leaves = list(kvcache.leaves(layers))
         self.rewinds = all(map(kvcache.rewindable, self._leaves))
         self._checkpoints: dict[int, Snapshot] = {0: self.snapshot()}
+
+    def extend(self, tokens: list[int]) -> None:
+        """The model has just put these in the layers."""
+        self.tokens += tokens
 
     def snapshot(self) -> Snapshot:
         """Copies of arrays share their memory until one of them is written."""

@@ -13,6 +13,8 @@ PENALTY_WINDOW = 64
 
 
 class Sampler:
+    """Owns one sequence's random key and grammar. Only the engine's thread uses it."""
+
     def __init__(self, request: Request, constraint: Constraint | None):
         self._request, self._constraint = request, constraint
         self.constrained = constraint is not None

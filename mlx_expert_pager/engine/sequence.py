@@ -35,7 +35,7 @@ class Sequence:
         self.cancelled = threading.Event()
         self.started, self.finish_reason = False, ""
         self.history = list(prompt.tokens)  # The prompt, and then the reply so far.
-        self.stops: list[int] = []  # Where the prefill is yet to pause, for a checkpoint.
+        self.prefill_ends: list[int] = []  # Of the stretches that are yet to be prefilled.
         self.next_token: mx.array | None = None  # Of a step that was built ahead.
         self.ngrams, self.accepted_drafts, self.cached_tokens = Ngrams(), 0, 0
         self._first_token = self._last_token = 0.0

@@ -20,7 +20,10 @@ WORTHWHILE = 0.95  # Of a plain step's time, for each token.
 
 
 class Ngrams:
-    """Proposes what followed the last time that the latest few tokens were seen."""
+    """Proposes what followed the last time that the latest few tokens were seen.
+
+    It owns the index of one sequence, and only the engine's thread uses it.
+    """
 
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}
@@ -35,6 +38,8 @@ class Ngrams:
 
 
 class DraftModel:
+    """Owns a small resident model and its cache. Only the engine's thread uses it."""
+
     def __init__(
         self, source: Source, vocabulary: dict[str, int], trust_remote_code: bool, backend: Backend
     ):
@@ -71,12 +76,15 @@ class DraftModel:
 
     def _run(self, tokens: list[int]) -> Any:
         ids = mx.array([[min(token, self._known - 1) for token in tokens]])
-        self._cache.tokens += tokens
+        self._cache.extend(tokens)
         return self._backend.run(lambda: self._model(ids, cache=self._cache.layers))
 
 
 class Pacer:
-    """How many tokens to draft. On auto it times itself, and rests for longer after each loss."""
+    """How many tokens to draft. On auto it times itself, and rests for longer after each loss.
+
+    Only the engine's thread uses it.
+    """
 
     def __init__(self, automatic: bool):
         self._automatic = automatic

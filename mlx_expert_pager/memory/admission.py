@@ -3,10 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from .plan import MB
-
-FREE = 16 * MB  # The ledger's slack has room for this much, so ordinary requests resize nothing.
-STEP = 16 * MB
+from .costs import FREE_REQUEST_BYTES as FREE
+from .costs import REQUEST_STEP as STEP
 
 
 class Admission:
@@ -22,7 +20,7 @@ class Admission:
         """Never waits: False if slots would first have to shrink."""
         with self._counting:
             fits = self._granted + nbytes <= FREE + self._charged
-            self._granted += nbytes * fits
+            self._granted += nbytes if fits else 0
             return fits
 
     def take(self, nbytes: int) -> None:
@@ -47,8 +45,8 @@ class Admission:
         if self._charged and self._growing.acquire(blocking=False):
             try:
                 with self._counting:
-                    unneeded = self._granted <= FREE
-                    self._charged *= not unneeded
+                    if unneeded := self._granted <= FREE:
+                        self._charged = 0
                 if unneeded:
                     self._charge(0)
             finally:

@@ -12,6 +12,15 @@ SHORT_CONVERSATION = 384  # Tokens that are cheap to read again, and so get few 
 # Logits, their float32 copies, and the sorted values and indices of top-p: about ten arrays of two
 # to eight bytes an item.
 SAMPLING_BYTES = 64
+# The ledger's slack has room for so much of requests, and more is charged in steps.
+FREE_REQUEST_BYTES = REQUEST_STEP = 16 * 10**6
+PROMPT_TOKEN_BYTES = 900  # What the server and the prompt builder ask for ordinary text.
+
+
+def request_bytes(context: int) -> int:
+    """The most that is charged for one request whose text fills the context."""
+    beyond = max(0, PROMPT_TOKEN_BYTES * context - FREE_REQUEST_BYTES)
+    return -(-beyond // REQUEST_STEP) * REQUEST_STEP
 
 
 def checkpoints(tokens: int) -> int:

@@ -59,7 +59,8 @@ class Governor:
         return self._pools.slots != before
 
     def _measure(self, now: float) -> None:
-        """Memory that lingers looks like growth, so there only what lasts is believed."""
+        """Where freed memory lingers, one sample may be too high. So the least of the last few
+        seconds' samples is taken."""
         system, samples = self._system, self._samples
         arrays = max(0, system.array_bytes() - self._pools.unwritten_bytes)
         samples.append((now, system.footprint() - arrays))
@@ -67,7 +68,7 @@ class Governor:
         while len(samples) > 1 and now - samples[1][0] >= span:
             samples.popleft()
         if now - samples[0][0] >= span:
-            self._ledger.observe(min(nbytes for _, nbytes in samples))
+            self._ledger.measured(min(nbytes for _, nbytes in samples))
 
     def _follow_pressure(self, now: float) -> None:
         pressure, plan = self._system.pressure(), self._ledger.plan
@@ -99,7 +100,7 @@ class Governor:
         if room == everything > held:
             self._move(room, room)
         elif held > room:
-            # A cap doesn't move as the KV cache grows, so it has no next step to get ahead of.
+            # The extra step leaves room for the KV cache to grow. Under a cap it has that already.
             self._move(room if room + 1 > self._cap else room - step, room)
         elif room - held > (1 if eager else 3) * step:
             self._move(room - step // 2, room - step)

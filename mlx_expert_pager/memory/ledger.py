@@ -10,7 +10,7 @@ from shard_tools.formats.catalog import Catalog
 from ..errors import BudgetError, UsageError
 from ..options import Options
 from ..sizes import spell_up
-from .costs import Costs
+from .costs import Costs, request_bytes
 from .plan import CONTEXTS, MB, Plan, make_plan, replan
 from .system import System
 
@@ -84,7 +84,7 @@ class Ledger:
         with self._lock:
             plan, charges = self.plan, self._charges | {name: nbytes}
             if charges != self._charges:
-                new = replan(plan, plan.budget, sum(charges.values()))
+                new = replan(plan, plan.budget, self._fixed(charges))
                 self._require_fit(new, self._automatic, f" with its {name}")
                 self.plan, self._charges = new, charges
                 self.changes += 1
@@ -95,7 +95,7 @@ class Ledger:
             self.changes += nbytes != self._kv
             self._kv = nbytes
 
-    def observe(self, outside_arrays: int) -> None:
+    def measured(self, outside_arrays: int) -> None:
         """What the process was measured to hold besides MLX's arrays."""
         with self._lock:
             expected = sum(
@@ -111,7 +111,7 @@ class Ledger:
                     "This session has a fixed resident fraction. Open it with a budget."
                 )
             asked = Options(budget).budget_bytes
-            plan = replan(self.plan, self._allowed(asked), sum(self._charges.values()))
+            plan = replan(self.plan, self._allowed(asked), self._fixed(self._charges))
             self._require_fit(plan, asked is None)
             self.plan, self._automatic = plan, asked is None
             self.changes += 1
@@ -136,6 +136,11 @@ class Ledger:
                 "kv_cache": self._kv,
                 "prefill": self.plan.workspace,
             }
+
+    def _fixed(self, charges: dict[str, int]) -> int:
+        """The plan has room of its own for a request that fills the context."""
+        planned = request_bytes(self.plan.context)
+        return sum(charges.values()) - min(charges.get("requests", 0), planned)
 
     def _allowed(self, asked: int | None) -> int:
         if asked is None:

@@ -15,9 +15,9 @@ class Limits:
     wired: int
 
 
-# Reentrant, because the garbage collector may close a model while this thread is in here.
-_lock = threading.RLock()
+_lock = threading.Lock()
 _wanted: dict[object, Limits] = {}  # By each live model, oldest first.
+_released: list[object] = []
 _HOST = object()  # Stands for the limits that the program had before any model.
 
 
@@ -26,14 +26,25 @@ def hold(owner: object, limits: Limits, backend: Backend) -> None:
     with _lock:
         _wanted[owner] = limits
         _wanted.setdefault(_HOST, _apply(backend))
+    _forget_released(backend)
 
 
 def release(owner: object, backend: Backend) -> None:
-    with _lock:
-        if _wanted.pop(owner, None):
-            _apply(backend)
-            if len(_wanted) == 1:
-                _wanted.clear()
+    """It never waits: the garbage collector may close a model from inside `hold`."""
+    _released.append(owner)
+    _forget_released(backend)
+
+
+def _forget_released(backend: Backend) -> None:
+    while _released and _lock.acquire(blocking=False):
+        try:
+            if _released and (owner := _released.pop()) in _wanted:
+                del _wanted[owner]
+                _apply(backend)
+                if len(_wanted) == 1:
+                    _wanted.clear()
+        finally:
+            _lock.release()
 
 
 def _apply(backend: Backend) -> Limits:

@@ -12,7 +12,7 @@ from ..options import Options
 from ..placement import groups as grouping
 from ..placement.groups import Group
 from ..placement.simulation import slots_per_layer
-from .costs import Costs, Shape
+from .costs import Costs, Shape, request_bytes
 
 MB = 10**6
 MIN_CHUNK = 16
@@ -85,7 +85,7 @@ def make_plan(
     context = options.context or min(CONTEXTS[0], costs.shape.max_context)
     plan = _narrowest(Plan(budget, context, 0, 0, 0, groups, catalog, costs, options), fixed)
     if plan.fits and not options.context:
-        # The smallest budget stays that of the shortest context, which is what it would be given.
+        # A smaller budget would get a shorter context, so the least is that of the shortest.
         plan = replace(_widen_chunks(_longest_context(plan, fixed)), min_budget=plan.min_budget)
     else:
         plan = _widen_chunks(plan)
@@ -109,13 +109,13 @@ def _narrowest(plan: Plan, fixed: int) -> Plan:
     chunk = min(MIN_CHUNK, _max_chunk(plan))
     plan = replace(plan, chunk=chunk, workspace=plan.costs.work(chunk, plan.context))
     slots = plan.slot_bytes([group.least for group in plan.groups])
-    return replace(
-        plan, min_budget=fixed + slots + plan.conversation(plan.context) + plan.workspace
-    )
+    growing = plan.conversation(plan.context) + request_bytes(plan.context)
+    return replace(plan, min_budget=fixed + slots + growing + plan.workspace)
 
 
 def _longest_context(shortest: Plan, fixed: int) -> Plan:
-    """The longest whose cache takes a quarter of what is spare, or that costs no slot."""
+    """The longest context whose cache takes at most a quarter of what the budget has to spare,
+    or with which every expert still has a slot."""
     budget, chosen = shortest.budget, shortest
     for context in CONTEXTS:
         plan = _narrowest(

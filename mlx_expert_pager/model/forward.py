@@ -47,7 +47,8 @@ def attach(model: nn.Module, runtime: Runtime) -> None:
 
 
 class _Caller:
-    """Holds such calls to the plan. It owns the charge for the widest batch so far."""
+    """Holds such calls to the plan. It owns the charge for the widest batch so far, and serves
+    one thread at a time, as mlx-lm's models do."""
 
     def __init__(self, runtime: Runtime):
         self._runtime, self._widest = runtime, 1

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from shard_tools import mlxlm, report
 from shard_tools.errors import ShardError
-from shard_tools.files import require_disk, saving
+from shard_tools.files import saving
 from shard_tools.formats.catalog import Catalog
 from shard_tools.recipe import require_maskable
 from shard_tools.routers import MaskedScorer, find_router, module_at, replace_module
@@ -101,13 +101,13 @@ def _start_background(runtime: Runtime, store: Store, options: Options) -> None:
             "and learns as you go. `mep calibrate` makes one now."
         )
     runtime.expect(options.task, fixed=bool(options.task))
-    if not store.hub or options.on_demand or options.disk_budget or constants.HF_HUB_OFFLINE:
+    if not store.remote or options.on_demand or options.disk_budget or constants.HF_HUB_OFFLINE:
         return
     popularity = counts.popularity(options.task if options.task in counts.tokens else None)
     experts = by_popularity(store, popularity)
     if remaining := store.missing(experts):
         try:
-            require_disk(store.fetched.folder, remaining)
+            store.require_disk(remaining)
         except ShardError as error:
             return report.warn(f"Experts will be fetched on demand only. {error}")
         report.warn(

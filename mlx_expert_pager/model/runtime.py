@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ from ..storage.traces import save_trace
 from .housekeeper import Housekeeper
 
 SAVE_TOKENS = 2048  # Learned between two saves of the profile.
-LARGE_EXPERT = 256 * 1024  # A smaller one is computed sooner than it could be submitted early.
+LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
 
 
 class Runtime:
@@ -68,9 +67,10 @@ class Runtime:
         self._task, self._learning, self._closed = "general", plan.options.learn, False
         self._downloader: Downloader | None = None
         self._trace = RoutingRecorder(len(modules)) if plan.options.trace else None
-        self._layers.observers += [self._trace] if self._trace else []
+        if self._trace:
+            self._layers.add_observer(self._trace)
         self._limited_by: Plan | None = None
-        self._housekeeper = Housekeeper(self._lock, self._look_after)
+        self._housekeeper = Housekeeper(self._lock, self._idle_work)
         self.apply_budget()
 
     def paged_module(self, original: nn.Module, layer: int) -> nn.Module:
@@ -112,18 +112,16 @@ class Runtime:
         return logits
 
     def observe(self, observer: Observer) -> None:
-        with self._lock:
-            self._layers.observers.append(observer)
+        self._layers.add_observer(observer)
 
     def stop_observing(self, observer: Observer) -> None:
-        with self._lock:
-            self._layers.observers.remove(observer)
+        self._layers.remove_observer(observer)
 
     def interrupt(self) -> None:
-        """End a pass's wait for the hub, without waiting for the lock. Call `settle` afterwards."""
+        """End a pass's wait for the hub, without taking the lock. Call `quiesce` afterwards."""
         self._store.cancel_fetches()
 
-    def settle(self) -> None:
+    def quiesce(self) -> None:
         with self._lock:
             self._pager.quiesce()
 
@@ -176,6 +174,7 @@ class Runtime:
 
     @contextmanager
     def not_learning(self) -> Iterator[None]:
+        """For the passes of every thread, so only one thread at a time may be in here."""
         learning, self._learning = self._learning, False
         try:
             yield
@@ -220,7 +219,7 @@ class Runtime:
 
     def seconds(self) -> dict[str, float]:
         """Spent in paged layers since the load: in all, and waiting for routers and for reads."""
-        timings = replace(self._layers.timings)
+        timings = self._layers.timings
         reads = self._pager.counters.read_seconds
         return {"layers": timings.layer_seconds, "routers": timings.router_seconds, "reads": reads}
 
@@ -241,7 +240,7 @@ class Runtime:
         with self._lock:
             return self._pager.place(layer, expert) is Place.RESIDENT
 
-    def whereabouts(self) -> np.ndarray:
+    def expert_map(self) -> np.ndarray:
         """Each expert's `Place`, or 0 if it is resident and its task uses it more than most."""
         shape = self.plan.catalog.shape
         with self._lock:
@@ -287,7 +286,7 @@ class Runtime:
             save_trace(path, routing, self.plan.catalog.shape[1])
             report.inform(f"Wrote the routing of {routing.shape[1]} tokens to {path}.")
 
-    def _look_after(self, prefetching: bool) -> bool:
+    def _idle_work(self, prefetching: bool) -> bool:
         resized_from = self._pager.slots
         self.apply_budget()
         return (prefetching or self._pager.slots != resized_from) and self._pager.prefetch(

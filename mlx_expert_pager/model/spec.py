@@ -20,7 +20,6 @@ from ..errors import UsageError
 from ..memory import system as systems
 from ..memory.costs import Costs
 from ..memory.ledger import Ledger
-from ..memory.plan import MB
 from ..options import Options
 from ..storage.download import by_popularity, within_budget
 from ..storage.profiles import Profiles, model_key
@@ -53,6 +52,7 @@ class ModelSpec:
         if self.pending:
             self.catalog = blueprint = Blueprint(self.checkpoint, self._recipe)
             self._model, self._config = blueprint.model, blueprint.config
+            blueprint.drop_model()
             self._stored_names = {id(a): n for n, a in mlxlm.parameters(self._model).items()}
         else:
             assert self.checkpoint.catalog
@@ -64,6 +64,11 @@ class ModelSpec:
     @property
     def name(self) -> str:
         return self.original.source.short_name
+
+    @property
+    def folder(self) -> Path:
+        """Of the config and the other small files of what will be paged."""
+        return self.checkpoint.source.folder
 
     @property
     def key(self) -> str:
@@ -95,10 +100,17 @@ class ModelSpec:
         """A new one for this load, or for a forecast with other options."""
         costs, table, in_use, draft_bytes = self._measured
         options, trunk = hypothetical or self.options, self.catalog.trunk_bytes + draft_bytes
-        parts = self.system, in_use, trunk, self._split_peak(), bool(hypothetical)
+        parts = (
+            self.system,
+            in_use,
+            trunk,
+            self.checkpoint.split_peak if self.pending else 0,
+            bool(hypothetical),
+        )
         ledger = Ledger(self.catalog, costs, options, *parts)
         plan = ledger.plan
-        # A table on disk makes each step wait for its token, which is free only if layers wait too.
+        # A table on disk needs each token's id on the host. A model that pages reads ids back at
+        # every layer anyway, but one that fits would lose the step that it builds ahead.
         room = ledger.room(plan.conversation(plan.context))
         if table is None or plan.budget is None or room >= self.catalog.expert_bytes:
             return ledger
@@ -144,14 +156,6 @@ class ModelSpec:
     def _use_shards(self) -> None:
         assert self.pending
         self.checkpoint, self.pending = Checkpoint(self.pending, None, self._trust), None
-
-    def _split_peak(self) -> int:
-        """A layer as the source has it, and half again for the copies that reshaping makes."""
-        if not self.pending:
-            return 0
-        layer = max(layer.layout.nbytes * layer.num_experts for layer in self.checkpoint.layers)
-        tensor = max(spec.nbytes for spec in self.checkpoint.specs)
-        return int(1.5 * max(layer, tensor)) + 20 * MB
 
 
 def _draft_costs(source: Source) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import mlx.core as mx
@@ -49,7 +49,11 @@ class PagedExperts(nn.Module):
 
 class PagedLayers:
     """What a model's MoE layers share. It owns the pass that is running and the observers, and is
-    used under `lock`, which also decides which thread has the Pager."""
+    used under `lock`, which also decides which thread has the Pager.
+
+    One thread builds the graph and waits for routers. A second would overlap the two, but breaks
+    whenever a model or a hook evaluates in the middle of a pass.
+    """
 
     def __init__(
         self,
@@ -63,8 +67,21 @@ class PagedLayers:
         self._transfer, self._submit_early = backend.new_transfer(), submit_early
         self._phase: Phase | None = None
         self._cancelled: threading.Event | None = None
-        self.observers: list[Observer] = []
-        self.timings = Timings()
+        self._observers: list[Observer] = []
+        self._timings = Timings()
+
+    @property
+    def timings(self) -> Timings:
+        """A copy, which any thread may ask for."""
+        return replace(self._timings)
+
+    def add_observer(self, observer: Observer) -> None:
+        with self._lock:
+            self._observers.append(observer)
+
+    def remove_observer(self, observer: Observer) -> None:
+        with self._lock:
+            self._observers.remove(observer)
 
     def run_pass(
         self, phase: Phase, cancelled: threading.Event | None, call: Callable[[], mx.array]
@@ -75,7 +92,7 @@ class PagedLayers:
         finally:
             self._phase = self._cancelled = None
             self._pager.submit_all()
-        for observer in self.observers:
+        for observer in self._observers:
             observer.pass_ended()
         return logits
 
@@ -83,25 +100,25 @@ class PagedLayers:
         with self._lock:
             if self._cancelled and self._cancelled.is_set():
                 raise Cancelled("The request was cancelled.")
-            for observer in self.observers:
+            for observer in self._observers:
                 indices = observer.choose(layer, indices)
             y = self._whole(layer, x, indices)
             if y is None:
                 began = time.perf_counter()
                 y = self._paged(layer, x, indices)
-                self.timings.layer_seconds += time.perf_counter() - began
-            for observer in self.observers:
+                self._timings.layer_seconds += time.perf_counter() - began
+            for observer in self._observers:
                 observer.computed(layer, indices, y)
         return y
 
     def _whole(self, layer: int, x: mx.array, indices: mx.array) -> mx.array | None:
         """With every expert in a slot of its own, the host need not know which were chosen."""
-        if any(observer.needs_routing for observer in self.observers):
+        if any(observer.needs_routing for observer in self._observers):
             return None
         wave = self._pager.whole(layer)
         if wave is None or wave.experts.converts(x):
             return None
-        self.timings.whole_hits += indices.size
+        self._timings.whole_hits += indices.size
         y = wave.experts.by_expert(x, indices)
         if self._phase is Phase.PREFILL:
             # The workspace is sized for one layer at a time, so they may not queue up.
@@ -131,10 +148,10 @@ class PagedLayers:
         ids, guessed = self._pager.reclaim(
             lambda outputs: self._transfer.receive(indices, guess, outputs)
         )
-        self.timings.router_seconds += time.perf_counter() - began
+        self._timings.router_seconds += time.perf_counter() - began
         ids = ids.reshape(-1, top_k)
         ahead = [] if guessed is None else self._lookahead.experts(guessed, top_k)
-        for observer in self.observers:
+        for observer in self._observers:
             observer.routed(layer, ids)
             ahead = ahead and observer.guess(layer + 1, ahead)
         return ids, ahead

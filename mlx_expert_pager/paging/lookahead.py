@@ -1,4 +1,7 @@
-"""Guessing the next layer's experts, by running its router on this layer's input."""
+"""Guessing the next layer's experts, by running its router on this layer's input.
+
+Guessing further ahead, or more experts than the router will take, saved 2% at most in simulation.
+"""
 
 from typing import Any
 

@@ -30,7 +30,7 @@ class Observer:
 
 
 class RoutingRecorder(Observer):
-    """Keeps each layer's choices, pass by pass."""
+    """Keeps each layer's choices, pass by pass. Read them while no pass is running."""
 
     needs_routing = True
 

@@ -40,7 +40,7 @@ class Wave:
     slot_of: dict[int, int]  # By the router's id.
     experts: Experts
     last: bool  # No other wave of this layer follows.
-    _pool: Pool
+    pool: Pool  # For the Pager alone.
 
 
 class Pager:
@@ -77,6 +77,8 @@ class Pager:
         self._lost: list[int] = []  # Experts that a resize dropped, best first.
         self._unfinished = False  # Set during each change, so still set after one that broke off.
 
+    # What a forward pass calls.
+
     def acquire(
         self, layer: int, ids: np.ndarray, ahead: list[int], at_once: bool
     ) -> Iterator[Wave]:
@@ -98,10 +100,10 @@ class Pager:
         for pool, uses in shares:
             distinct, final = list(dict.fromkeys(uses)), pool is shares[-1][0]
             misses = pool.find_misses(distinct, len(uses))
-            fits = len(distinct) <= min(pool.table.slots, max(ids.shape[1], 2 * WAVE))
+            fits = len(distinct) <= min(pool.slots, max(ids.shape[1], 2 * WAVE))
             if at_once and fits and not (self._overlaps(pool) and (misses or pool.reading)):
                 if misses:
-                    if len(distinct) + pool.reading > pool.table.slots:
+                    if len(distinct) + pool.reading > pool.slots:
                         pool.make_room()
                     pool.demand(misses)
                 self._read_ahead(layer + 1, ahead if final else [])
@@ -115,7 +117,7 @@ class Pager:
         Its slots are free once `output` is computed. Unless `submit`, `output` stays lazy until
         `reclaim` or `submit_all`.
         """
-        wave._pool.wait(wave.slot_of.values())
+        wave.pool.wait(wave.slot_of.values())
         if submit:
             mx.async_eval(output)
         self._running.append((wave, output))
@@ -137,7 +139,7 @@ class Pager:
     def whole(self, layer: int) -> Wave | None:
         """All of a layer's experts, by their ids, if each has a slot of its own."""
         pool, *others = self._pools_of_layer[layer]
-        if others or not pool.table.whole:
+        if others or not pool.whole:
             return None
         if not pool.filled:
             self._begin()
@@ -147,13 +149,16 @@ class Pager:
             return None
         return Wave({}, pool.experts(layer, self._modules[layer], whole=True), True, pool)
 
+    # What the Runtime calls between passes.
+
     def prefetch(self, idle: bool) -> bool:
         """Start reading what a resize dropped, or else what the policy wants. False once there is
         nothing left to do."""
         if not (idle or self._lost or self._policy.task):
             return False
         if idle:
-            # A slot left pinned would make a better expert the victim, which is then wanted back.
+            # The last layer's experts are still pinned. Left so, a better expert than they would be
+            # evicted in their place, and prefetched again in the next round.
             self.reclaim()
         self._begin()
         for pool in self._pools:
@@ -161,9 +166,9 @@ class Pager:
         reading = sum(pool.reading for pool in self._pools)
         room = max(0, MAX_PREFETCH - reading)
         keys, self._lost[:room] = self._lost[:room], []
-        keys = [key for key in keys if not self._pool_of[key].table.full]
+        keys = [key for key in keys if not self._pool_of[key].full]
         if room and not keys:
-            keys = self._policy.wanted([pool.table for pool in self._pools], room, idle)
+            keys = Pool.worth_prefetching(self._pools, self._policy, room, idle)
         started = self._prefetch(keys, BACKGROUND)
         self._unfinished = False
         return bool(started or reading or self._lost)
@@ -171,17 +176,19 @@ class Pager:
     def resize(self, pool: int, slots: int, once_freed: Callable[[], None] | None = None) -> None:
         """It empties the pool, and `prefetch` then reads the best of its experts again."""
         self.quiesce()
-        held = np.array(list(self._pools[pool].table.slot_of), int)
+        held = self._pools[pool].held()[:slots]
         self._unfinished = True
         self._pools[pool].allocate(slots, once_freed)
         self._unfinished = False
-        self._lost += held[np.argsort(-self._policy.worth[held])][:slots].tolist()
+        self._lost = list(
+            dict.fromkeys(self._lost + held)
+        )  # Twice in a list, it would get two slots.
 
     def empty(self) -> None:
         """Forget what the paged layers hold, as if they had just been loaded."""
         for index, pool in enumerate(self._pools):
-            if not pool.table.whole:
-                self.resize(index, pool.table.slots)
+            if not pool.whole:
+                self.resize(index, pool.slots)
         self._lost.clear()
 
     def quiesce(self) -> None:
@@ -189,7 +196,7 @@ class Pager:
         self._unfinished = True
         self._store.cancel_fetches()
         self._queue.drain()
-        self._store.resume()
+        self._store.allow_fetches()
         running, self._running = self._running, []
         mx.eval([output for _, output in running])
         for pool in self._pools:
@@ -204,7 +211,7 @@ class Pager:
         for pool in self._pools:
             pool.free()
 
-    # What the rest can read. Any thread may ask for `counters` and `slots`.
+    # What the rest can read. Any thread may ask for `counters`, `slots` and `all_resident`.
 
     @property
     def counters(self) -> Counters:
@@ -212,12 +219,13 @@ class Pager:
 
     @property
     def slots(self) -> list[int]:
-        return [pool.table.slots for pool in self._pools]
+        return [pool.slots for pool in self._pools]
 
     @property
     def unwritten_bytes(self) -> int:
         """Of slots that don't count in the footprint yet."""
-        return self._backend.maps_lazily * sum(pool.unwritten_bytes for pool in self._pools)
+        lazy = self._backend.maps_lazily
+        return sum(pool.unwritten_bytes for pool in self._pools) if lazy else 0
 
     @property
     def all_resident(self) -> bool:
@@ -229,20 +237,20 @@ class Pager:
         return self._queue.parallel
 
     def is_paged(self, layer: int) -> bool:
-        return not all(pool.table.whole for pool in self._pools_of_layer[layer])
+        return not all(pool.whole for pool in self._pools_of_layer[layer])
 
     def place(self, layer: int, expert: int) -> Place:
         key = layer * self._per_layer + expert
         if (pool := self._pool_of.get(key)) is None:
             return Place.LEFT_OUT
-        if key in pool.table.slot_of:
+        if pool.holds(key):
             return Place.RESIDENT
         return Place.ON_DISK if pool.is_local(key) else Place.REMOTE
 
     def check(self) -> None:
         """Raises AssertionError unless every slot is accounted for."""
         for pool in self._pools:
-            pool.table.check()
+            pool.check()
 
     def _begin(self) -> None:
         if self._unfinished:
@@ -250,11 +258,11 @@ class Pager:
         self._unfinished = True
 
     def _overlaps(self, pool: Pool) -> bool:
-        return self._backend.computes_while_reading and pool.read_seconds >= SLOW_READ_SECONDS
+        return self._backend.computes_while_reading and pool.mean_read_seconds >= SLOW_READ_SECONDS
 
     def _wave(self, layer: int, pool: Pool, keys: list[int], last: bool) -> Wave:
-        first, slot_of = layer * self._per_layer, pool.table.slot_of
-        slots = {key - first: slot_of[key] for key in keys}
+        first = layer * self._per_layer
+        slots = dict(zip([key - first for key in keys], pool.slots_of(keys)))
         if not pool.in_place:
             pool.wait(slots.values())
         return Wave(slots, pool.experts(layer, self._modules[layer]), last, pool)
@@ -269,7 +277,7 @@ class Pager:
         final: bool,
     ) -> Iterator[Wave]:
         """Hits first, then the misses as they arrive. Each is read once, however few the slots."""
-        claimed = [key for key in keys if key in pool.table.slot_of]
+        claimed = list(filter(pool.holds, keys))
         while claimed or misses:
             loading = sum(bool(pool.arrival(key)) for key in claimed)
             wanted = misses[: max(0, 2 * WAVE - loading)]
@@ -295,7 +303,7 @@ class Pager:
 
     def _unpin(self, count: int) -> None:
         for wave, _ in self._running[:count]:
-            wave._pool.pinned.difference_update(wave.slot_of.values())
+            wave.pool.unpin(wave.slot_of.values())
         del self._running[:count]
 
     def _read_ahead(self, layer: int, experts: list[int]) -> None:
@@ -303,7 +311,7 @@ class Pager:
             first, known = layer * self._per_layer, self._pool_of
             keys = [key for expert in experts if (key := first + expert) in known]
             if len(keys) > MAX_AHEAD:
-                absent = [key for key in keys if key not in known[key].table.slot_of]
+                absent = [key for key in keys if not known[key].holds(key)]
                 keys = list(set(keys).difference(absent)) + absent[:MAX_AHEAD]
             self._prefetch(keys, AHEAD)
 

@@ -53,23 +53,23 @@ class Pool:
         self._backend, self._store, self._queue = backend, store, queue
         self._policy, self._counters = policy, counters
         self._per_layer = store.catalog.shape[1]
-        self._failed: set[int] = set()  # Not guessed at again. A demand reports what is wrong.
-        self.read_seconds = 0.0  # How long a read has taken of late.
+        self._failed: set[int] = set()  # Keys whose prefetch failed, which now wait for a demand.
+        self.mean_read_seconds = 0.0  # How long a read has taken of late.
         self.allocate(slots)
 
     def allocate(self, slots: int, once_freed: Callable[[], None] | None = None) -> None:
         """Free, then allocate: the old and the new slots never coexist."""
         self.free()
-        self.table = SlotTable(self.members, slots)
+        self._table = SlotTable(self.members, slots)
         # The expert whose bytes are in each slot. Only a read that is filling the slot writes it.
         self._contents = [EMPTY] * slots
-        self.pinned: set[int] = set()  # Slots that are acquired, or that a kernel may yet read.
+        self._pinned: set[int] = set()  # Slots that are acquired, or that a kernel may yet read.
         self._foreseen: set[int] = set()  # Keys that lookahead read, until the router is heard.
         mx.clear_cache()
         if once_freed:
             once_freed()
         self._memory = self._backend.slot_memory()(self.layout, slots)
-        self.in_place = self._memory.in_place
+        self.in_place, self._allocated = self._memory.in_place, slots
 
     def free(self) -> None:
         self._experts: dict[tuple[int, bool], Experts] = {}
@@ -94,6 +94,41 @@ class Pool:
         return self._experts[layer, whole]
 
     @property
+    def slots(self) -> int:
+        return self._table.slots
+
+    @property
+    def whole(self) -> bool:
+        """Whether every member has a slot of its own."""
+        return self._table.whole
+
+    @property
+    def full(self) -> bool:
+        return self._table.full
+
+    def holds(self, key: int) -> bool:
+        """Whether it has a slot, into which it may still be loading."""
+        return key in self._table.slot_of
+
+    def slots_of(self, keys: list[int]) -> list[int]:
+        return list(map(self._table.slot_of.__getitem__, keys))
+
+    def held(self) -> list[int]:
+        """The experts that have slots, most valuable first."""
+        keys = np.array(list(self._table.slot_of), int)
+        return keys[np.argsort(-self._policy.worth[keys])].tolist()
+
+    @staticmethod
+    def worth_prefetching(pools: list["Pool"], policy: Lru, most: int, idle: bool) -> list[int]:
+        return policy.wanted([pool._table for pool in pools], most, idle)
+
+    def unpin(self, slots: Iterable[int]) -> None:
+        self._pinned.difference_update(slots)
+
+    def check(self) -> None:
+        self._table.check()
+
+    @property
     def reading(self) -> int:
         return len(self._reads)
 
@@ -104,12 +139,12 @@ class Pool:
     def find_misses(self, keys: list[int], uses: int) -> list[int]:
         """Those of the distinct `keys` that have no slot. The rest are pinned and, if they are
         still on their way, hurried. Guesses that the router has now disproved are called off."""
-        slot_of, early = self.table.slot_of, 0
+        slot_of, early = self._table.slot_of, 0
         if self._reads or self._foreseen:
             wanted = set(keys)
             self.collect_reads()
             for slot, read in list(self._reads.items()):
-                key = int(self.table.key_in[slot])
+                key = int(self._table.key_in[slot])
                 if key in wanted:
                     early += key not in self._foreseen
                     if not read.started:
@@ -120,7 +155,7 @@ class Pool:
             early += sum(key in slot_of for key in self._foreseen & wanted)
             self._foreseen.clear()
         misses = [key for key in keys if key not in slot_of]
-        self.pinned.update(slot_of[key] for key in keys if key in slot_of)
+        self._pinned.update(slot_of[key] for key in keys if key in slot_of)
         self._counters.foreseen += early
         self._counters.misses += early + len(misses)
         self._counters.hits += uses - early - len(misses)
@@ -128,19 +163,19 @@ class Pool:
 
     def demand(self, keys: list[int]) -> int:
         """Start reading as many of `keys` as there are slots for, pin them, and say how many."""
-        slots = self._start(keys, self.pinned, DEMAND)
-        self.pinned.update(slots)
+        slots = self._start(keys, self._pinned, DEMAND)
+        self._pinned.update(slots)
         return len(slots)
 
     def prefetch(self, keys: list[int], priority: int) -> int:
         """The same for experts that may be needed, if they are on this machine. It evicts none
         of `keys`, and leaves half the slots free of reads."""
-        slot_of = self.table.slot_of
+        slot_of = self._table.slot_of
         absent = [key for key in keys if key not in slot_of and key not in self._failed]
         if not (absent := [key for key in absent if self.is_local(key)]):
             return 0
-        keep = self.pinned.union(slot_of[key] for key in keys if key in slot_of)
-        room = max(0, self.table.slots // 2 - len(self._reads))
+        keep = self._pinned.union(slot_of[key] for key in keys if key in slot_of)
+        room = max(0, self._table.slots // 2 - len(self._reads))
         count = len(self._start(absent[:room], keep, priority))
         if priority == AHEAD:
             self._foreseen.update(absent[:count])
@@ -148,7 +183,7 @@ class Pool:
 
     def fill(self) -> bool:
         """Read every member into a pool with a slot for each, unless that means downloading."""
-        absent = [key for key in self.members.tolist() if key not in self.table.slot_of]
+        absent = [key for key in self.members.tolist() if key not in self._table.slot_of]
         if all(map(self.is_local, absent)):
             for start in range(0, len(absent), 64):
                 self.wait(self._start(absent[start : start + 64], (), AHEAD))
@@ -161,7 +196,7 @@ class Pool:
 
     def arrival(self, key: int) -> float:
         """Zero if its bytes are here. Otherwise when its read began, or infinity if it hasn't."""
-        read = self._reads.get(self.table.slot_of[key])
+        read = self._reads.get(self._table.slot_of[key])
         return read.began if read and not read.finished else 0
 
     def wait(self, slots: Iterable[int]) -> None:
@@ -181,7 +216,7 @@ class Pool:
 
     def make_room(self) -> None:
         """Free the slots that guesses hold, so that there is always room for one step."""
-        for slot in self._reads.keys() - self.pinned:
+        for slot in self._reads.keys() - self._pinned:
             if not self._call_off(slot):
                 self._reads[slot].wait()
         self.collect_reads()
@@ -191,23 +226,24 @@ class Pool:
         for slot, read in list(self._reads.items()):
             if read.finished and not read.error:
                 self._settle(slot)
-            elif read.finished and slot not in self.pinned:
+            elif read.finished and slot not in self._pinned:
                 del self._reads[slot]
-                self._failed.add(int(self.table.key_in[slot]))
-                self.table.release(slot)
+                self._failed.add(int(self._table.key_in[slot]))
+                self._table.release(slot)
 
     def rebuild(self) -> None:
         """Start again from what the slots truly hold. No read or kernel may be running."""
         if not hasattr(self, "_memory"):
-            self.allocate(self.table.slots)  # A resize broke off.
+            # A resize broke off. If that was for want of memory, the old size is known to fit.
+            self.allocate(min(self._table.slots, self._allocated))
         for slot, key in enumerate(self._contents):
-            if key != EMPTY and slot in self.table.loading:
+            if key != EMPTY and self._table.is_loading(slot):
                 self._memory.commit(slot)
-        self._reads, self.pinned = {}, set()
-        self.table.restore(self._contents)
+        self._reads, self._pinned = {}, set()
+        self._table.restore(self._contents)
 
     def _start(self, keys: list[int], keep: Iterable[int], priority: int) -> list[int]:
-        slots, nbytes = self.table.claim(keys, self._policy.worth, keep), self.layout.nbytes
+        slots, nbytes = self._table.claim(keys, self._policy.worth, keep), self.layout.nbytes
         # `wait` does the reads that no thread has begun.
         inline = priority == DEMAND and nbytes <= INLINE_BYTES and not self._store.slow
         parts = 1
@@ -226,21 +262,21 @@ class Pool:
         self._contents[slot] = EMPTY
         self._memory.write(slot, partial(self._store.read_expert, *place, parts=parts))
         self._contents[slot] = key
-        self.read_seconds += (time.perf_counter() - began - self.read_seconds) / 16
+        self.mean_read_seconds += (time.perf_counter() - began - self.mean_read_seconds) / 16
 
     def _settle(self, slot: int) -> None:
         self._memory.commit(slot)
         self._failed.discard(self._contents[slot])
         del self._reads[slot]
-        self.table.loading.discard(slot)
+        self._table.loaded(slot)
 
     def _call_off(self, slot: int) -> bool:
         read = self._reads[slot]
         if not read.cancel():
             return False
-        self._counters.prefetched -= read.priority != DEMAND
+        self._counters.prefetched -= 0 if read.priority == DEMAND else 1
         del self._reads[slot]
         # Nothing was written, so the expert that made way has its slot back.
-        if not self.table.release(slot, self._contents[slot]):
+        if not self._table.release(slot, self._contents[slot]):
             self._contents[slot] = EMPTY
         return True

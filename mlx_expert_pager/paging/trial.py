@@ -4,7 +4,10 @@ from statistics import fmean
 
 
 class Trial:
-    """Alternates on and off for a while, then keeps the cheaper, for longer each time it wins."""
+    """Alternates on and off for a while, then keeps the cheaper, for longer each time it wins.
+
+    It owns the timings, and belongs to the thread that runs the model.
+    """
 
     def __init__(self, mode: str, samples: int, rest: int):
         self.on = mode != "off"

@@ -8,6 +8,8 @@ EMPTY = -1
 
 
 class SlotTable:
+    """Owns the map between keys and slots. Only the thread that has its pool may use it."""
+
     def __init__(self, members: np.ndarray, slots: int):
         self.members = members
         self.slots = slots
@@ -37,6 +39,12 @@ class SlotTable:
             self.slot_of[key] = slot
         self.loading.update(slots)
         return slots
+
+    def is_loading(self, slot: int) -> bool:
+        return slot in self.loading
+
+    def loaded(self, slot: int) -> None:
+        self.loading.discard(slot)
 
     def victims(self, count: int, worth: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
         """The slots that `claim` would take, cheapest first."""

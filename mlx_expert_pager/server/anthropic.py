@@ -123,6 +123,8 @@ def _options(body: CountBody) -> Json:
     if body.tool_choice and choice == "tool" and not (choice := body.tool_choice.name or ""):
         raise UsageError("`tool_choice.name` is required.")
     shape = (body.output_config and body.output_config.format) or body.output_format
+    if shape and shape.value is None and shape.type:
+        raise UsageError("`output_config.format.schema` is required.")
     return body.sampling() | {
         "continue_last": True,
         "stop": body.stop_sequences,

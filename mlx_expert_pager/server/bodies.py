@@ -78,7 +78,8 @@ class FunctionChoice(Model):
 
 
 class JsonSchema(Model):
-    value: dict[str, Any] = Field(alias="schema")
+    type: Any = None
+    value: dict[str, Any] | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Model):

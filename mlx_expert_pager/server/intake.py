@@ -51,7 +51,7 @@ class Intake:
 
     def close(self) -> None:
         held, self._held = self._held, 0
-        self._session.dismiss(held)
+        self._session.release(held)
 
     async def _admit(self, nbytes: int) -> None:
         if not self._session.admit(nbytes, wait=False):
@@ -60,7 +60,7 @@ class Intake:
                 await asyncio.shield(granting)
             except asyncio.CancelledError:  # The thread goes on, and what it gets must go back.
                 granting.add_done_callback(
-                    lambda done: self._session.dismiss(0 if done.exception() else nbytes)
+                    lambda done: self._session.release(0 if done.exception() else nbytes)
                 )
                 raise
         self._held += nbytes

@@ -123,8 +123,8 @@ def _schema(wanted: ResponseFormat | None) -> Json | None:
         return None
     if wanted.type == "json_object":
         return {"type": "object"}
-    if wanted.json_schema is None:
-        raise UsageError("`response_format.json_schema` is required.")
+    if wanted.json_schema is None or wanted.json_schema.value is None:
+        raise UsageError("`response_format.json_schema.schema` is required.")
     return wanted.json_schema.value
 
 

@@ -13,7 +13,10 @@ Json = dict[str, Any]
 
 
 class Adapter:
-    """One request. It turns the body into a Stream, and the Stream into the API's shapes."""
+    """One request. It turns the body into a Stream, and the Stream into the API's shapes.
+
+    `start` runs on a worker thread, and the rest on the event loop.
+    """
 
     keep_alive = ": keep-alive\n\n"
     streamed: bool

@@ -7,18 +7,16 @@ import numpy as np
 
 from shard_tools import report
 from shard_tools.errors import ShardError, explain
-from shard_tools.files import require_disk
 from shard_tools.formats.catalog import Blob
 from shard_tools.power import awake
 from shard_tools.sources.hub_client import Aborted
 
 from .fetched import OVERHEAD, disk_cost
-from .store import Store
+from .store import QUIET, Store
 
 PARALLEL = 8
 BACKGROUND_PARALLEL = 4
 BUFFER_BYTES = 48 * 2**20  # Held by one batch of parallel fetches, at most.
-QUIET = 0.25  # Seconds without a demand fetch before the background resumes.
 RETRY = 30.0
 
 
@@ -31,11 +29,11 @@ def by_popularity(store: Store, popularity: np.ndarray | None) -> list[Blob]:
 
 def within_budget(store: Store, experts: list[Blob]) -> list[Blob]:
     """As many of `experts`, from the front, as the disk budget holds beside the trunk."""
-    if store.fetched.budget is None:
+    if store.disk_budget is None:
         return experts
-    ours = [blob for blob in store.catalog.trunk_blocks if not store.files.has(blob)]
-    room = store.fetched.budget - OVERHEAD - sum(disk_cost(blob.nbytes) for blob in ours)
-    costs = np.cumsum([0 if store.files.has(b) else disk_cost(b.nbytes) for b in experts])
+    ours = [blob for blob in store.catalog.trunk_blocks if not store.in_files(blob)]
+    room = store.disk_budget - OVERHEAD - sum(disk_cost(blob.nbytes) for blob in ours)
+    costs = np.cumsum([0 if store.in_files(b) else disk_cost(b.nbytes) for b in experts])
     return experts[: np.count_nonzero(costs <= room)]
 
 
@@ -45,18 +43,18 @@ def pull(store: Store, blobs: list[Blob], label: str, trunk: bool = False) -> in
     for blob in blobs:
         if not store.is_local(blob):
             wanted.append(blob)
-        elif store.hub and not store.files.has(blob):
-            store.fetched.touch(store.entry(blob))  # Or the rest might evict it.
+        else:
+            store.touch(blob)  # Or the rest might evict it.
     total, done = sum(blob.nbytes for blob in wanted), 0
     if not total:
         return 0
-    require_disk(store.fetched.folder, total)
+    store.require_disk(total)
     stop = threading.Event()
     parallel = max(1, min(PARALLEL, BUFFER_BYTES // max(blob.nbytes for blob in wanted)))
     with awake(), ThreadPoolExecutor(parallel, "mep-pull") as pool:
         try:
             report.progress(label, 0, total, "bytes")
-            for task in as_completed([pool.submit(_save, store, b, stop, trunk) for b in wanted]):
+            for task in as_completed([pool.submit(store.download, b, stop, trunk) for b in wanted]):
                 done += task.result()
                 report.progress(label, done, total, "bytes")
         finally:
@@ -71,18 +69,11 @@ def pull_model(store: Store, popularity: np.ndarray | None) -> tuple[int, int, i
     everything = by_popularity(store, popularity)
     experts, trunk = within_budget(store, everything), store.catalog.trunk_blocks
     if needed := store.missing(trunk + experts):
-        require_disk(store.fetched.folder, needed)
-        report.warn(f"Downloading {report.size(needed)} of {store.source.name}.")
+        store.require_disk(needed)
+        report.warn(f"Downloading {report.size(needed)} of {store.name}.")
     pull(store, trunk, "Downloading the trunk", trunk=True)
     pull(store, experts, "Downloading experts")
     return needed, sum(map(store.is_local, everything)), len(everything)
-
-
-def _save(store: Store, blob: Blob, abort: threading.Event, trunk: bool = False) -> int:
-    views = [memoryview(bytearray(blob.nbytes))]
-    store.fetch(blob, views, abort)
-    store.fetched.write(store.entry(blob), views, store.source.name, trunk)
-    return blob.nbytes
 
 
 class Downloader:
@@ -101,7 +92,7 @@ class Downloader:
 
     def close(self) -> None:
         self._stop.set()
-        self._store.demanded.set()
+        self._store.end_background_fetches()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
@@ -118,7 +109,7 @@ class Downloader:
                 return
             try:
                 if self._wait_for_turn(blob):
-                    _save(self._store, blob, self._store.demanded)
+                    self._store.download(blob, abort=None)
             except Aborted:
                 self._blobs.append(blob)
                 self._stop.wait(QUIET)
@@ -131,15 +122,9 @@ class Downloader:
                 self._stop.wait(RETRY)
 
     def _wait_for_turn(self, blob: Blob) -> bool:
-        assert self._store.hub
-        client = self._store.hub.client
         while not self._store.is_local(blob):
-            if self._store.demanded.is_set():
-                delay = QUIET
-            else:
-                requests = sum(client.cost(extent.file) for extent in blob.extents)
-                if not (delay := client.quota.delay(requests) if requests else 0):
-                    return True
+            if not (delay := self._store.background_delay(blob)):
+                return True
             if self._stop.wait(delay):
                 break
         return False

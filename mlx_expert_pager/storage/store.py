@@ -9,7 +9,7 @@ import numpy as np
 
 from shard_tools import report
 from shard_tools.errors import Damaged
-from shard_tools.files import checksum, fingerprint, saving
+from shard_tools.files import checksum, fingerprint, require_disk, saving
 from shard_tools.formats.catalog import Blob, Catalog, Extent, cut
 from shard_tools.formats.manifest import Manifest
 from shard_tools.formats.tensorfile import Spec
@@ -25,6 +25,7 @@ from .queue import DEMAND, Read, ReadQueue
 
 CONNECTIONS = 16
 HELPERS = 8
+QUIET = 0.25  # Seconds without a demand fetch before the background resumes.
 
 
 class Throttle:
@@ -53,36 +54,43 @@ class Store:
         throttle: Throttle | None = None,
     ):
         self.source, self.catalog, self.name = source, catalog, source.name
-        self.hub = source if isinstance(source, HubSource) else None
+        self._client = source.client if isinstance(source, HubSource) else None
+        self.remote, self.disk_budget = self._client is not None, disk_budget
         many = isinstance(catalog, Manifest) and len(catalog.files()) > MAX_OPEN
-        self.files = LocalFiles(source, not many, bypass_cache)
+        self._files = LocalFiles(source, not many, bypass_cache)
         self._helpers: ReadQueue | None = None  # Threads to share a lone read with.
-        self.fetched = FetchedStore(disk_budget, bypass_cache)
+        self._fetched = FetchedStore(disk_budget, bypass_cache)
         self._throttle, self.throttled = throttle, throttle is not None
-        self.slow = bool(self.hub or throttle)  # Even a tiny read may take long.
+        self.slow = bool(self.remote or throttle)  # Even a tiny read may take long.
         self._abort = threading.Event()  # Ends demand fetches' waits.
-        self.demanded = threading.Event()  # Set while one runs; ends background fetches.
+        self._demanded = threading.Event()  # Set while one runs; ends background fetches.
         self.bytes_read = 0
         self._demands = 0
-        self._verified: set[tuple[int, int]] = set()
+        # For each expert and trunk block, the files' count of changes when it was last checked.
+        self._checked: dict[tuple[int, int], int] = {}
+        self._checked_blocks: dict[int, int] = {}
         self._lock = threading.Lock()
         self._ranges = ThreadPoolExecutor(CONNECTIONS, "mep-fetch")
-        self._before = self.hub.client.bytes_fetched if self.hub else 0
+        self._before = self._client.bytes_fetched if self._client else 0
         self._since = (0.0, 0)
 
     @property
     def bytes_fetched(self) -> int:
-        return self.hub.client.bytes_fetched - self._before if self.hub else 0
+        return self._client.bytes_fetched - self._before if self._client else 0
 
     def start_counting(self) -> None:
         """The counters are about experts, so the trunk is left out."""
         self._before += self.bytes_fetched
 
+    def in_files(self, blob: Blob) -> bool:
+        """Whether it lies in a folder or the HF cache, and so takes nothing of the disk budget."""
+        return not self.remote or self._files.has(blob)
+
     def is_local(self, blob: Blob) -> bool:
-        return not self.hub or self.files.has(blob) or self.fetched.has(self.entry(blob))
+        return self.in_files(blob) or self._fetched.has(self.entry(blob))
 
     def has_expert(self, layer: int, expert: int) -> bool:
-        return not self.hub or self.is_local(self.catalog.expert(layer, expert))
+        return not self.remote or self.is_local(self.catalog.expert(layer, expert))
 
     def missing(self, blobs: list[Blob]) -> int:
         return sum(blob.nbytes for blob in blobs if not self.is_local(blob))
@@ -94,10 +102,10 @@ class Store:
         return fingerprint([(self.source.identity(file), *span) for file, *span in blob.extents])
 
     def check_disk_budget(self) -> None:
-        budget = self.fetched.budget
-        if budget is None or not self.hub:
+        budget = self.disk_budget
+        if budget is None or not self.remote:
             return
-        blocks = [block for block in self.catalog.trunk_blocks if not self.files.has(block)]
+        blocks = [block for block in self.catalog.trunk_blocks if not self._files.has(block)]
         largest = max(layer.layout.nbytes for layer in self.catalog.layers)
         least = OVERHEAD + disk_cost(largest) + sum(disk_cost(block.nbytes) for block in blocks)
         if budget < least:
@@ -106,50 +114,94 @@ class Store:
                 f"Use at least --disk-budget {spell_up(least)}."
             )
         with saving("What is fetched"):
-            self.fetched.enforce(self.name)
+            self._fetched.enforce(self.name)
 
     def read_expert(self, layer: int, expert: int, views: list[memoryview], parts: int = 1) -> None:
         blob = self.catalog.expert(layer, expert)
         due = self._throttle.book(blob.nbytes) if self._throttle else 0
-        if self._read_local(blob, views, (layer, expert) not in self._verified, parts):
+        changes = self._files.changes
+        if self._read_local(blob, views, self._checked.get((layer, expert)), parts):
             with self._lock:
                 self.bytes_read += blob.nbytes
         else:
             self._fetch_now(blob, views, f"Fetching expert {expert} of layer {layer}")
             self.keep(blob, views)
-        self._verified.add((layer, expert))
+        self._checked[layer, expert] = changes
         if due and (delay := due - time.perf_counter()) > 0:
             time.sleep(delay)
 
     def read_block(self, blob: Blob, views: list[memoryview]) -> None:
-        if not self._read_local(blob, views, check=True):
+        if not self._read_local(blob, views, checked=None):
             self.fetch(blob, views, self._abort)
             self.keep(blob, views, trunk=True)
 
     def read_rows(self, tensor: str, rows: list[int]) -> tuple[Spec, np.ndarray]:
-        """A tensor of the trunk, and the bytes of some of its rows. The load has checked them."""
+        """A tensor of the trunk, and the bytes of some of its rows, given in ascending order."""
         spec, start = self.catalog.trunk_places[tensor]
         data = np.empty((len(rows), spec.nbytes // spec.shape[0]), np.uint8)
+        blocks, held = self.catalog.trunk_blocks, (-1, memoryview(b""))
         for row, target in zip(rows, data):
             view, position = target.data, start + row * len(target)
             while view:
-                number, offset = divmod(position, self.catalog.trunk_blocks[0].nbytes)
-                block = self.catalog.trunk_blocks[number]
-                count = min(len(view), block.nbytes - offset)
-                self._read_within(block, offset, view[:count])
-                position, view = position + count, view[count:]
+                number, offset = divmod(position, blocks[0].nbytes)
+                part = view[: blocks[number].nbytes - offset]
+                if number != held[0] and not self._read_checked_part(number, offset, part):
+                    # Evicted or rewritten since it was checked, so all of it is read again.
+                    held, changes = (
+                        (number, memoryview(bytearray(blocks[number].nbytes))),
+                        self._files.changes,
+                    )
+                    self.read_block(blocks[number], [held[1]])
+                    self._checked_blocks[number] = changes
+                if number == held[0]:
+                    part[:] = held[1][offset : offset + len(part)]
+                position, view = position + len(part), view[len(part) :]
         return spec, data
 
-    def _read_within(self, block: Blob, offset: int, view: memoryview) -> None:
-        if self.hub and not self.files.has(block):
-            trusted = self.fetched.read_part(self.entry(block), offset, view)
-        else:
-            self.files.read(block.part(offset, len(view)), [view])
-            trusted = not self.files.changed
-        if not trusted:  # Evicted or rewritten since the load, so the block is checked again.
-            checked = memoryview(bytearray(block.nbytes))
-            self.read_block(block, [checked])
-            view[:] = checked[offset : offset + len(view)]
+    def _read_checked_part(self, number: int, offset: int, view: memoryview) -> bool:
+        block = self.catalog.trunk_blocks[number]
+        if not self.in_files(block):
+            return self._fetched.read_part(self.entry(block), offset, view)
+        self._files.read(block.part(offset, len(view)), [view])
+        return self._checked_blocks.get(number, 0) == self._files.changes  # The load checked all.
+
+    def damage(self, blob: Blob) -> str | None:
+        """What is damaged of a local blob, if anything. A fetched copy is then dropped."""
+        views = [memoryview(bytearray(blob.nbytes))]
+        if not self.in_files(blob):
+            sound = self._fetched.read(self.entry(blob), views, check=True)
+            return None if sound else f"the fetched copy of {blob.extents[0].file}, now removed"
+        try:
+            self._files.read(blob, views)
+        except Damaged:
+            return self._files.path(blob.extents[0].file)
+        return None
+
+    def download(self, blob: Blob, abort: threading.Event | None, trunk: bool = False) -> int:
+        """Fetch and keep a blob. With no `abort` it is background work, which any demand ends."""
+        views = [memoryview(bytearray(blob.nbytes))]
+        self.fetch(blob, views, abort or self._demanded)
+        self._fetched.write(self.entry(blob), views, self.name, trunk)
+        return blob.nbytes
+
+    def background_delay(self, blob: Blob) -> float:
+        """Zero if the background may fetch this now, which books its requests; else the wait."""
+        assert self._client
+        if self._demanded.is_set():
+            return QUIET
+        requests = sum(self._client.cost(extent.file) for extent in blob.extents)
+        return self._client.book(requests) if requests else 0
+
+    def end_background_fetches(self) -> None:
+        self._demanded.set()
+
+    def touch(self, blob: Blob) -> None:
+        """Count a fetched blob as just used."""
+        if not self.in_files(blob):
+            self._fetched.touch(self.entry(blob))
+
+    def require_disk(self, nbytes: int) -> None:
+        require_disk(self._fetched.folder, nbytes)
 
     def fetch(self, blob: Blob, views: list[memoryview], abort: threading.Event) -> None:
         for _ in range(hub_client.ATTEMPTS):
@@ -171,13 +223,13 @@ class Store:
     def keep(self, blob: Blob, views: list[memoryview], trunk: bool = False) -> None:
         """A full disk costs only the copy: the bytes are here, so the reply goes on."""
         with saving("What is fetched"):
-            self.fetched.write(self.entry(blob), views, self.name, trunk)
+            self._fetched.write(self.entry(blob), views, self.name, trunk)
 
     def cancel_fetches(self) -> None:
-        """End every demand's wait for the hub, until `resume`."""
+        """End every demand's wait for the hub, until `allow_fetches`."""
         self._abort.set()
 
-    def resume(self) -> None:
+    def allow_fetches(self) -> None:
         """Call it once no read is running. Parts that Ctrl-C left behind are waited for."""
         if self._helpers:
             self._helpers.drain()
@@ -189,18 +241,20 @@ class Store:
             self._helpers.drain()
             self._helpers.close()
         self._ranges.shutdown(cancel_futures=True)
-        self.files.close()
-        self.fetched.flush()
+        self._files.close()
+        self._fetched.flush()
 
-    def _read_local(self, blob: Blob, views: list[memoryview], check: bool, parts: int = 1) -> bool:
-        if self.hub and not self.files.has(blob):
-            return self.fetched.read(self.entry(blob), views, check)
+    def _read_local(
+        self, blob: Blob, views: list[memoryview], checked: int | None, parts: int = 1
+    ) -> bool:
+        if not self.in_files(blob):
+            return self._fetched.read(self.entry(blob), views, check=checked is None)
         if parts > 1:
             self._read_in_parts(blob, views, parts)
         else:
-            self.files.read(Blob(blob.extents), views)
-        if check or self.files.changed:
-            self.files.check(blob, views)
+            self._files.read(Blob(blob.extents), views)
+        if checked != self._files.changes:
+            self._files.check(blob, views)
         return True
 
     def _read_in_parts(self, blob: Blob, views: list[memoryview], count: int) -> None:
@@ -208,7 +262,7 @@ class Store:
             helpers = self._helpers = self._helpers or ReadQueue(HELPERS)
         parts = cut(blob.extents, -(-blob.nbytes // count))
         spans = scatter([Extent("", 0, part.nbytes) for part in parts], views)
-        reads = [Read(partial(self.files.read, p, v), DEMAND) for p, (_, v) in zip(parts, spans)]
+        reads = [Read(partial(self._files.read, p, v), DEMAND) for p, (_, v) in zip(parts, spans)]
         for read in reads[1:]:
             helpers.submit(read)
         for read in reads:
@@ -219,7 +273,7 @@ class Store:
     def _fetch_now(self, blob: Blob, views: list[memoryview], what: str) -> None:
         with self._lock:
             self._demands += 1
-            self.demanded.set()
+            self._demanded.set()
             if time.monotonic() - self._since[0] > 5:
                 self._since = (time.monotonic(), self.bytes_fetched)
             began, before = self._since
@@ -231,15 +285,15 @@ class Store:
             with self._lock:
                 self._demands -= 1
                 if not self._demands:
-                    self.demanded.clear()
+                    self._demanded.clear()
                     report.progress("Hub", 1, 1)
 
     def _fetch_range(
         self, extent: Extent, pieces: list[memoryview], abort: threading.Event
     ) -> None:
-        assert self.hub
+        assert self._client
         joined = pieces[0] if len(pieces) == 1 else memoryview(bytearray(extent.length))
-        self.hub.client.read(extent.file, extent.offset, joined, abort)
+        self._client.read(extent.file, extent.offset, joined, abort)
         if len(pieces) > 1:
             for piece in pieces:
                 piece[:], joined = joined[: len(piece)], joined[len(piece) :]

@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from shard_tools import report
-from shard_tools.errors import Damaged
 from shard_tools.formats.catalog import Blob
 from shard_tools.formats.manifest import Manifest
 
@@ -18,29 +18,18 @@ class Findings:
     damaged: list[str] = field(default_factory=list)
 
 
-def verify(store: Store) -> Findings:
+def verify(store: Store, folder: Path) -> Findings:
     """A damaged entry of the fetched store is dropped, so that it is fetched again."""
     catalog, findings = store.catalog, Findings()
     if isinstance(catalog, Manifest):
-        changed = catalog.changed_companions(store.source.folder)
-        findings.damaged += [
-            f"changed or missing: {store.source.folder / name}" for name in changed
-        ]
+        changed = catalog.changed_companions(folder)
+        findings.damaged += [f"changed or missing: {folder / name}" for name in changed]
     parts = [("the trunk", block) for block in catalog.trunk_blocks]
     parts += [(f"layer {n}, expert {e}", catalog.expert(n, e)) for n, e in catalog.experts()]
 
     def check(blob: Blob) -> str | None:
-        if not store.is_local(blob):
-            return None
-        views = [memoryview(bytearray(blob.nbytes))]
-        if not store.files.has(blob):
-            sound = store.fetched.read(store.entry(blob), views, check=True)
-            return "" if sound else f"the fetched copy of {blob.extents[0].file}, now removed"
-        try:
-            store.files.read(blob, views)
-        except Damaged:
-            return store.files.path(blob.extents[0].file)
-        return ""
+        """None if it is not on this machine, and empty if it is sound."""
+        return (store.damage(blob) or "") if store.is_local(blob) else None
 
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(check, [blob for _, blob in parts])

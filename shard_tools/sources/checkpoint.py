@@ -68,7 +68,7 @@ class Checkpoint:
         config = self.config
         if quantized.settings_of(config):
             config, tensors = quantized.decode(config, tensors)
-        return mlxlm.build(self.classes, config, tensors, sanitize=True)
+        return mlxlm.build(self.classes, config, tensors, True, quantized.method_of(self.config))
 
     def lazy_model(self) -> LazyModel:
         """A model of placeholders, which is the caller's to change."""
@@ -85,6 +85,23 @@ class Checkpoint:
     @property
     def is_remote(self) -> bool:
         return self.source.revision is not None
+
+    @property
+    def split_peak(self) -> int:
+        """A bound on what splitting holds, fitted to measured splits."""
+        layer = max(layer.layout.nbytes * layer.num_experts for layer in self.layers)
+        # A layer, and half again for the copies that reshaping makes.
+        peak = int(1.5 * max(layer, *(spec.nbytes for spec in self.specs))) + 20 * 10**6
+        if self.manifest or not quantized.settings_of(self.config):
+            return peak
+        # Expanding goes through float32: for a whole layer if its experts are one tensor, and
+        # otherwise for the few that are in flight. Each tensor also has a lazy graph of its own.
+        fused = any(len(spec.shape) == 3 and spec.nbytes > layer / 16 for spec in self.specs)
+        return (
+            peak
+            + (int(2.5 * layer) if fused else min(2 * layer, 200 * 10**6))
+            + 8000 * len(self.specs)
+        )
 
     def local_files(self) -> list[Path]:
         return [path for file in self.files if (path := self.source.local(file))]
@@ -125,6 +142,7 @@ class Checkpoint:
             stacks.append([origin.get(id(arrays[spec.name])) for spec in layout.tensors])
         found = [[tensor for tensor in row if tensor] for row in stacks]
         if found != stacks:
+            self._inspected = None  # Nothing will use it, and a graph for each expert is large.
             return
         used = [origin.get(id(array)) for array in mlxlm.parameters(model).values()]
         # If sanitize() derives a parameter, its inputs are unknown and everything is kept.

@@ -21,11 +21,12 @@ SMALL = (
     *("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
 )
 Stamp = tuple[int, int, int]  # A file's size, and when its data and its inode last changed.
-_URL = re.compile(
-    r"(?:(?:https?://|git@)?(?:www\.)?(?:huggingface\.co|hf\.co)[/:]|hf://(?:models/)?)"
-    r"([^/]+/[^/?#@]+)([^?#]*)"
+_NAME = re.compile(
+    r"(?P<host>(?:\w+://)?(?:git@|www\.)?(?:huggingface\.co|hf\.co)[/:]|hf://)?(?:(?<=/)models/)?"
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*?)(?:\.git)?(?P<rest>[/@:?#].*)?",
+    re.ASCII,
 )
-_REVISION = re.compile(r"(?:@|/(?:tree|blob|resolve|commit)/)(refs/(?:pr|convert)/[^/]+|[^/]+)")
+_REVISION = re.compile(r"(?:@|/(?:tree|blob|resolve|commit)/)(refs/(?:pr|convert)/[^/?#]+|[^/?#]+)")
 # What people are most likely to mean by a bare name.
 WELL_KNOWN = (
     "mlx-community/gpt-oss-20b-MXFP4-Q4",
@@ -36,7 +37,6 @@ WELL_KNOWN = (
     "mlx-community/Qwen3-Next-80B-A3B-Instruct-4bit",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
-_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def stamp(fd: int) -> Stamp:
@@ -164,11 +164,16 @@ def parse_name(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
         if path.suffix == ".gguf":
             raise ShardError(f"{text} is a GGUF file. Use the model's safetensors or MLX version.")
         raise ShardError(f"{text} is a file. Name the model's folder: {path.absolute().parent}")
-    if url := _URL.match(text.strip()):
-        revision = _REVISION.match(url[2])
-        return url[1].removesuffix(".git"), unquote(revision[1]) if revision else None
-    if isinstance(model, str) and _REPO.fullmatch(name := text.strip().rstrip("/")):
-        return name.removesuffix(".git"), None
+    if (name := _NAME.fullmatch(text.strip().rstrip("/"))) and isinstance(model, str):
+        repo, rest = name["repo"], name["rest"] or ""
+        if name["host"] and repo.startswith(("datasets/", "spaces/")):
+            raise ShardError(f"{text} is not a model's repository. Name one as org/name.")
+        if rest.startswith(":"):
+            raise ShardError(
+                f"{text} names a GGUF file. Use the model's safetensors or MLX version."
+            )
+        if (revision := _REVISION.match(rest)) or name["host"] or not rest:
+            return repo, unquote(revision[1]) if revision else None
     bare = text.strip().lower()
     likely = [
         repo for repo in WELL_KNOWN if len(bare) > 2 and bare in repo.partition("/")[2].lower()

@@ -191,7 +191,7 @@ class HubSource(Source):
             same = known if known and known["commit"] == info.sha else {"files": {}}
             if same.get("complete"):
                 return same
-            files, complete = hub_api.list_files(self.name, info)
+            files, complete = self._list_files(info, patience)
         except ShardError:
             raise
         except Exception as error:
@@ -208,9 +208,26 @@ class HubSource(Source):
         # stays, or what was stored under it would be made again.
         if not same.get("offline") or self._listing_path.exists():
             files |= {
-                name: entry for name, entry in same["files"].items() if hub_api.is_hash(entry[1])
+                name: entry
+                for name, entry in same["files"].items()
+                if name.endswith(".safetensors") and hub_api.is_hash(entry[1])
             }
         return {"version": 1, "commit": info.sha, "files": files, "complete": complete}
+
+    def _list_files(self, info: Any, patience: float) -> tuple[hub_api.Files, bool]:
+        """The commit's files, and whether that is surely all of them."""
+        files = hub_api.siblings(info)
+        enough = _has_weights(files)
+        try:
+            page_through = partial(hub_api.tree, self.name, info.sha)
+            tree = _within(
+                patience, page_through if enough else partial(hub_api.retried, page_through)
+            )
+        except Exception as error:
+            if not enough and hub_api.is_passing(error):
+                raise
+            return files, False
+        return files | tree, True
 
     def _ask(self, revision: str, patience: float) -> Any:
         for attempt in range(1, 5):
@@ -220,8 +237,9 @@ class HubSource(Source):
                 )
             except Exception as error:
                 wait = hub_api.retry_after(hub_api.response_of(error)) or hub_api.pause(attempt + 1)
-                passing = hub_api.status_of(error) and hub_api.is_passing(error)
-                if attempt == 4 or not passing or wait > patience / 4:
+                # With no answer at all it is most likely offline, and that is said quickly.
+                tries = 4 if hub_api.status_of(error) or patience > BRIEF else 1
+                if attempt >= tries or not hub_api.is_passing(error) or wait > patience / 4:
                     raise
                 time.sleep(wait)
         raise AssertionError

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, RepoFile
+from huggingface_hub.utils import parse_ratelimit_headers
 
 from .. import report
 
@@ -46,14 +47,21 @@ def reason(response: Any) -> str:
 
 
 def retry_after(response: Any) -> float | None:
-    after = response.headers.get("Retry-After", "") if response is not None else ""
+    """The seconds that a refusal asks for. Its window's end counts only once the quota is spent,
+    or if there is no other word."""
+    if response is None:
+        return None
+    after = response.headers.get("Retry-After", "")
+    limit = parse_ratelimit_headers(response.headers) if response.status_code == 429 else None
+    if limit and (limit.remaining <= 0 or not after.isdigit()):
+        return limit.reset_in_seconds
     return float(after) if after.isdigit() else None
 
 
 def is_passing(error: BaseException) -> bool:
     """Whether the same call may well work in a moment."""
     if status := status_of(error):
-        return status >= 500 or status in (408, 429)
+        return status in (408, 429) or (status >= 500 and status != 501)
     while error.__cause__:
         error = error.__cause__
     # The classes depend on the hub client's HTTP library.
@@ -84,22 +92,16 @@ def is_hash(text: str | None) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text or ""))
 
 
-def list_files(repo: str, info: Any) -> tuple[Files, bool]:
-    """The files of the commit that `info` describes, and whether that is surely all of them.
+def siblings(info: Any) -> Files:
+    """The files that a model's `info` lists. For a large repository that is not all of them."""
+    return {file.rfilename: _entry(file) for file in info.siblings or []}
 
-    The list in `info` may be cut short, so the tree is paged through. Mirrors have no tree.
-    """
 
-    def entry(file: Any) -> list[Any]:
-        return [file.size, file.lfs.sha256 if file.lfs else file.blob_id]
+def tree(repo: str, commit: str) -> Files:
+    """Every file, page by page. Mirrors may not offer this."""
+    entries = HfApi().list_repo_tree(repo, recursive=True, revision=commit)
+    return {file.path: _entry(file) for file in entries if isinstance(file, RepoFile)}
 
-    named = {file.rfilename: entry(file) for file in info.siblings or []}
-    try:
-        tree = retried(
-            lambda: list(HfApi().list_repo_tree(repo, recursive=True, revision=info.sha))
-        )
-    except Exception as error:
-        if is_passing(error):
-            raise
-        return named, False
-    return named | {file.path: entry(file) for file in tree if isinstance(file, RepoFile)}, True
+
+def _entry(file: Any) -> list[Any]:
+    return [file.size, file.lfs.sha256 if file.lfs else file.blob_id]

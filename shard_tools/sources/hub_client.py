@@ -50,21 +50,15 @@ class Quota:
         self._spent: deque[float] = deque()
         self._lock = threading.Lock()
 
-    def observe(self, headers: Any) -> float | None:
-        """Learn from a response; returns the seconds until the hub's window resets."""
+    def observe(self, headers: Any) -> None:
         info = parse_ratelimit_headers(headers)
         if info is None:
-            return None
+            return
         with self._lock:
             self._limit = info.limit or self._limit
             self._window = info.window_seconds or self._window
             self._remaining = info.remaining
             self._reset = time.monotonic() + info.reset_in_seconds
-        return info.reset_in_seconds
-
-    @property
-    def spent(self) -> bool:
-        return self._remaining <= 0
 
     def delay(self, requests: int) -> float:
         """Zero if the background may spend `requests` now, which books them; else the wait."""
@@ -97,6 +91,10 @@ class HubClient:
         """How many requests against the quota a read of `file` is expected to take."""
         known = self._resolved.get(file)
         return 2 if known is None else int(known.direct)
+
+    def book(self, requests: int) -> float:
+        """Zero if the background may spend so many requests now; else the seconds to wait."""
+        return self.quota.delay(requests)
 
     def stat(self, file: str) -> Resolved:
         return self._persist(file, None, lambda: self._resolve(file))
@@ -175,7 +173,8 @@ class HubClient:
         return headers
 
     def _check(self, response: Any, file: str, url: str) -> None:
-        status, reset = response.status_code, self.quota.observe(response.headers)
+        status = response.status_code
+        self.quota.observe(response.headers)
         self.has_answered = True
         if status < 400:
             return
@@ -183,9 +182,7 @@ class HubClient:
             response.read()
         reason = hub_api.reason(response)
         if status == 429:
-            # The window's end matters only once its quota is spent, or if there is no other word.
-            after = hub_api.retry_after(response)
-            wait = after if reset is None or (after is not None and not self.quota.spent) else reset
+            wait = hub_api.retry_after(response)
             raise _Retry(reason, None if wait is None else wait + hub_api.BACKOFF)
         if status == 402:
             raise ShardError(

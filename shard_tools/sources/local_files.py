@@ -54,7 +54,9 @@ class LocalFiles:
         self._paths: dict[str, str] = {}
         self._lock = threading.Lock()
         self._stamps: dict[str, Stamp] = {}
-        self.changed = False  # A shard was rewritten, so earlier checksums no longer vouch for it.
+        self.changes = (
+            0  # How often a shard was seen rewritten. Earlier checksums then say nothing.
+        )
 
     def path(self, file: str) -> str | None:
         if file not in self._paths and (path := self.source.local(file)):
@@ -102,7 +104,8 @@ class LocalFiles:
         if self._stamps.setdefault(file, then) == now:
             return
         if samples is None:
-            self.changed = True
+            self.changes += 1
+            self._stamps[file] = now
         elif now[:2] == then[:2] and sample(fd) == samples:
             self._stamps[file] = now  # Only its permissions or links have changed.
         else:

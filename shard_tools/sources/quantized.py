@@ -15,15 +15,11 @@ Config = dict[str, Any]
 Weights = dict[str, mx.array]
 MLX_GROUPS = (128, 64, 32)
 _LEFT_TO_MLX_LM = ("mxfp4", "mxfp8", "modelopt", "awq", "gptq", "bitnet")
+_DECODED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _FLOAT4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")  # Also left to it.
 # What a scheme for activations or the KV cache stores, and what only says how to unpack.
-_UNUSED = (
-    "input_scale",
-    "input_zero_point",
-    "activation_scale",
-    "k_scale",
-    "v_scale",
-    "weight_shape",
+_UNUSED = re.compile(
+    r".*\.((input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|weight_shape)"
 )
 _WAY_OUT = "Use the model's unquantised or MLX version, with --bits if you like."
 
@@ -33,9 +29,9 @@ def settings_of(config: Config) -> Config | None:
     settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
         "quantization_config"
     )
-    if "quantization" in config or not settings:
+    if config.get("quantization") or not settings:
         return None
-    method = settings.get("quant_method") or ("modelopt" if "producer" in settings else None)
+    method = settings.get("quant_method")
     if method in _LEFT_TO_MLX_LM:
         _check_left_to_mlx_lm(method, settings)
         return None
@@ -45,7 +41,8 @@ def settings_of(config: Config) -> Config | None:
             32,
             32,
         ]
-        return None if is_mxfp8 else settings
+        # MiMo's scales have spare rows, which its own `sanitize` knows about.
+        return None if is_mxfp8 or config.get("model_type") == "mimo_v2_flash" else settings
     if method != "compressed-tensors":
         raise _refusal(method or "a method with no name")
     if settings.get("format") in _FLOAT4_FORMATS:
@@ -57,20 +54,20 @@ def settings_of(config: Config) -> Config | None:
         raise _refusal("compressed-tensors with transforms or sparse storage")
     for group in (settings.get("config_groups") or {}).values():
         scheme, form = group.get("weights") or {}, group.get("format") or settings.get("format")
-        known = {"int": (2, 4, 8), "float": (8,)}.get(scheme.get("type", "int"), ())
-        if (
-            form
-            not in (
-                "pack-quantized",
-                "int-quantized",
-                "float-quantized",
-                "naive-quantized",
-                "dense",
-            )
-            or scheme.get("num_bits", 8) not in known
-        ):
+        widths = {"int": (2, 4, 8), "float": (8,)}.get(scheme.get("type", "int"), ())
+        if form not in _DECODED_FORMATS or scheme.get("num_bits", 8) not in widths:
             raise _refusal(f"compressed-tensors as {form}, at {scheme.get('num_bits')} bits")
     return settings
+
+
+def method_of(config: Config) -> str | None:
+    """The publisher's name for its quantisation. MLX's own has none."""
+    settings = (
+        config.get("quantization_config")
+        or (config.get("text_config") or {}).get("quantization_config")
+        or {}
+    )
+    return " as ".join(filter(None, (settings.get("quant_method"), settings.get("format")))) or None
 
 
 def _check_left_to_mlx_lm(method: str, settings: Config) -> None:
@@ -97,7 +94,7 @@ def decode(config: Config, weights: Weights) -> tuple[Config, Weights]:
     settings, nested = settings_of(config) or {}, config.get("text_config") or {}
     name = config.get("torch_dtype") or config.get("dtype") or nested.get("dtype")
     dtype = getattr(mx, name if name in ("float16", "float32") else "bfloat16")
-    weights = {k: v for k, v in weights.items() if k.rpartition(".")[2] not in _UNUSED}
+    weights = {k: v for k, v in weights.items() if not _UNUSED.fullmatch(k)}
     packed = None
     for key in [key for key in weights if key.endswith(("_scale_inv", ".weight_scale"))]:
         base, scales = key.removesuffix("_inv").removesuffix("_scale"), weights.pop(key)
@@ -110,6 +107,8 @@ def decode(config: Config, weights: Weights) -> tuple[Config, Weights]:
             packed = found or packed
         else:
             stored = weights[base]
+            if stored.dtype not in (mx.uint8, mx.int8):
+                raise ShardError(f"{base} has scales, but is not quantised. {_WAY_OUT}")
             values = (
                 mx.from_fp8(stored, mx.float32)
                 if stored.dtype == mx.uint8
@@ -134,15 +133,11 @@ def decode(config: Config, weights: Weights) -> tuple[Config, Weights]:
 
 
 def _scheme(settings: Config, module: str) -> Config:
-    """That of the group that names `module`, or else of the one for all linear maps."""
-    general: Config = {}
-    for group in (settings.get("config_groups") or {}).values():
-        for target in group.get("targets") or ["Linear"]:
-            if target == module or (target.startswith("re:") and re.match(target[3:], module)):
-                return group.get("weights") or {}
-            if target == "Linear":
-                general = group.get("weights") or {}
-    return general
+    """That of the group that names `module`, or matches it, or else has all linear maps."""
+    groups = (settings.get("config_groups") or {}).values()
+    schemes = {t: g.get("weights") or {} for g in groups for t in g.get("targets") or ["Linear"]}
+    patterns = [t for t in sorted(schemes) if t.startswith("re:") and re.match(t[3:], module)]
+    return next((schemes[t] for t in (module, *patterns, "Linear") if t in schemes), {})
 
 
 def _spread(
@@ -154,7 +149,9 @@ def _spread(
         return values.reshape(())
     values = values[:, None] if values.ndim == 1 else values
     if order is not None:
-        return values[..., order]
+        # An order that was never set is all -1.
+        usual = mx.arange(shape[-1]) // (shape[-1] // values.shape[-1])
+        return values[..., mx.where(order < 0, usual, order)]
     for axis in (-2, -1):
         count, size = values.shape[axis], shape[axis]
         span = block[axis] if block else size // count

@@ -138,7 +138,7 @@ def verify(model: str, **options: Any) -> None:
     if spec.pending:
         raise UsageError(f"{model} has sound headers, but no shards to check yet. Run `mep shard`.")
     with closing(spec.store()) as store:
-        findings = checking.verify(store)
+        findings = checking.verify(store, spec.folder)
     if findings.damaged:
         click.echo("\n".join(dict.fromkeys(findings.damaged)))
         raise PagerError(
