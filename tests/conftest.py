@@ -46,8 +46,8 @@ def roomy(tmp_path_factory):
     """113 MB of experts and a heavy KV cache, but little to compute."""
     from mlx_expert_pager.measure import shapes, synthetic
 
-    wide = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 4}
-    config = shapes.SHAPES["tiny"] | wide | {"num_experts": 256, "num_experts_per_tok": 2}
+    heads = {"num_attention_heads": 2} if tiny.EXACT else {}
+    config = shapes.SMALL | heads | {"num_experts": 256, "num_experts_per_tok": 2}
     return synthetic.write_checkpoint(config, tmp_path_factory.mktemp("models") / "roomy", 4)
 
 

@@ -57,7 +57,9 @@ class Hub:
         self.leaked, self.epoch, self.sent = [], 0, 0
         self._free, self.lock = 0.0, threading.Lock()
         self._servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
-        self.url, self.cdn = (f"http://127.0.0.1:{s.server_port}" for s in self._servers)
+        # Some versions of the client tell the hub from its CDN by the host's name alone.
+        self.url = f"http://127.0.0.1:{self._servers[0].server_port}"
+        self.cdn = f"http://localhost:{self._servers[1].server_port}"
         for server in self._servers:
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -80,6 +80,7 @@ def test_plan_says_what_a_load_does(roomy):
 @pytest.mark.parametrize("kv_bits", [None, 4])
 def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
     folder = request.getfixturevalue(kind)
+    tiny.need_quantized_cache(kv_bits)
     if kv_bits and kind == "windowed":
         with pytest.raises(mep.PagerError, match=r"gpt_oss .* Drop --kv-bits"):
             mep.load(folder, resident=0.5, kv_bits=kv_bits)
@@ -92,7 +93,20 @@ def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
         assert kvcache.nbytes(cache) <= cost.cache_bytes(length) <= 2.1 * kvcache.nbytes(cache)
 
 
+def test_kv_bits_are_refused_where_mlx_has_no_product_for_them(stock, monkeypatch):
+    def missing(*args, **kwargs):
+        raise RuntimeError("[quantized_matmul] No implementation for problem shape")
+
+    product = mx.quantized_matmul
+    monkeypatch.setattr(
+        mx, "quantized_matmul", lambda x, *a, **k: (missing if x.ndim == 5 else product)(x, *a, **k)
+    )
+    with pytest.raises(mep.PagerError, match=r"on this device. Drop --kv-bits"):
+        mep.load(stock, resident=0.5, kv_bits=8)
+
+
 def test_kv_bits_skip_windows_and_buy_slots(roomy, tmp_path):
+    tiny.need_quantized_cache(8)
     mixed, _ = mep.load(tiny.make(tmp_path / "gemma", "gemma4"), resident=0.5, kv_bits=8)
     assert {type(c).__name__ for c in mixed.make_cache()} == {"RotatingKVCache", "QuantizedKVCache"}
     assert len(tiny.greedy(mixed, [1, 2, 3], 20)) == 20
@@ -182,7 +196,7 @@ def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path):
     mx.synchronize()
     held, said = mx.get_active_memory(), kvcache.nbytes(cache)
     del cache
-    assert held - mx.get_active_memory() < 1.1 * said
+    assert held - mx.get_active_memory() < (1.1 if tiny.ON_CPU else 1.2) * said  # Whole pages.
 
 
 def test_a_call_without_a_cache_or_with_embeddings_is_chunked_too(stock, reference):

@@ -24,7 +24,9 @@ WEIGHTS = "model-00002-of-00003.safetensors"
 def original(family):
     """A float32 model in its publisher's layout, with a tensor for each expert."""
     sizes = {"hidden_size": 256, "moe_intermediate_size": 128 + 64 * (family == "qwen3_5_moe")}
-    sizes |= {"num_hidden_layers": 2, "hybrid_override_pattern": "*E"}
+    if not tiny.EXACT:
+        sizes["moe_intermediate_size"] += 128  # More than one group: see tiny.WIDTH.
+    sizes |= {"num_hidden_layers": 2, "hybrid_override_pattern": "M*E"}
     model, config = tiny.build(family, mx.float32, **sizes)
     weights = dict(tree_flatten(model.parameters()))
     if family == "deepseek_v3":

@@ -171,18 +171,21 @@ def test_a_damaged_entry_is_fetched_again(hub, sharded, reference, home, cli):
     tiny.assert_same(mep.load(name, resident=0.25, on_demand=True)[0], reference)
 
 
+DISK = 300_000 * (tiny.WIDTH // 64) ** 2  # The trunk and most of the experts.
+
+
 def test_pull_takes_a_tasks_experts_as_far_as_the_disk_budget_goes(hub, sharded, home, cli):
     name = hub.add("org/model", sharded)
     cli("pull", name, "--disk-budget", "50kB", fails="at least --disk-budget")
     assert (
         "no profile for code"
-        in cli("pull", name, "--task", "code", "--disk-budget", "300kB").stderr
+        in cli("pull", name, "--task", "code", "--disk-budget", f"{DISK}B").stderr
     )
     cli("cache", "remove", name)
     assert not entries(home)
     cli("calibrate", sharded, "--task", "code", "--per-task", 1, "--max-tokens", 2)
-    cli("pull", name, "--task", "code", "--disk-budget", "300kB")
-    assert 200_000 < folder_size(home / "cache" / "fetched") <= 300_000
+    cli("pull", name, "--task", "code", "--disk-budget", f"{DISK}B")
+    assert DISK * 2 / 3 < folder_size(home / "cache" / "fetched") <= DISK
     runtime = runtime_of(model := mep.load(name, resident=0.25, on_demand=True)[0])
     here, rates = runtime.expert_map() < 3, runtime.profile.popularity("code")
     assert rates[here].min() >= rates[~here].max() and model
@@ -218,7 +221,7 @@ def test_the_store_evicts_the_least_recently_used():
 
 CHURN = """
 import sys, mlx_expert_pager as mep
-with mep.Session("org/model", resident=0.125, disk_budget="300kB") as session:
+with mep.Session("org/model", resident=0.125, disk_budget=int(sys.argv[1])) as session:
     while True:
         print(session.chat([{"role": "user", "content": "hi"}], max_tokens=3).tokens, flush=True)
 """
@@ -235,7 +238,9 @@ def test_two_processes_share_a_store_and_either_can_be_killed(hub, sharded, home
             sizes.append(folder_size(home / "cache" / "fetched"))
 
     def start():
-        return subprocess.Popen([sys.executable, "-c", CHURN], stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(
+            [sys.executable, "-c", CHURN, str(DISK)], stdout=subprocess.PIPE, text=True
+        )
 
     threading.Thread(target=watch, daemon=True).start()
     pair = [start(), start()]
@@ -250,4 +255,4 @@ def test_two_processes_share_a_store_and_either_can_be_killed(hub, sharded, home
         done.set()
         for process in pair:
             process.kill()
-    assert 200_000 < max(sizes) <= 300_000
+    assert DISK * 2 / 3 < max(sizes) <= DISK

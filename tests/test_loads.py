@@ -143,9 +143,10 @@ def test_a_closed_session_holds_no_tokenizer(stock):
 
 
 def test_a_wide_batch_is_charged_or_refused(wordy, steady):
+    options = {"kernels": "fast", "context": 256}
     with pytest.raises(mep.BudgetError) as refusal:
-        mep.load(wordy, 1)
-    model, _ = mep.load(wordy, refusal.value.min_budget_bytes + 100 * MB, kernels="fast")
+        mep.load(wordy, 1, **options)
+    model, _ = mep.load(wordy, refusal.value.min_budget_bytes + 100 * MB, **options)
     model(tiny.tokens(4).reshape(4, 1))
     assert runtime_of(model).statement()["batch"] > 3 * 250_000 * 16
     with pytest.raises(mep.BudgetError, match="with its batch"):

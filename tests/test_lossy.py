@@ -111,6 +111,7 @@ def test_eval(stock, sharded, tmp_path, cli):
         assert exact["perplexity"] == exact["reference_perplexity"]
     three, two = (score(shard_tools.shard(stock, tmp_path / f"{n}", expert_bits=n)) for n in (3, 2))
     assert 0 < three["kl_divergence"] < two["kl_divergence"] and two["top1_agreement"] < 1
+    tiny.need_quantized_cache(8)
     assert (
         0
         < score(stock, "--kv-bits", 8)["kl_divergence"]

@@ -310,3 +310,23 @@ def test_a_resize_that_breaks_off_is_finished_later(bare):
     assert len(use(paging, 0, [1, 2])) == 2
     assert (paging.slots, store.bytes_read) == ([8], 4 * EXPERT)
     paging.check()
+
+
+def test_slots_are_freed_without_waiting_on_the_callers_own_arrays(sharded, monkeypatch):
+    """The caller evaluates its logits with no lock, and MLX crashes if two threads wait for one."""
+    released, awaited = [], []
+    release, reclaim = Pager.release, Pager.reclaim
+
+    def releasing(self, wave, output, *args, **kwargs):
+        released.append(output)
+        return release(self, wave, output, *args, **kwargs)
+
+    def reclaiming(self, evaluate=None):
+        return reclaim(self, evaluate or (lambda arrays: mx.eval(awaited.extend(arrays) or arrays)))
+
+    model, _ = mep.load(sharded, resident=0.25)
+    monkeypatch.setattr(Pager, "release", releasing)
+    monkeypatch.setattr(Pager, "reclaim", reclaiming)
+    model(tiny.tokens(1))
+    runtime_of(model).finish_prefetching()
+    assert awaited and not {id(array) for array in awaited} & {id(array) for array in released}

@@ -25,6 +25,10 @@ def old(tmp_path):
     return tmp_path
 
 
+narrow = pytest.mark.skipif(mx.cuda.is_available(), reason="too narrow for Hopper; see tiny.WIDTH")
+
+
+@narrow
 @pytest.mark.parametrize("name", released.MODELS)
 def test_shards(name, old, cli):
     assert "match their checksums" in cli("verify", old / name).stdout
@@ -33,6 +37,7 @@ def test_shards(name, old, cli):
 
 @pytest.mark.parametrize(("name", "kv_bits"), released.CONVERSATIONS)
 def test_conversations_keep_their_caches(name, kv_bits, old, caplog):
+    tiny.need_quantized_cache(kv_bits)
     then = FACTS["conversations"][f"{name}-{kv_bits}"]
     for kernels in ("fast", "mlx"):
         with mep.Session(old / name, resident=0.5, kv_bits=kv_bits, kernels=kernels) as session:
@@ -84,6 +89,7 @@ def test_tuning(old):
 
 
 @pytest.mark.parametrize("name", ["org/attention", "org/stock-attention"])
+@narrow
 def test_the_fetched_store(name, old, hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model, _ = mep.load(name, resident=0.5)

@@ -206,16 +206,17 @@ def test_closing_frees_memory_threads_and_files(roomy):
         ours = [
             t for t in threading.enumerate() if t.name.startswith("mep") and t.name != "mep-reply"
         ]
-        return len(ours), len(psutil.Process().open_files()), mx.get_active_memory() // 10**6
+        return len(ours), len(psutil.Process().open_files()), mx.get_active_memory()
 
-    before = held()
+    threads, files, arrays = held()
+    before = threads, files, arrays + 500_000  # The stream is still held, with its reply.
     session = mep.Session(roomy, resident=0.5)
     stream = session.stream("Hi", max_tokens=5000)
     next(stream)
     assert all(now > then for now, then in zip(held(), before))
     session.close()
     session.close()
-    assert all(now <= then for now, then in zip(held(), before))
+    assert all(now <= then for now, then in zip(held(), before)), (held(), before)
     assert stream.result().finish_reason == "cancelled"
     with pytest.raises(mep.PagerError, match="closed"):
         session.chat("Hi")

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
+import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 from mlx_expert_pager.measure.synthetic import write_tokenizer
+from mlx_expert_pager.model import kvcache
 from shard_tools import mlxlm
 
 ROOT = Path(__file__).parent.parent
@@ -210,6 +212,9 @@ def build(family, dtype=mx.bfloat16, seed=0, **changes):
         for name, value in tree_flatten(model.parameters())
         if mx.issubdtype(value.dtype, mx.floating)
     ]
+    for name, value in shaken:
+        if name.endswith("lm_head.weight"):
+            value[-1] = 0  # The end token, which would otherwise cut replies short at random.
     model.update(tree_unflatten(shaken))
     return model, config
 
@@ -245,6 +250,11 @@ class _InFloat32(nn.Module):
 
     def __call__(self, x, indices):
         return self.experts(x.astype(mx.float32), indices).astype(x.dtype)
+
+
+def need_quantized_cache(kv_bits):
+    if kv_bits and not kvcache.device_can_quantize():
+        pytest.skip("MLX has no product for a quantised KV cache here")
 
 
 def resident(folder, widen=False):

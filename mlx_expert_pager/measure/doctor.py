@@ -117,11 +117,11 @@ def _exactness() -> Result:
     from ..api.load import load
     from ..model import kvcache
     from ..model.forward import runtime_of
-    from .shapes import SHAPES
+    from .shapes import SMALL
     from .synthetic import write_checkpoint
 
     with tempfile.TemporaryDirectory() as temporary:
-        config = SHAPES["tiny"] | {"num_experts": 32, "num_hidden_layers": 4}
+        config = SMALL | {"num_experts": 32}
         folder = write_checkpoint(config, Path(temporary), bits=4)
         paged, _ = load(folder, resident=0.25, learn=False, lookahead="on")
         steps, prefills = [], []

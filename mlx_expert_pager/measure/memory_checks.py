@@ -10,7 +10,7 @@ from shard_tools.report import size
 from ..api.session import Session
 from ..errors import BudgetError, translated
 from ..memory.system import System
-from .shapes import SHAPES
+from .shapes import SMALL
 from .synthetic import write_checkpoint
 
 Result = tuple[bool, str]
@@ -63,8 +63,7 @@ def out_of_memory(system: System) -> Result:
 
 def budget(system: System) -> Result:
     """A chat within a budget, which is then lowered and raised so that the pools are resized."""
-    wide = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 4}
-    config = SHAPES["tiny"] | wide | {"num_experts": 256, "num_experts_per_tok": 2}
+    config = SMALL | {"num_experts": 256, "num_experts_per_tok": 2}
     with tempfile.TemporaryDirectory() as temporary:
         folder, least = write_checkpoint(config, Path(temporary), bits=4), 0
         try:

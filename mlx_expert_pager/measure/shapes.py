@@ -65,6 +65,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 64,
     },
 }
+# For checks of the answers. On Hopper GPUs, MLX's product is wrong for a matrix as narrow as one
+# quantisation group, as those of "tiny" are.
+SMALL = SHAPES["tiny"] | {
+    "hidden_size": 256,
+    "moe_intermediate_size": 256,
+    "num_attention_heads": 6,
+    "num_hidden_layers": 4,
+}
 
 
 def built_in(name: str) -> Path | None:

@@ -103,6 +103,18 @@ def quantize(cache: list[Any], settings: tuple[int, int]) -> list[Any]:
     return [caches.QuantizedKVCache(*settings) if type(c) is caches.KVCache else c for c in cache]
 
 
+def device_can_quantize() -> bool:
+    """MLX's CUDA build has no product for a quantised cache whose heads several queries share."""
+    keys = mx.zeros((1, 2, 2, 64), mx.bfloat16)
+    stored, _ = caches.QuantizedKVCache().update_and_fetch(keys, keys)
+    queries = mx.zeros((1, 2, 3, 2, 64), mx.bfloat16)
+    try:
+        mx.eval(mx.quantized_matmul(queries, *(part[:, :, None] for part in stored), bits=8))
+    except RuntimeError:
+        return False
+    return True
+
+
 def describe(cache: list[Any]) -> tuple[CacheLayer, ...]:
     """From a cache that has seen one token."""
     layers = []

@@ -85,6 +85,8 @@ def _trace(
         ) from error
     if not kv_bits:
         return logits, cache, None
+    if not kvcache.device_can_quantize():
+        raise UsageError("MLX can't use a quantised KV cache on this device. Drop --kv-bits.")
     for group_size in (64, 32):
         quantized = (group_size, kv_bits)
         cache = kvcache.quantize(kvcache.make(model), quantized)

@@ -134,7 +134,14 @@ class Pager:
 
     def submit_all(self) -> None:
         """No output may stay lazy past its forward pass: another thread couldn't compute it."""
-        mx.async_eval([output for _, output in self._running])
+        if not self._running:
+            return
+        # MLX crashes if two threads wait for one array at once, and the pass's caller is about to
+        # wait for these. So whoever frees their slots gets arrays of its own to wait for.
+        waves, outputs = (list(column) for column in zip(*self._running))
+        stand_ins = mx.depends(outputs, outputs)
+        mx.async_eval(stand_ins)
+        self._running = list(zip(waves, stand_ins))
 
     def whole(self, layer: int) -> Wave | None:
         """All of a layer's experts, by their ids, if each has a slot of its own."""
