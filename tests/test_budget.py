@@ -59,7 +59,9 @@ def test_the_smallest_budget_named_does_and_holds_with_a_full_context(roomy):
     options = ("--context", 512, "--max-tokens", 8, "--json")
     refused = run("run", roomy, "hi", "--budget", "50MB", *options)
     least = re.search(r"--budget (\w+)", refused.stderr)[1]
-    reply = json.loads(run("run", roomy, "x" * 480, "--budget", least, *options).stdout)
+    result = run("run", roomy, "x" * 480, "--budget", least, *options)
+    assert result.returncode == 0, result.stderr
+    reply = json.loads(result.stdout)
     assert reply["peak_memory_bytes"] <= parse_size(least)
     assert reply["resident_fraction"] < 0.25
 

@@ -68,8 +68,8 @@ def test_the_fast_kernels_stray_no_further_from_float32_than_mlxs(shards):
         model, tokenizer = mep.load(shards, resident=1, kernels=kernels, learn=False)
         if wide:
             model.set_dtype(mx.float32)
-        texts = [built_in_texts()[task] for task in ("code", "knowledge")]
-        logits = mx.concatenate([model(mx.array([tokenizer.encode(t)[:96]])) for t in texts])
+        texts = built_in_texts().values()  # Fewer tokens leave the order to chance.
+        logits = mx.concatenate([model(mx.array([tokenizer.encode(t)[:160]])) for t in texts])
         mx.eval(result := nn.log_softmax(logits.astype(mx.float32)))
         return result
 

@@ -259,6 +259,9 @@ def test_embedding_rows_are_read_on_demand_with_unchanged_logits(
         and runtime_of(model).statement()["trunk"] < runtime_of(model).plan.catalog.trunk_bytes
     )
     tiny.assert_same(model, tiny.resident(folder, widen=form == "unquantised" and tiny.ON_CPU))
+    table, held = model.language_model.model.embed_tokens, mx.get_active_memory()
+    mx.eval(table.original.parameters())
+    assert mx.get_active_memory() - held >= 0.8 * table.table.nbytes, "it had taken no memory"
     assert not on_disk(mep.load(source, "4GB", on_demand=True)[0]), "there is room for it"
 
 

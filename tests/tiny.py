@@ -319,9 +319,11 @@ def assert_greedy(tokens, reference, prompt, backend=None):
     if EXACT:
         assert tokens == run(greedy, reference, prompt, len(tokens))
         return
-    logits = run(reference, mx.array([prompt + tokens[:-1]]))[0, len(prompt) - 1 :].astype(
-        mx.float32
-    )
+    # Step by step, as the reply was made: a GPU's kernels for one row and for many differ too.
+    cache = mlxlm.cache.make_prompt_cache(reference)
+    passes = [prompt[:-1], *([token] for token in prompt[-1:] + tokens[:-1])]
+    outputs = [run(lambda ids=ids: reference(mx.array([ids]), cache=cache)) for ids in passes]
+    logits = mx.concatenate(outputs[1:])[:, 0].astype(mx.float32)
     shortfall = (logits.max(-1) - logits[mx.arange(len(tokens)), mx.array(tokens)]) / logits.std(-1)
     assert mx.median(shortfall).item() < 4 * TOLERANCE
 

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import PagerError, UsageError
 from .request import Request
 
-# Measured for each word of a vocabulary: while llguidance builds its own, and afterwards.
+# For each word of a vocabulary: while llguidance builds its own (measured: 900), and afterwards.
 BUILDING_BYTES, VOCABULARY_BYTES = 1200, 400
 
 

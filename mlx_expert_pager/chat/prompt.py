@@ -14,9 +14,9 @@ from .parser import State
 from .request import Message, Request
 from .template import ChatTemplate
 
-# Peaks, measured with a tokenizer of 250,000 words and with long enums, and then rounded up.
+# With Granite's tokenizer the peaks were 325 bytes, and 348 for a schema of 3,000 enums.
 TOKENIZER_BYTES = 600  # For each token.
-SCHEMA_BYTES = 200  # For each character of a schema, compiled and then followed.
+SCHEMA_BYTES = 400  # For each character of a schema, compiled and then followed.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from .plan import CONTEXTS, MB, Plan, make_plan, replan
 from .system import System
 
 # What the process gains after it is measured: threads, templates, the classifier, a server's
-# modules, ordinary requests and the heap's own waste. Runs of 1,000 requests gain about 50 MB.
+# modules, ordinary requests and the heap's own waste. The Governor measures any more.
 SLACK = 70 * MB
 HEADROOM = 24 * MB  # Kept above a process that has outgrown that, for its growth between checks.
 JITTER = 12 * MB  # The interpreter's size differs by a few megabytes from one run to the next.

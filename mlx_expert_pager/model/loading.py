@@ -76,12 +76,13 @@ def _read_model(spec: ModelSpec, store: Store, ledger: Ledger) -> tuple[nn.Modul
     weights = read_trunk(catalog, store.read_block, table.tensors.values() if table else ())
     model, config = spec.checkpoint.build(weights)
     store.start_counting()
-    if table:
-        replace_module(
-            model, table.path, PagedEmbedding(module_at(model, table.path), table, store)
-        )
+    # What is paged has placeholders for weights, which take no memory as long as they stay lazy.
     experts = [module for _, module in mlxlm.expert_modules(model)]
-    mlxlm.evaluate(model, but=[p for m in experts for p in mlxlm.projections(m).values()])
+    paged = [part for module in experts for part in mlxlm.projections(module).values()]
+    if table:
+        paged.append(embedding := module_at(model, table.path))
+        replace_module(model, table.path, PagedEmbedding(embedding, table, store))
+    mlxlm.evaluate(model, but=paged)
     return model, config
 
 

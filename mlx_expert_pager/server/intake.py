@@ -11,8 +11,8 @@ from .guard import Refusal
 from .protocol import Json
 
 BODY_SECONDS = 30.0
-# Measured with bodies of many short turns: each of JSON's brackets, commas and colons stands for an
-# object that is parsed, checked and then copied for the template.
+# Each of JSON's brackets, commas and colons stands for an object. Parsing one was measured at 32
+# bytes; the rest is an allowance for checking it and copying it for the template.
 BYTES_PER_MARK = 200
 BYTES_PER_BYTE = 10  # As bytes, then decoded and parsed at up to four bytes a character.
 
