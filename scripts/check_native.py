@@ -18,7 +18,7 @@ from pathlib import Path
 
 from mlx_expert_pager.native import build
 
-TESTS = Path(__file__).parent.parent / "tests" / "test_kernels.py"
+TESTS = Path(__file__).parent.parent / "tests" / "computing" / "test_kernels.py"
 
 
 def check_format(_: Path) -> None:

@@ -24,7 +24,7 @@ from mlx_expert_pager.texts import read_prompts
 
 def test_the_classifier_on_model_labelled_prompts_it_was_not_built_from():
     built_from = {prompt.lower() for task in TASKS for prompt in examples(task)}
-    labelled = read_prompts(Path(__file__).parent / "data" / "held_out_prompts.jsonl")
+    labelled = read_prompts(Path(__file__).parents[1] / "data" / "held_out_prompts.jsonl")
     fresh = [(task, prompt) for task, prompt in labelled if prompt.lower() not in built_from]
     right = sum(classify(prompt) == task for task, prompt in fresh)
     assert len(fresh) >= 150 and right / len(fresh) >= 0.9, (right, len(fresh))

@@ -84,7 +84,7 @@ def test_the_fast_kernels_stray_no_further_from_float32_than_mlxs(shards):
 
 @pytest.mark.real_model
 def test_the_example_agent_makes_a_real_call(shards):
-    page = (Path(__file__).parent.parent / "docs" / "python.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
     code = re.search(r"## An agent.*?```python\n(.*?)```", page, re.S)[1]
     # In a process of its own, since the budget counts everything that the process holds.
     output = subprocess.check_output(
