@@ -58,7 +58,7 @@ def test_what_is_not_a_size(text):
 def test_the_smallest_budget_named_does_and_holds_with_a_full_context(roomy):
     options = ("--context", 512, "--max-tokens", 8, "--json")
     refused = run("run", roomy, "hi", "--budget", "50MB", *options)
-    least = re.search(r"--budget (\w+)", refused.stderr)[1]
+    least = re.search(r"--budget ([\d.]+\w+)", refused.stderr)[1]
     result = run("run", roomy, "x" * 480, "--budget", least, *options)
     assert result.returncode == 0, result.stderr
     reply = json.loads(result.stdout)
