@@ -73,7 +73,7 @@ def test_the_fast_kernels_stray_no_further_from_float32_than_mlxs(shards):
         mx.eval(result := nn.log_softmax(logits.astype(mx.float32)))
         return result
 
-    exact = log_probabilities("mlx", wide=True)
+    exact = log_probabilities("fast", wide=True)
     ours, theirs = (
         (mx.exp(exact) * (exact - log_probabilities(kernels))).sum(-1).mean().item()
         for kernels in ("fast", "mlx")
