@@ -198,7 +198,8 @@ def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path):
     mx.synchronize()
     held, said = mx.get_active_memory(), kvcache.nbytes(cache)
     del cache
-    assert held - mx.get_active_memory() < (1.1 if tiny.ON_CPU else 1.2) * said  # Whole pages.
+    # At a GPU's sizes, Nemotron's cache holds some 15 kB more than its arrays' 118.
+    assert held - mx.get_active_memory() < (1.1 if tiny.EXACT else 1.2) * said
 
 
 def test_a_call_without_a_cache_or_with_embeddings_is_chunked_too(stock, reference):

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import signal
 import subprocess
 import sys
 from importlib import metadata
@@ -46,7 +47,15 @@ def test_chat_in_a_terminal(stock, monkeypatch):
     monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
     monkeypatch.setenv("TERM", "xterm")
     args = [*MEP[1:], "chat", str(stock), "--resident", "0.25"]
-    chat = pexpect.spawn(MEP[0], args, encoding="utf-8", timeout=120, dimensions=(40, 120))
+    chat = pexpect.spawn(
+        MEP[0],
+        args,
+        encoding="utf-8",
+        timeout=120,
+        dimensions=(40, 120),
+        # A suite that runs in a shell's background would pass on its deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
     def say(line, answer):
         chat.expect(">>>")
