@@ -1,6 +1,7 @@
 """Everything that can be asked of a load, checked in one place."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from .placement.classifier import check_task
 from .sizes import parse_size
 
 MODES = ("auto", "on", "off")
+MAX_PARALLEL = 16
 # What `mep tune` searches, and the values that hold until it has.
 TUNABLE: dict[str, Any] = {
     "readers": 8,
@@ -50,6 +52,12 @@ class Options:
     speculation: str | bool | None = None
     kernels: str | None = None
     threads: int | None = None
+    one_graph: str | bool | None = None
+    prompt_cache: str | int | None = None
+    parallel: int | None = None
+    sampling: str | None = None
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None
+    distributed: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -69,11 +77,12 @@ class Options:
             ("readers", 1, 64),
             ("threads", 1, 256),
             ("prefill_chunk", 1, 8192),
+            ("parallel", 1, MAX_PARALLEL),
         ):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and least <= value <= most):
                 raise UsageError(f"{name} is {value!r}; it must be from {least} to {most}.")
-        for name in ("lookahead", "speculation"):
+        for name in ("lookahead", "speculation", "one_graph"):
             if isinstance(value := getattr(self, name), bool):
                 object.__setattr__(self, name, "on" if value else "off")
         choices = {
@@ -82,6 +91,8 @@ class Options:
             "kernels": ("fast", "mlx"),
             "lookahead": MODES,
             "speculation": MODES,
+            "one_graph": MODES,
+            "sampling": ("model", "greedy"),
         }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) is not None and value not in allowed:
@@ -96,7 +107,7 @@ class Options:
             raise UsageError(
                 f"The trace {self.trace} can't be written. Check that its folder exists."
             )
-        _ = self.disk_budget_bytes
+        _ = self.disk_budget_bytes, self.prompt_cache_bytes
 
     @property
     def budget_bytes(self) -> int | None:
@@ -106,6 +117,12 @@ class Options:
     @property
     def disk_budget_bytes(self) -> int | None:
         return None if self.disk_budget is None else parse_size(self.disk_budget)
+
+    @property
+    def prompt_cache_bytes(self) -> int:
+        """Zero if it is off."""
+        given = self.prompt_cache
+        return 0 if not given or str(given).strip().lower() == "off" else parse_size(given)
 
     def setting(self, name: str) -> Any:
         value = getattr(self, name)

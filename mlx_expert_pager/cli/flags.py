@@ -82,6 +82,9 @@ paging = together(
     click.option(
         "--lookahead", type=MODES, help="Run the next layer's router early. [default: auto]"
     ),
+    click.option(
+        "--one-graph", type=MODES, help="Page with no Python between layers. [default: auto]"
+    ),
 )
 generating = together(
     loading,
@@ -93,6 +96,21 @@ generating = together(
         "--draft-model", metavar="MODEL", help="Draft with this small model, not with n-grams."
     ),
     click.option("--trace", type=UserPath(), help="Record the routing to this .npz file."),
+    click.option(
+        "--prompt-cache",
+        metavar="SIZE|off",
+        help="Keep prefixes on disk across restarts. [default: 10GB for serve, else off]",
+    ),
+    click.option(
+        "--parallel",
+        type=int,
+        help="The most replies decoded together. [default: 4 for serve, else 1]",
+    ),
+    click.option(
+        "--sampling",
+        type=click.Choice(["model", "greedy"]),
+        help="For requests with no sampling options. [default: greedy for run, else model]",
+    ),
 )
 sampling = together(
     click.option(
