@@ -48,6 +48,7 @@ class Request:
     max_tool_rounds: int = 8
     schema: dict[str, Any] | None = None
     continue_last: bool = False
+    adapter: str | None = None
 
     @classmethod
     def of(cls, **given: Any) -> "Request":
