@@ -42,10 +42,22 @@ class Governor:
         self._checked = self._cut = self._calm_since = system.now()
         self._samples: deque[tuple[float, int]] = deque()  # When, and the bytes outside arrays.
         self._changes, self._plan = ledger.changes, ledger.plan
+        self._resting = self._rested = False  # Asked for, and done.
+
+    def rest(self) -> None:
+        """From the next check until `wake`, the pools hold one step's experts and no more."""
+        self._resting = True
+
+    def wake(self) -> bool:
+        """True if the next check has slots to bring back."""
+        self._resting = False
+        return self._rested
 
     def check(self) -> bool:
         """Cheap unless the ledger has changed or a second has passed. True if it resized."""
         ledger, now = self._ledger, self._system.now()
+        if self._resting or self._rested:
+            return self._follow_rest()
         due = now - self._checked >= CHECK_SECONDS
         if ledger.plan.budget is None or not (due or ledger.changes != self._changes):
             return False
@@ -56,6 +68,15 @@ class Governor:
             self._measure(now)
             self._follow_pressure(now)
         self._fit(eager=planned.budget != ledger.plan.budget)
+        return self._pools.slots != before
+
+    def _follow_rest(self) -> bool:
+        plan, before = self._ledger.plan, self._pools.slots
+        least = [group.least for group in plan.groups]
+        room = int(min(self._ledger.room(), self._cap))
+        self._rested = True  # Until all have grown, even if that breaks off.
+        self._resize_all(least if self._resting else plan.share(room))
+        self._rested = self._resting
         return self._pools.slots != before
 
     def _measure(self, now: float) -> None:
@@ -123,6 +144,10 @@ class Governor:
             new[i] = max(group.least, min(wanted, len(group.members)))
         if plan.slot_bytes(new) > max(goal, enough):
             new = fair
+        self._resize_all(new)
+
+    def _resize_all(self, new: list[int]) -> None:
+        old, costs = self._pools.slots, self._ledger.plan.slot_costs
         for i in sorted(range(len(old)), key=lambda i: new[i] - old[i]):
             if new[i] != old[i]:
                 self._resize(i, new[i], old[i] * costs[i])

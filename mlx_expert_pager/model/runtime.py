@@ -21,6 +21,7 @@ from ..memory.governor import Governor
 from ..memory.ledger import Ledger
 from ..memory.plan import Plan
 from ..memory.system import System
+from ..paging.experts import Adapt
 from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
 from ..paging.observer import Observer, RoutingRecorder
@@ -92,6 +93,7 @@ class Runtime:
         with self._lock, translated():
             if self._closed:
                 raise PagerError("This model has been closed. Load it again.")
+            self._governor.wake()
             self.apply_budget()
             before, began = self._pager.counters, time.perf_counter()
             try:
@@ -110,6 +112,10 @@ class Runtime:
             self._pager.prefetch(idle=False)
             self._housekeeper.pass_ended()
         return logits
+
+    def adapt_experts(self, layers: dict[int, Adapt]) -> None:
+        """Until the next call, these change the output of each projection of their MoE layers."""
+        self._layers.adapt(layers)
 
     def observe(self, observer: Observer) -> None:
         self._layers.add_observer(observer)
@@ -159,6 +165,14 @@ class Runtime:
                 wanted = limits.Limits(self._other_arrays + ours, self.backend.cache_bytes, wired)
                 limits.hold(self._ledger, wanted, self.backend)
 
+    def rest(self) -> None:
+        """Give the slots back to the system, until the next pass or `expect`."""
+        with self._lock, translated():
+            if not self._closed:
+                self._governor.rest()
+                self.apply_budget()
+                self.return_freed_memory()
+
     def return_freed_memory(self) -> None:
         self._system.return_freed_memory()
 
@@ -168,6 +182,8 @@ class Runtime:
         """What comes next is of this task: learn under its name, and prefetch its experts."""
         with self._lock:
             self._task = task or "general"
+            if self._governor.wake():
+                self.apply_budget()
             self._policy.expect(task, fixed)
             if self._policy.task:
                 self._housekeeper.wake()

@@ -16,6 +16,10 @@ from shard_tools.mlxlm import Weights, switch_layers
 
 from ..backends import Backend
 
+# Takes a projection's name, input and output, the router's ids and whether they are sorted, and
+# gives the output to use instead.
+Adapt = Callable[[str, mx.array, mx.array, mx.array, bool], mx.array]
+
 
 class Experts:
     """One layer's module on one pool's arrays. It keeps them alive, so a resize drops it."""
@@ -37,6 +41,7 @@ class Experts:
         self._tensors = [arrays[spec.name] for spec in layout.tensors]
         self._slots = len(self._tensors[0])
         self._places = None
+        self._adapter: tuple[Adapt, mx.array] | None = None  # With the expert in each slot.
         if places is not None and not np.array_equal(places, np.arange(len(places))):
             self._places = mx.array(np.minimum(places, self._slots - 1).astype(np.uint32))
         self._dtypes = {
@@ -51,8 +56,17 @@ class Experts:
         """Whether the weights must change type, which MLX would do to the whole pool."""
         return self._widen or (self._casts and x.dtype == mx.float32)
 
+    def adapted(self, adapt: Adapt, ids: mx.array, slots: mx.array | None = None) -> "Experts":
+        """For one call, in which the experts `ids` have these slots, or else their own."""
+        twin, slots = copy.copy(self), self._own_slots(ids) if slots is None else slots
+        expert_in = mx.zeros(self._slots, mx.uint32)
+        expert_in[slots.flatten()] = ids.flatten()
+        twin._adapter, twin._compiled = (adapt, expert_in), None
+        twin._bound = _adapted(copy.copy(self._bound), adapt, expert_in)
+        return twin
+
     def by_expert(self, x: mx.array, ids: mx.array) -> mx.array:
-        return self._run(x, ids if self._places is None else self._places[ids])
+        return self._run(x, self._own_slots(ids))
 
     def by_slot(self, x: mx.array, indices: mx.array, slots: list[int]) -> mx.array:
         """`slots` holds the same numbers as `indices`, flat."""
@@ -62,14 +76,21 @@ class Experts:
         rows = mx.array(used.astype(np.uint32))
         arrays = {name: array[rows] for name, array in self._arrays.items()}
         indices = mx.array(renumbered.astype(np.uint32).reshape(indices.shape))
+        if self._widen:
+            arrays = {
+                name: array.astype(mx.float32) if array.dtype in self._dtypes else array
+                for name, array in arrays.items()
+            }
+        bound = _bind(self._module, self._layout, arrays, _Quantized)
+        if self._adapter:
+            adapt, expert_in = self._adapter
+            bound = _adapted(bound, adapt, expert_in[rows])
         if not self._widen:
-            return _bind(self._module, self._layout, arrays, _Quantized)(x, indices)
-        wide = {
-            name: array.astype(mx.float32) if array.dtype in self._dtypes else array
-            for name, array in arrays.items()
-        }
-        y = _bind(self._module, self._layout, wide, _Quantized)(x.astype(mx.float32), indices)
-        return y.astype(x.dtype)
+            return bound(x, indices)
+        return bound(x.astype(mx.float32), indices).astype(x.dtype)
+
+    def _own_slots(self, ids: mx.array) -> mx.array:
+        return ids if self._places is None else self._places[ids]
 
     def _run(self, x: mx.array, indices: mx.array) -> mx.array:
         # One token only: each shape is traced anew.
@@ -112,6 +133,18 @@ def _bind(module: nn.Module, layout: Layout, arrays: Weights, quantized: type) -
             if key.startswith(f"{name}."):
                 setattr(child, key[len(name) + 1 :], array)
         bound[name] = child
+    return bound
+
+
+def _adapted(bound: nn.Module, adapt: Adapt, expert_in: mx.array) -> nn.Module:
+    def project(
+        name: str, plain: nn.Module, x: mx.array, slots: mx.array, sorted_indices: bool = False
+    ) -> mx.array:
+        # Sorted slots are not sorted experts.
+        return adapt(name, x, plain(x, slots, sorted_indices), expert_in[slots], False)
+
+    for name, plain in mlxlm.projections(bound).items():
+        bound[name] = functools.partial(project, name, plain)
     return bound
 
 

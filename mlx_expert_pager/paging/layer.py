@@ -15,9 +15,10 @@ from shard_tools import mlxlm
 from ..backends import Backend
 from ..errors import Cancelled
 from .decode import decode
+from .experts import Adapt
 from .lookahead import Lookahead
 from .observer import Observer
-from .pager import Pager
+from .pager import Pager, Wave
 from .prefill import prefill
 
 
@@ -69,6 +70,7 @@ class PagedLayers:
         self._cancelled: threading.Event | None = None
         self._observers: list[Observer] = []
         self._timings = Timings()
+        self._adapters: dict[int, Adapt] = {}
 
     @property
     def timings(self) -> Timings:
@@ -82,6 +84,10 @@ class PagedLayers:
     def remove_observer(self, observer: Observer) -> None:
         with self._lock:
             self._observers.remove(observer)
+
+    def adapt(self, adapters: dict[int, Adapt]) -> None:
+        with self._lock:
+            self._adapters = adapters
 
     def run_pass(
         self, phase: Phase, cancelled: threading.Event | None, call: Callable[[], mx.array]
@@ -119,7 +125,8 @@ class PagedLayers:
         if wave is None or wave.experts.converts(x):
             return None
         self._timings.whole_hits += indices.size
-        y = wave.experts.by_expert(x, indices)
+        adapt, experts = self._adapters.get(layer), wave.experts
+        y = (experts.adapted(adapt, indices) if adapt else experts).by_expert(x, indices)
         if self._phase is Phase.PREFILL:
             # The workspace is sized for one layer at a time, so they may not queue up.
             self._pager.reclaim()
@@ -130,6 +137,8 @@ class PagedLayers:
         decoding = self._phase is Phase.DECODE
         ids, ahead = self._route(layer, x, indices, decoding)
         waves = self._pager.acquire(layer, ids, ahead, at_once=decoding)
+        if adapt := self._adapters.get(layer):
+            waves = (_adapted(wave, adapt) for wave in waves)
         if decoding:
             return decode(
                 self._pager, waves, x, ids, indices.shape, self._transfer, self._submit_early
@@ -155,3 +164,8 @@ class PagedLayers:
             observer.routed(layer, ids)
             ahead = ahead and observer.guess(layer + 1, ahead)
         return ids, ahead
+
+
+def _adapted(wave: Wave, adapt: Adapt) -> Wave:
+    ids, slots = mx.array(list(wave.slot_of.items()), mx.uint32).T
+    return replace(wave, experts=wave.experts.adapted(adapt, ids, slots))

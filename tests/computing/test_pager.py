@@ -330,3 +330,32 @@ def test_slots_are_freed_without_waiting_on_the_callers_own_arrays(sharded, monk
     model(tiny.tokens(1))
     runtime_of(model).finish_prefetching()
     assert awaited and not {id(array) for array in awaited} & {id(array) for array in released}
+
+
+@pytest.mark.parametrize("size", [{"resident": 0.5}, {"resident": 1.0}, {"budget": "8GB"}])
+def test_a_model_at_rest_gives_its_slots_back_and_takes_them_again(size, sharded, reference):
+    model, _ = mep.load(sharded, **size)
+    runtime = runtime_of(model)
+    tiny.assert_same(model, reference)
+    slots = runtime.slots
+    runtime.rest()
+    runtime.apply_budget()
+    assert runtime.slots == [group.least for group in runtime.plan.groups] != slots
+    tiny.assert_same(model, reference)
+    assert runtime.slots == slots
+
+
+@pytest.mark.parametrize("resident", [0.125, 1.0])
+def test_an_adapter_is_told_the_routers_ids_whatever_the_slots(resident, sharded, stock):
+    def adapt(name, x, y, ids, sorted_indices):
+        return y + (0.01 * len(name) * ids[..., None, None]).astype(y.dtype)
+
+    def adapted(name, plain):
+        return lambda x, ids, sorted_indices: adapt(name, x, plain(x, ids), ids, sorted_indices)
+
+    wanted, (model, _) = tiny.resident(stock), mep.load(sharded, resident=resident)
+    module = mlxlm.expert_modules(wanted)[1][1]
+    for name, plain in mlxlm.projections(module).items():
+        module[name] = adapted(name, plain)
+    runtime_of(model).adapt_experts({1: adapt})
+    tiny.assert_same(model, wanted)
