@@ -65,11 +65,14 @@ class Ledger:
         self.plan: Plan = replace(plan, min_budget=least)
         self._kv = plan.conversation(0)
 
-    def with_trunk(self, nbytes: int) -> "Ledger":
+    def with_charge(self, name: str, nbytes: int) -> "Ledger":
         """Plan again from the start, before the model is loaded."""
-        plan, self._charges["trunk"] = self.plan, nbytes
+        plan, self._charges[name] = self.plan, nbytes
         self._make_plan(plan.catalog, plan.costs, plan.options, plan.budget)
         return self
+
+    def with_trunk(self, nbytes: int) -> "Ledger":
+        return self.with_charge("trunk", nbytes)
 
     @property
     def smallest_budget(self) -> int:
@@ -98,9 +101,8 @@ class Ledger:
     def measured(self, outside_arrays: int) -> None:
         """What the process was measured to hold besides MLX's arrays."""
         with self._lock:
-            expected = sum(
-                n for name, n in self._charges.items() if name not in ("trunk", "buffers")
-            )
+            arrays = ("trunk", "buffers", "adapters")
+            expected = sum(n for name, n in self._charges.items() if name not in arrays)
             self._outgrown = max(0, outside_arrays + HEADROOM - expected)
 
     def set_budget(self, budget: str | int) -> None:

@@ -113,6 +113,11 @@ class Runtime:
             self._housekeeper.pass_ended()
         return logits
 
+    @property
+    def phase(self) -> Phase | None:
+        """Of the pass that is running."""
+        return self._layers.phase
+
     def adapt_experts(self, layers: dict[int, Adapt]) -> None:
         """Until the next call, these change the output of each projection of their MoE layers."""
         self._layers.adapt(layers)
@@ -161,7 +166,8 @@ class Runtime:
                 # MLX starts to hold work back when half of the workspace is in use.
                 ours = plan.budget - parts["interpreter"] - parts["buffers"] - plan.workspace // 2
                 # Temporaries stay unwired: wiring and freeing them is reported to panic macOS 26.
-                wired = parts["trunk"] + plan.slot_bytes(self._pager.slots)
+                wired = parts["trunk"] + parts.get("adapters", 0)
+                wired += plan.slot_bytes(self._pager.slots)
                 wanted = limits.Limits(self._other_arrays + ours, self.backend.cache_bytes, wired)
                 limits.hold(self._ledger, wanted, self.backend)
 

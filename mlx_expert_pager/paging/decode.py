@@ -20,11 +20,14 @@ def decode(
     transfer: Transfer,
     submit: bool,
 ) -> mx.array:
-    wave = next(waves)
-    if not wave.last:
+    wave = next(waves, None)
+    if wave is None or not wave.last:
         # They don't all fit at once, or the hits are to be computed while the misses load.
-        return prefill(pager, itertools.chain([wave], waves), x, ids, shape)
-    slots = [wave.slot_of[expert] for expert in ids.ravel().tolist()]
+        return prefill(pager, itertools.chain([wave] if wave else [], waves), x, ids, shape)
+    experts = ids.ravel().tolist()
+    if not all(map(wave.slot_of.__contains__, experts)):
+        return prefill(pager, iter([wave]), x, ids, shape)  # It leaves out other ranks' experts.
+    slots = [wave.slot_of[expert] for expert in experts]
     y = wave.experts.by_slot(x, transfer.send(slots, shape), slots)
     pager.release(wave, y, submit)
     return y

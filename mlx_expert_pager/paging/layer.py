@@ -66,7 +66,7 @@ class PagedLayers:
     ):
         self._pager, self._lookahead, self._lock = pager, lookahead, lock
         self._transfer, self._submit_early = backend.new_transfer(), submit_early
-        self._phase: Phase | None = None
+        self.phase: Phase | None = None
         self._cancelled: threading.Event | None = None
         self._observers: list[Observer] = []
         self._timings = Timings()
@@ -93,10 +93,10 @@ class PagedLayers:
         self, phase: Phase, cancelled: threading.Event | None, call: Callable[[], mx.array]
     ) -> mx.array:
         try:
-            self._phase, self._cancelled = phase, cancelled
+            self.phase, self._cancelled = phase, cancelled
             logits = call()
         finally:
-            self._phase = self._cancelled = None
+            self.phase = self._cancelled = None
             self._pager.submit_all()
         for observer in self._observers:
             observer.pass_ended()
@@ -127,14 +127,14 @@ class PagedLayers:
         self._timings.whole_hits += indices.size
         adapt, experts = self._adapters.get(layer), wave.experts
         y = (experts.adapted(adapt, indices) if adapt else experts).by_expert(x, indices)
-        if self._phase is Phase.PREFILL:
+        if self.phase is Phase.PREFILL:
             # The workspace is sized for one layer at a time, so they may not queue up.
             self._pager.reclaim()
             self._pager.release(wave, y, submit=True)
         return y
 
     def _paged(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
-        decoding = self._phase is Phase.DECODE
+        decoding = self.phase is Phase.DECODE
         ids, ahead = self._route(layer, x, indices, decoding)
         waves = self._pager.acquire(layer, ids, ahead, at_once=decoding)
         if adapt := self._adapters.get(layer):

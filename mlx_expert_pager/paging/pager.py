@@ -22,6 +22,7 @@ MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the 
 # On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
 # costs. Reads from the page cache don't.
 SLOW_READ_SECONDS = 0.002
+LEFT_OUT = "The router chose an expert that this build left out. Shard it again."
 
 
 class Place(IntEnum):
@@ -62,6 +63,7 @@ class Pager:
         self._backend, self._modules, self._store = plan.costs.backend, modules, store
         self._policy, self._counters = policy, Counters()
         self._queue = queue
+        self._shared = plan.options.distributed  # Other ranks have the experts that are absent.
         shared = self._backend, store, self._queue, policy, self._counters
         self._pools = [
             Pool(group, plan.costs.layouts[group.kind], count, *shared)
@@ -84,6 +86,7 @@ class Pager:
     ) -> Iterator[Wave]:
         """The experts in `ids`, `[tokens, top_k]`, each in one wave. Release a wave before taking
         the next. With `at_once` there is only one, if the slots and the reads' speed allow.
+        Experts of other ranks are in none.
 
         The next layer's experts in `ahead` are prefetched behind these. Call `reclaim` first.
         """
@@ -92,7 +95,11 @@ class Pager:
         self._policy.used(keys)
         flat, pools = keys.ravel().tolist(), self._pools_of_layer[layer]
         if not all(map(self._pool_of.__contains__, flat)):
-            raise PagerError("The router chose an expert that this build left out. Shard it again.")
+            if not self._shared:
+                raise PagerError(LEFT_OUT)
+            if not (flat := list(filter(self._pool_of.__contains__, flat))):
+                self._unfinished = False
+                return
         shares = [(pools[0], flat)]
         if len(pools) > 1:
             shares = [(pool, [key for key in flat if self._pool_of[key] is pool]) for pool in pools]
@@ -146,7 +153,7 @@ class Pager:
     def whole(self, layer: int) -> Wave | None:
         """All of a layer's experts, by their ids, if each has a slot of its own."""
         pool, *others = self._pools_of_layer[layer]
-        if others or not pool.whole:
+        if others or self._shared or not pool.whole:
             return None
         if not pool.filled:
             self._begin()

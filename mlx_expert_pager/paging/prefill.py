@@ -27,5 +27,9 @@ def prefill(
         pager.release(wave, y, submit=True)
         outputs.append(y)
         placed.append(rows)
-    back = np.argsort(np.concatenate(placed)).astype(np.uint32)
+    if not outputs:
+        return mx.zeros((*shape, x.shape[-1]), x.dtype)
+    # The rows of other ranks' experts are never used, so any output will do for them.
+    back, rows = np.zeros(flat.size, np.uint32), np.concatenate(placed)
+    back[rows] = np.arange(len(rows))
     return mx.concatenate(outputs)[mx.array(back)].reshape(*shape, -1)
