@@ -10,7 +10,10 @@ from mlx.utils import tree_flatten, tree_map
 from shard_tools.mlxlm import cache as caches
 
 from ..memory.costs import CACHE_STEP, CacheLayer
+from .rotated_cache import RotatedKVCache
 
+# At 8 bits the error is as small as that of 16-bit arithmetic, so mlx-lm's own cache will do.
+ROTATED_BITS: tuple[int, ...] = (3, 4)
 _VERSION_1_ORDER = (
     *("keys", "values", "offset", "group_size", "bits", "keep", "max_size", "_idx"),
     *("chunk_size", "start_position", "cache", "left_padding", "lengths"),
@@ -27,7 +30,7 @@ def leaves(cache: list[Any]) -> Iterator[Any]:
 
 def rewindable(layer: Any) -> bool:
     """Whether it keeps every token, so that going back is only a matter of its offset."""
-    return type(layer) in (caches.KVCache, caches.QuantizedKVCache)
+    return type(layer) in (caches.KVCache, caches.QuantizedKVCache, RotatedKVCache)
 
 
 def cut_to_offset(layer: Any) -> None:
@@ -100,7 +103,8 @@ def plain(model: nn.Module) -> list[Any]:
 
 def quantize(cache: list[Any], settings: tuple[int, int]) -> list[Any]:
     """`settings` is (group size, bits). Sliding windows and recurrent state stay as they are."""
-    return [caches.QuantizedKVCache(*settings) if type(c) is caches.KVCache else c for c in cache]
+    kind = RotatedKVCache if settings[1] in ROTATED_BITS else caches.QuantizedKVCache
+    return [kind(*settings) if type(c) is caches.KVCache else c for c in cache]
 
 
 def device_can_quantize() -> bool:

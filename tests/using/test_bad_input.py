@@ -83,7 +83,7 @@ def test_a_dense_model(tmp_path, cli):
         (["--resident", "2"], "at most 1"),
         (["--bits", "3"], "already has 4-bit experts"),
         (["--bits", "7"], "not possible"),
-        (["--kv-bits", "3"], "choose 4 or 8"),
+        (["--kv-bits", "5"], "choose 3 or 4 or 8"),
         (["--context", "8"], "larger --context"),
         (["--temp", "-1"], "temperature"),
         (["--trace", "/no/such/folder/t.npz"], "can't be written"),

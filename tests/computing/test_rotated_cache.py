@@ -1,0 +1,72 @@
+"""The quantised KV cache that rotates keys and values."""
+
+import mlx.core as mx
+import pytest
+import tiny
+from mlx_lm.models.base import scaled_dot_product_attention as attend
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.model import kvcache
+from mlx_expert_pager.model.rotated_cache import RotatedKVCache
+from shard_tools.mlxlm import cache as caches
+
+
+@pytest.fixture(autouse=True)
+def possible():
+    tiny.need_quantized_cache(4)
+
+
+def error_of(cache, width):
+    """With a few large channels, as real keys and values have."""
+    mx.random.seed(0)
+    sizes = mx.where(mx.arange(width) % 64 == 5, 12, 1)
+    queries = mx.random.normal((1, 4, 40, width)) / sizes
+    keys, values = mx.random.normal((2, 1, 2, 40, width)) * sizes
+    exact = attend(queries, keys, values, None, width**-0.5, "causal")
+    stored = cache.update_and_fetch(keys, values)
+    return tiny.distance(attend(queries, *stored, cache, width**-0.5, "causal"), exact)
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_it_beats_plain_quantisation_of_the_same_size(bits):
+    rotated, plain = RotatedKVCache(64, bits), caches.QuantizedKVCache(64, bits)
+    assert error_of(rotated, 128) < 0.75 * error_of(plain, 128)
+    assert rotated.nbytes == plain.nbytes
+
+
+@pytest.mark.parametrize("width", [64, 192, 256])
+def test_three_bits_at_each_width_of_head(width):
+    assert error_of(cache := RotatedKVCache(64, 3), width) < 0.5
+    assert cache.nbytes == 2 * 2 * 256 * width * (3 + 1) // 8  # Scales are float32 here.
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "deepseek_v2", "hunyuan"])
+def test_the_rotation_itself_changes_nothing(family, tmp_path):
+    model = tiny.build(family, mx.float32)[0]
+    cache = [RotatedKVCache(32, 8) if type(c) is caches.KVCache else c for c in kvcache.make(model)]
+    assert tiny.distance(model(tiny.tokens(30), cache=cache), model(tiny.tokens(30))) < 0.02
+
+
+@pytest.mark.parametrize(("bits", "rotated"), [(3, True), (4, True), (4, False)])
+def test_a_saved_conversation_goes_on_as_it_would_have(bits, rotated, stock, tmp_path, monkeypatch):
+    """Without the rotation, it is what the first release saved."""
+    with monkeypatch.context() as patch:
+        if not rotated:
+            patch.setattr(kvcache, "ROTATED_BITS", ())
+        with mep.Session(stock, resident=0.5, kv_bits=bits) as session:
+            session.chat("Hello there", max_tokens=8)
+            session.save(tmp_path / "saved")
+            wanted = session.chat("More", max_tokens=12)
+    with mep.Session(stock, resident=0.5, kv_bits=bits) as session:
+        reply = session.resume(tmp_path / "saved").chat("More", max_tokens=12)
+    assert reply.tokens == wanted.tokens
+    assert reply.stats.cached_tokens == wanted.stats.cached_tokens > 10
+
+
+def test_mlx_lm_can_save_and_load_it(stock, tmp_path):
+    model, _ = mep.load(stock, resident=0.5, kv_bits=4)
+    model(tiny.tokens(20), cache=(cache := model.make_cache()))
+    assert {type(layer) for layer in cache} == {RotatedKVCache}
+    caches.save_prompt_cache(path := str(tmp_path / "cache.safetensors"), cache)
+    loaded = caches.load_prompt_cache(path)
+    assert mx.array_equal(model(tiny.tokens(3), cache=loaded), model(tiny.tokens(3), cache=cache))
