@@ -12,6 +12,7 @@ from .sizes import parse_size
 
 MODES = ("auto", "on", "off")
 MAX_PARALLEL = 16
+NO_ADAPTER = "none"  # What a request names to get the bare model, whatever its task.
 # What `mep tune` searches, and the values that hold until it has.
 TUNABLE: dict[str, Any] = {
     "readers": 8,
@@ -86,7 +87,7 @@ class Options:
             if isinstance(value := getattr(self, name), bool):
                 object.__setattr__(self, name, "on" if value else "off")
         choices = {
-            "kv_bits": (4, 8),
+            "kv_bits": (3, 4, 8),
             "policy": ("task", "lru"),
             "kernels": ("fast", "mlx"),
             "lookahead": MODES,
@@ -107,7 +108,19 @@ class Options:
             raise UsageError(
                 f"The trace {self.trace} can't be written. Check that its folder exists."
             )
+        if self.distributed and self.one_graph == "on":
+            raise UsageError("Ranks exchange rows at every layer, so one_graph can't be on.")
+        self._check_adapters()
         _ = self.disk_budget_bytes, self.prompt_cache_bytes
+
+    def _check_adapters(self) -> None:
+        if not isinstance(self.adapters, Mapping | None):
+            raise UsageError('adapters gives each name a path, as in {"code": "adapters/code"}.')
+        for name, path in (self.adapters or {}).items():
+            if not (isinstance(name, str) and name.strip()) or name == NO_ADAPTER:
+                raise UsageError(f"{name!r} can't name an adapter. Choose another name.")
+            if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+                raise UsageError(f"The adapter {name!r} needs the path of its folder.")
 
     @property
     def budget_bytes(self) -> int | None:

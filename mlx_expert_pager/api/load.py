@@ -7,6 +7,7 @@ import mlx.nn as nn
 
 from ..counters import Stats
 from ..errors import UsageError, translated
+from ..model.adapters import adapters_of
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec
@@ -22,15 +23,20 @@ def load(
     """A model and tokenizer that mlx-lm's `generate` and `stream_generate` accept.
 
     The caller owns the KV cache, so one of `context` tokens is reserved from the start, and a
-    call that would pass it raises ContextError. Dropping the model frees everything.
+    call that would pass it raises ContextError. Dropping the model frees everything. It takes one
+    adapter at most, which applies to every call.
     """
     options["kernels"] = options.get("kernels") or "mlx"  # It promises mlx-lm's logits bit for bit.
     checked = Options.of(budget=budget, resident=resident, **options)
     if checked.draft_model:
         raise UsageError("draft_model needs a Session, which owns the generation loop.")
+    if len(checked.adapters or ()) > 1:
+        raise UsageError("Several adapters need a Session, whose requests choose among them.")
     with translated():
         spec = ModelSpec(source, checked)
-        return open_model(spec, caller_owns_cache=True), spec.tokenizer
+        model = open_model(spec, caller_owns_cache=True)
+        adapters_of(model).use(next(iter(checked.adapters or ()), None))
+        return model, spec.tokenizer
 
 
 def stats(model: nn.Module) -> Stats:

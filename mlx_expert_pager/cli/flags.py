@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ..errors import UsageError
 from ..texts import tidy
 
 Decorator = Callable[[Any], Any]
@@ -35,6 +36,18 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _by_name(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Any:
+    paths: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, path = pair.partition("=")
+        if not equals:
+            raise UsageError(f"--adapter needs a name and a path, as in --adapter mine={pair}")
+        if name in paths:
+            raise UsageError(f"Two adapters are called {name!r}. Give each its own name.")
+        paths[name] = path
+    return paths or None
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 source = together(
     click.option("--revision", help="A branch, tag or commit of a hub repository."),
@@ -48,6 +61,14 @@ budget = click.option(
 )
 disk_budget = click.option(
     "--disk-budget", metavar="SIZE", help="Bound the store of fetched experts; implies --on-demand."
+)
+adapters = click.option(
+    "--adapter",
+    "adapters",
+    metavar="NAME=PATH",
+    multiple=True,
+    callback=_by_name,
+    help="A LoRA adapter from mlx-lm. One named after a task serves that task. May be repeated.",
 )
 loading = together(
     budget,
@@ -63,7 +84,7 @@ loading = together(
         help="The most tokens in a conversation. The default suits the budget.",
     ),
     bits,
-    click.option("--kv-bits", type=int, metavar="8|4", help="Quantise the KV cache. Lossy."),
+    click.option("--kv-bits", type=int, metavar="8|4|3", help="Quantise the KV cache. Lossy."),
     click.option("--task", help="Skip the classifier. A new name makes a task of your own."),
     click.option(
         "--kernels", type=click.Choice(["fast", "mlx"]), help="Whose CPU kernels. [default: fast]"
@@ -88,6 +109,7 @@ paging = together(
 )
 generating = together(
     loading,
+    adapters,
     paging,
     click.option(
         "--speculation", type=MODES, help="Check drafted tokens in batches. [default: auto]"

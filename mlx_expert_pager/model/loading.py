@@ -18,6 +18,7 @@ from ..memory.ledger import Ledger
 from ..options import Options
 from ..storage.download import Downloader, by_popularity, pull
 from ..storage.store import Store, Throttle
+from .adapters import Adapters
 from .embedding import PagedEmbedding
 from .forward import attach
 from .runtime import Runtime
@@ -50,6 +51,7 @@ def open_model(
     for index, (layer, module) in enumerate(zip(catalog.layers, modules)):
         replace_module(model, layer.path, runtime.paged_module(module, index))
     attach(model, runtime)
+    model._mep_adapters = Adapters(model, runtime, spec.adapters)
     _start_background(runtime, store, spec.options)
     return model
 

@@ -1,6 +1,7 @@
 """From a model's name to a ledger for it, before any weight is read or downloaded."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from ..storage.profiles import Profiles, model_key
 from ..storage.store import Store, Throttle
 from ..storage.tuning import load_tuning
 from . import shape
+from .adapters import AdapterFile
 from .embedding import Table, find_table
 
 Name = str | os.PathLike[str]
@@ -59,6 +61,8 @@ class ModelSpec:
             self.catalog = self.checkpoint.catalog
             self._model, self._config, self._stored_names = self.checkpoint.lazy_model()
         self.options = options.tuned(load_tuning(self.key))
+        named = (options.adapters or {}).items()
+        self.adapters = [AdapterFile.open(name, path, self._model) for name, path in named]
         self.paged_embedding: Table | None = None  # Settled by `ledger`.
 
     @property
@@ -108,6 +112,8 @@ class ModelSpec:
             bool(hypothetical),
         )
         ledger = Ledger(self.catalog, costs, options, *parts)
+        if self.adapters:
+            ledger.with_charge("adapters", max(adapter.nbytes for adapter in self.adapters))
         plan = ledger.plan
         # A table on disk needs each token's id on the host. A model that pages reads ids back at
         # every layer anyway, but one that fits would lose the step that it builds ahead.
@@ -116,7 +122,7 @@ class ModelSpec:
             return ledger
         if not hypothetical:
             self.paged_embedding = table
-        return ledger.with_trunk(trunk - table.nbytes)
+        return ledger.with_charge("trunk", trunk - table.nbytes)
 
     @cached_property
     def _measured(self) -> tuple[Costs, Table | None, int, int]:
@@ -124,6 +130,8 @@ class ModelSpec:
         self.tokenizer.detokenizer  # noqa: B018  Its table is built on first use, and must count.
         backend = self.system.backend
         figures = shape.measure(self._model, self._config, self.options.kv_bits)
+        if self.adapters:
+            figures = replace(figures, itemsize=4)  # Their products are float32.
         table = find_table(self._model, self._stored_names)
         del self._model
         layouts = dict.fromkeys(x for layer in self.catalog.layers for x in layer.layouts if x)

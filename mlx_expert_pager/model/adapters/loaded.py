@@ -1,0 +1,96 @@
+"""Which adapters are in memory, and which one the model computes with."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+
+import mlx.nn as nn
+
+from shard_tools.routers import module_at, replace_module
+
+from ...backends.fast_cpu import FastCpuBackend
+from ...errors import BudgetError, UsageError, translated
+from ...options import NO_ADAPTER
+from ..runtime import Runtime
+from .file import AdapterFile
+from .layers import Linear, Lora, Projections
+
+# Of the budget. Reading an adapter again costs less than the slots that keeping more would take.
+KEPT_SHARE = 0.05
+
+
+def adapters_of(model: nn.Module) -> "Adapters":
+    return model._mep_adapters
+
+
+class Adapters:
+    """Owns the adapters' arrays and their charge, which never falls below the largest adapter's
+    size. Only the thread that runs the model may call `use`; any thread may call the rest."""
+
+    def __init__(self, model: nn.Module, runtime: Runtime, files: Iterable[AdapterFile]):
+        self._model = weakref.proxy(model)  # A cycle would delay closing a model that is dropped.
+        self._runtime, self._files = runtime, {file.name: file for file in files}
+        self._loaded: dict[str, dict[str, Lora]] = {}  # Least recently used first.
+        self._replaced: dict[str, nn.Module] = {}  # The model's own modules, by their paths.
+        self.names = tuple(self._files)
+        self.active: str | None = None
+
+    def choose(self, asked: str | None, task: str | None) -> str | None:
+        """The adapter of a request: the one that it names, or else the one named after its task."""
+        if asked is None:
+            return next((name for name in self.names if name.lower() == task), None)
+        if asked != NO_ADAPTER and asked not in self._files:
+            known = ", ".join(self.names)
+            way_out = f"Choose {known} or {NO_ADAPTER}." if known else "Load it with --adapter."
+            raise UsageError(f"There is no adapter called {asked!r}. {way_out}")
+        return None if asked == NO_ADAPTER else asked
+
+    def identity(self, name: str | None) -> str | None:
+        """A cache may be reused only under the identity that made it."""
+        return None if name is None else self._files[name].identity
+
+    def use(self, name: str | None) -> None:
+        """For the passes that follow. If it fails, no adapter is in use."""
+        if name == self.active:
+            return
+        while self._replaced:
+            replace_module(self._model, *self._replaced.popitem())
+        self._runtime.adapt_experts({})
+        self.active = None
+        if name is not None:
+            file = self._files[name]
+            with translated():
+                self._loaded[name] = self._loaded.pop(name, {}) or self._read(file)
+            self._apply(file, self._loaded[name])
+            self.active = name
+
+    def _apply(self, file: AdapterFile, matrices: dict[str, Lora]) -> None:
+        for path, kind in file.trunk.items():
+            self._replaced[path] = base = module_at(self._model, path)
+            replace_module(self._model, path, kind(base, matrices[path]))
+        layers: dict[int, Projections] = defaultdict(Projections)
+        for path, (layer, projection) in file.experts.items():
+            layers[layer][projection] = matrices[path]
+        self._runtime.adapt_experts(dict(layers))
+
+    def _read(self, file: AdapterFile) -> dict[str, Lora]:
+        while not self._make_room(file.nbytes) and self._loaded:
+            del self._loaded[next(iter(self._loaded))]
+            self._runtime.return_freed_memory()
+        fast = isinstance(self._runtime.backend, FastCpuBackend)
+        return {
+            path: Lora(*file.read(path), file.scale, fast and file.trunk.get(path) is Linear)
+            for path in (*file.trunk, *file.experts)
+        }
+
+    def _make_room(self, nbytes: int) -> bool:
+        """For so much beside the adapters that are loaded."""
+        budget, largest = self._runtime.plan.budget, max(f.nbytes for f in self._files.values())
+        needed = nbytes + sum(self._files[name].nbytes for name in self._loaded)
+        if budget is not None and needed > max(largest, KEPT_SHARE * budget):
+            return False
+        try:
+            self._runtime.charge("adapters", max(largest, needed))
+        except BudgetError:
+            return False
+        return True
