@@ -37,6 +37,19 @@ class Cancelled(PagerError):
     """Unwinds a cancelled reply. A Session catches it, and gives the finish reason "cancelled"."""
 
 
+class GateGaveUp(PagerError):
+    """A decode step did not get its experts in time, or at all, and its logits are void."""
+
+    def __init__(self, slow: bool):
+        super().__init__(
+            "Reading an expert took two seconds, so this step was called off and its cache is as "
+            'it was. Call the model again. On a disk that stays this slow, use one_graph="off".'
+            if slow
+            else "An expert could not be read, so this step was called off. Call the model again."
+        )
+        self.slow = slow
+
+
 def unknown_option(name: str, known: list[str]) -> UsageError:
     likely = difflib.get_close_matches(name, known, 1)
     way_out = f"Did you mean {likely[0]!r}?" if likely else f"There are {', '.join(known)}."

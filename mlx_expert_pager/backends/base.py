@@ -96,6 +96,12 @@ class Backend:
         direct: Any = self._direct_memory()
         return _or_copied(direct)
 
+    @staticmethod
+    def gate_stream() -> mx.Stream:
+        """On the CPU it is the model's own. On Metal the model has another, so the gates have this
+        one to themselves."""
+        return mx.default_stream(mx.cpu)
+
     def new_transfer(self) -> Transfer:
         return Transfer()
 

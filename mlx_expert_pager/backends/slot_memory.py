@@ -30,6 +30,11 @@ class SlotMemory:
     def _attach(self, layout: Layout) -> None:
         self._views = [memoryview(array).cast("B") for array in self.arrays.values()]
 
+    def stacks(self) -> list[tuple[int, int]]:
+        """Each array's address and a slot's bytes of it, for the native core."""
+        addresses = (np.frombuffer(view, np.uint8).ctypes.data for view in self._views)
+        return list(zip(addresses, self.sizes))
+
     def write(self, slot: int, fill: Fill) -> None:
         """Have `fill` write one expert's tensors. Any thread may call this."""
         fill([view[slot * n : (slot + 1) * n] for view, n in zip(self._views, self.sizes)])

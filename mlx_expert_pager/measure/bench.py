@@ -172,9 +172,9 @@ class Bench:
         """From empty slots."""
         work, runtime = self.work, self.runtime
         warm(self.model, self.prompt, work, self.replay, self.backend)
-        runtime.start_cold()
         if self._throttle and work.read_rate:
             self._throttle.rate, self._throttle.latency = work.read_rate, work.read_latency
+        runtime.start_cold()
         # Reads that bypass the cache are still served by pages that it holds already.
         bypassed = self.spec.options.setting("bypass_cache") and disk.evict(self.files)
         marks = {}
@@ -192,6 +192,7 @@ class Bench:
         return {
             "hardware": self.backend.describe(),
             "kernels": self.backend.kernels,
+            "paging": runtime.paging.value,
             "routing": self.routing,
             "lookahead": STAND_IN if self.replay else "the next layer's router",
             "page_cache_bypassed": bypassed,
@@ -213,7 +214,7 @@ class Bench:
                 "compute": timing.token - each["layers"],
                 "router_wait": each["routers"],
                 "read_wait": each["reads"],
-                "bookkeeping": each["layers"] - waits,
+                "bookkeeping": max(0, each["layers"] - waits),
             },
         }
 

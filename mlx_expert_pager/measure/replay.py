@@ -72,7 +72,7 @@ class LookaheadStandIn(Observer):
             random.integers(replay.trace.num_experts, size=65521).tolist()
         )
 
-    def guess(self, layer: int, experts: list[int]) -> list[int]:
+    def guess(self, layer: int) -> list[int]:
         coming, named = dict.fromkeys(self._replay.coming(layer)), []
         for expert in coming:
             if next(self._dice) < NAMED:

@@ -1,6 +1,7 @@
 """An embedding table that stays on disk. A token needs one row of it, and slots get its memory."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -68,18 +69,26 @@ class PagedEmbedding(nn.Module):
     def __init__(self, original: nn.Module, table: Table, store: Store):
         super().__init__()
         self.table, self.store = table, store
+        self.gate: Callable[[mx.array, dict[str, int]], list[mx.array] | None] = lambda *_: None
+        for stored in table.tensors.values():
+            store.locate_rows(stored)
         # Not an ordinary attribute, or its placeholders would count as parameters.
         object.__setattr__(self, "original", original)
 
     def __call__(self, ids: mx.array) -> mx.array:
-        rows, places = np.unique(np.asarray(ids), return_inverse=True)
-        if rows.size and not 0 <= rows[0] <= rows[-1] < len(self.original.weight):
-            raise UsageError(f"Token ids must lie from 0 to {len(self.original.weight) - 1}.")
+        specs = [self.store.catalog.trunk_places[name][0] for name in self.table.tensors.values()]
+        data = self.gate(ids, {spec.name: spec.nbytes // spec.shape[0] for spec in specs})
+        places = mx.arange(ids.size)
+        if data is None:
+            rows, order = np.unique(np.asarray(ids), return_inverse=True)
+            if rows.size and not 0 <= rows[0] <= rows[-1] < len(self.original.weight):
+                raise UsageError(f"Token ids must lie from 0 to {len(self.original.weight) - 1}.")
+            data = [mx.array(self.store.read_rows(spec.name, rows.tolist())[1]) for spec in specs]
+            places = mx.array(order)
         few = copy.copy(self.original)
-        for name, stored in self.table.tensors.items():
-            spec, data = self.store.read_rows(stored, rows.tolist())
-            few[name] = mx.array(data).view(dtype_of(spec)).astype(self.original[name].dtype)
-        return few(mx.array(places.reshape(ids.shape)))
+        for name, spec, held in zip(self.table.tensors, specs, data):
+            few[name] = held.view(dtype_of(spec)).astype(self.original[name].dtype)
+        return few(places.reshape(ids.shape))
 
     def set_dtype(self, dtype: mx.Dtype) -> None:
         self.original.set_dtype(dtype)

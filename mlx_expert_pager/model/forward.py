@@ -12,6 +12,7 @@ from ..errors import ContextError, UsageError
 from ..memory.costs import SAMPLING_BYTES
 from ..paging.layer import Phase
 from . import kvcache
+from .embedding import PagedEmbedding
 from .runtime import Runtime
 
 
@@ -44,6 +45,9 @@ def attach(model: nn.Module, runtime: Runtime) -> None:
         members["make_cache"] = lambda self: kvcache.quantize(make_cache(self), settings)
     object.__setattr__(model, "__class__", type(original.__name__, (original,), members))
     model._mep = runtime
+    for module in model.modules():
+        if isinstance(module, PagedEmbedding):
+            module.gate = runtime.rows
 
 
 class _Caller:
@@ -72,7 +76,8 @@ class _Caller:
             fits = True
         # These callers don't say what a pass is for, and only decoding feeds one token at a time.
         if tokens == 1:
-            return runtime.run_pass(Phase.DECODE, batch, lambda: call(inputs, **kwargs))
+            step = functools.partial(call, inputs, **kwargs)
+            return runtime.run_pass(Phase.DECODE, batch, step, cache=cache or [], patient=False)
         if cache is None and not fits:
             cache = kwargs["cache"] = kvcache.make(model)
         logits, done = [], 0

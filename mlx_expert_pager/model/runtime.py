@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,12 +15,13 @@ from shard_tools import report
 from shard_tools.formats.counts import Counts
 
 from ..counters import Stats
-from ..errors import PagerError, translated
+from ..errors import GateGaveUp, PagerError, translated
 from ..memory import limits
 from ..memory.governor import Governor
 from ..memory.ledger import Ledger
 from ..memory.plan import Plan
 from ..memory.system import System
+from ..paging import mode
 from ..paging.experts import Adapt
 from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
@@ -33,7 +34,9 @@ from ..storage.queue import INLINE_BYTES, ReadQueue
 from ..storage.store import Store
 from ..storage.traces import save_trace
 from .housekeeper import Housekeeper
+from .undo import undo_for
 
+T = TypeVar("T")
 SAVE_TOKENS = 2048  # Learned between two saves of the profile.
 LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
 
@@ -59,7 +62,9 @@ class Runtime:
         self._policy = (Lru if plan.options.policy == "lru" else TaskPolicy)(*plan.catalog.shape)
         self._policy.set_profiles(profiles.rates())
         self._other_arrays = max(0, mx.get_active_memory() - ledger.statement()["trunk"])
-        queue = ReadQueue(plan.options.setting("readers"))
+        self._mode = mode.choose(plan.options, self.backend)
+        in_python = self._mode is mode.Mode.PYTHON or not store.stays_local()
+        queue = ReadQueue(plan.options.setting("readers")) if in_python else None
         self._pager = Pager(plan, ledger.slots(), modules, store, self._policy, queue)
         self._governor = Governor(ledger, self._pager, system)
         self._lookahead = Lookahead(self._pager, routers, _lookahead_mode(plan, store))
@@ -88,19 +93,30 @@ class Runtime:
         tokens: int,
         call: Callable[[], mx.array],
         cancelled: threading.Event | None = None,
+        cache: list[Any] | None = None,
+        patient: bool = True,
     ) -> mx.array:
-        """`call` runs the model over so many tokens, which must fit the workspace."""
+        """`call` runs the model over so many tokens, which must fit the workspace.
+
+        A decode step that names its `cache` runs as one graph. If a gate gives up, the cache is put
+        back and `call` runs again the waiting way, though after a slow read only if `patient`.
+        """
         with self._lock, translated():
             if self._closed:
                 raise PagerError("This model has been closed. Load it again.")
             self._governor.wake()
             self.apply_budget()
+            self._follow_download()
             before, began = self._pager.counters, time.perf_counter()
-            try:
-                logits = self.backend.run(self._layers.run_pass, phase, cancelled, call)
-            except BaseException:
-                self._policy.tick(0)
-                raise
+            if (
+                phase is Phase.DECODE
+                and cache is not None
+                and self._gated
+                and not self.all_resident
+            ):
+                logits = self._gated_step(call, cancelled, undo_for(cache), patient)
+            else:
+                logits = self._attempt(phase, cancelled, False, call)
             if phase is Phase.DECODE and tokens == 1:
                 after, seconds = self._pager.counters, time.perf_counter() - began
                 waited = after.read_seconds - before.read_seconds
@@ -112,6 +128,57 @@ class Runtime:
             self._pager.prefetch(idle=False)
             self._housekeeper.pass_ended()
         return logits
+
+    def _gated_step(
+        self,
+        call: Callable[[], mx.array],
+        cancelled: threading.Event | None,
+        undo: Callable[[], None],
+        patient: bool,
+    ) -> mx.array:
+        try:
+            try:
+                return self._attempt(Phase.DECODE, cancelled, True, call)
+            except GateGaveUp as error:
+                if error.slow and not patient:
+                    raise
+            undo()
+            return self._attempt(Phase.DECODE, cancelled, False, call)
+        except BaseException:
+            undo()  # Layers after a gate that gave up have cached nonsense.
+            raise
+
+    def _attempt(
+        self, phase: Phase, cancelled: threading.Event | None, gated: bool, call: Callable[[], T]
+    ) -> T:
+        try:
+            return self.backend.run(self._layers.run_pass, phase, cancelled, gated, call)
+        except BaseException:
+            self._policy.tick(0)
+            raise
+
+    def _follow_download(self) -> None:
+        if self._downloader and self._downloader.finished:
+            self._downloader = None
+            if self._mode is not mode.Mode.PYTHON and self._store.stays_local():
+                self._pager.go_native()
+
+    def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
+        """The lazy bytes of an embedding's rows, if the pass that is running has gates."""
+        return self._layers.rows(ids, sizes)
+
+    @property
+    def _gated(self) -> bool:
+        return self.paging is mode.Mode.GATED
+
+    @property
+    def paging(self) -> mode.Mode:
+        return self._mode if self._pager.is_native else mode.Mode.PYTHON
+
+    @property
+    def builds_ahead(self) -> bool:
+        """Whether a decode step can be built before its token is known."""
+        return self.all_resident or self._gated
 
     @property
     def phase(self) -> Phase | None:
@@ -233,7 +300,7 @@ class Runtime:
             misses=counters.misses,
             prefetched=counters.prefetched,
             foreseen=counters.foreseen,
-            bytes_read=self._store.bytes_read,
+            bytes_read=self._pager.bytes_read,
             bytes_fetched=self._store.bytes_fetched,
             resident_fraction=self.plan.fraction(self._pager.slots),
             peak_memory_bytes=self._system.peak_footprint(),
@@ -321,7 +388,7 @@ def _lookahead_mode(plan: Plan, store: Store) -> str:
     if options.policy == "lru" and not options.lookahead:
         return "off"  # Plain LRU is the baseline, so it guesses only when asked to.
     # Reading a tiny expert is over sooner than the guess.
-    pointless = plan.costs.largest_expert <= INLINE_BYTES and not store.throttled
+    pointless = plan.costs.largest_expert <= INLINE_BYTES and not store.throttle
     return (
         "off"
         if options.setting("lookahead") == "auto" and pointless

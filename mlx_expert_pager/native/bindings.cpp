@@ -12,8 +12,11 @@ namespace nb = nanobind;
 using mep::Ops;
 using nb::literals::operator""_a;
 
+void bind_pager(nb::module_& module);
+
 NB_MODULE(_native, module) {  // NOLINT
   const auto none = nb::none();
+  bind_pager(module);
   module.def("instruction_sets", &Ops::instruction_sets);
   nb::class_<Ops>(module, "Ops")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)

@@ -75,7 +75,7 @@ def compile_module(
     libmlx = libmlx or package_folder("mlx", "mlx/lib")
     module = out / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
     # MLX is imported first, so the loader finds its library among those that are loaded.
-    link = ["-shared", "-pthread", f"-L{libmlx}", "-lmlx"]
+    link = ["-shared", "-pthread", f"-L{libmlx}", "-lmlx", "-ldl"]
     if system == "darwin":
         compiler.append("-mmacosx-version-min=14.0")
         link += ["-Wl,-undefined,dynamic_lookup", "-Wl,-rpath,@loader_path/../../mlx/lib"]

@@ -77,7 +77,8 @@ class Kernel : public mx::Primitive {
 
 std::vector<mx::array> launch(const char* name, const std::vector<Maybe>& inputs,
                               const std::vector<Output>& outputs,
-                              std::function<void(const Tensors&)> kernel) {
+                              std::function<void(const Tensors&)> kernel,
+                              std::optional<mx::Stream> stream) {
   std::vector<mx::array> arrays;
   std::vector<bool> present;
   for (const auto& input : inputs) {
@@ -101,8 +102,8 @@ std::vector<mx::array> launch(const char* name, const std::vector<Maybe>& inputs
     donors.push_back(output.donor);
   }
   auto primitive =
-      std::make_shared<Kernel>(mx::default_stream(mx::Device::cpu), name, std::move(present),
-                               std::move(donors), std::move(kernel));
+      std::make_shared<Kernel>(stream ? *stream : mx::default_stream(mx::Device::cpu), name,
+                               std::move(present), std::move(donors), std::move(kernel));
   return mx::array::make_arrays(std::move(shapes), dtypes, primitive, arrays);
 }
 

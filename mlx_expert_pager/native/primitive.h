@@ -22,11 +22,13 @@ struct Output {
       -1;  // An input of its shape and type, whose memory it takes if nothing else holds it.
 };
 
-// Lazy outputs that `kernel` fills on MLX's CPU stream, given a view of each input and then of each
-// output. An input that is absent gets an empty view. There are no outputs if a kernel of ours
-// can't take these inputs, and the caller then leaves the work to MLX.
+// Lazy outputs that `kernel` fills on a CPU stream, MLX's default one unless it is given, given a
+// view of each input and then of each output. An input that is absent gets an empty view. There are
+// no outputs if a kernel of ours can't take these inputs, and the caller then leaves the work to
+// MLX.
 std::vector<mx::array> launch(const char* name, const std::vector<Maybe>& inputs,
                               const std::vector<Output>& outputs,
-                              std::function<void(const Tensors&)> kernel);
+                              std::function<void(const Tensors&)> kernel,
+                              std::optional<mx::Stream> stream = std::nullopt);
 
 }  // namespace mep

@@ -68,6 +68,10 @@ class Experts:
     def by_expert(self, x: mx.array, ids: mx.array) -> mx.array:
         return self._run(x, self._own_slots(ids))
 
+    def by_gate(self, x: mx.array, slots: mx.array) -> mx.array:
+        """For slots that the host doesn't know, where nothing `converts`."""
+        return self._run(x, slots)
+
     def by_slot(self, x: mx.array, indices: mx.array, slots: list[int]) -> mx.array:
         """`slots` holds the same numbers as `indices`, flat."""
         if not (self.converts(x) or self._backend.prefers_copy(slots, self._slots)):

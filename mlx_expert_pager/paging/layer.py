@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,6 +21,9 @@ from .lookahead import Lookahead
 from .observer import Observer
 from .pager import Pager, Wave
 from .prefill import prefill
+
+T = TypeVar("T")
+MAX_GATED_ROWS = 16  # Enough for a draft or a batch.
 
 
 class Phase(Enum):
@@ -52,8 +56,8 @@ class PagedLayers:
     """What a model's MoE layers share. It owns the pass that is running and the observers, and is
     used under `lock`, which also decides which thread has the Pager.
 
-    One thread builds the graph and waits for routers. A second would overlap the two, but breaks
-    whenever a model or a hook evaluates in the middle of a pass.
+    Without gates, one thread builds the graph and waits for routers. A second would overlap the
+    two, but breaks whenever a model or a hook evaluates in the middle of a pass.
     """
 
     def __init__(
@@ -71,6 +75,9 @@ class PagedLayers:
         self._observers: list[Observer] = []
         self._timings = Timings()
         self._adapters: dict[int, Adapt] = {}
+        self._gated = False
+        self._unheard: list[tuple[int, mx.array]] = []  # Choices that went through a gate.
+        self._blocked = 0.0  # Seconds that this pass has waited for what is behind its gates.
 
     @property
     def timings(self) -> Timings:
@@ -90,17 +97,36 @@ class PagedLayers:
             self._adapters = adapters
 
     def run_pass(
-        self, phase: Phase, cancelled: threading.Event | None, call: Callable[[], mx.array]
-    ) -> mx.array:
+        self, phase: Phase, cancelled: threading.Event | None, gated: bool, call: Callable[[], T]
+    ) -> T:
+        """If `gated`, layers don't wait for their routers where a gate can. All gates have been
+        passed when this returns, and it raises GateGaveUp if one was not."""
         try:
-            self.phase, self._cancelled = phase, cancelled
+            self.phase, self._cancelled, self._unheard, self._blocked = phase, cancelled, [], 0.0
+            gates = self._pager.gates() if gated else None
+            self._gated, waited = (
+                bool(gates and gates.take_turn()),
+                self._pager.counters.read_seconds,
+            )
             logits = call()
+            if gates and gates.running:
+                self._pass_gates(logits, waited)
+            if gates:
+                gates.check()
         finally:
-            self.phase = self._cancelled = None
-            self._pager.submit_all()
+            self.phase, self._cancelled, self._gated = None, None, False
+            self._pager.end_pass()
         for observer in self._observers:
+            for layer, indices in self._unheard:
+                observer.routed(layer, np.asarray(indices).reshape(-1, indices.shape[-1]))
             observer.pass_ended()
         return logits
+
+    def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
+        """See `Gates.rows`."""
+        with self._lock:
+            gates = self._pager.gates() if self._gated and ids.size <= MAX_GATED_ROWS else None
+            return gates.rows(ids, sizes) if gates else None
 
     def compute(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
         with self._lock:
@@ -111,7 +137,8 @@ class PagedLayers:
             y = self._whole(layer, x, indices)
             if y is None:
                 began = time.perf_counter()
-                y = self._paged(layer, x, indices)
+                y = self._behind_gate(layer, x, indices) if self._gated else None
+                y = self._paged(layer, x, indices) if y is None else y
                 self._timings.layer_seconds += time.perf_counter() - began
             for observer in self._observers:
                 observer.computed(layer, indices, y)
@@ -132,6 +159,43 @@ class PagedLayers:
             self._pager.reclaim()
             self._pager.release(wave, y, submit=True)
         return y
+
+    def _behind_gate(self, layer: int, x: mx.array, indices: mx.array) -> mx.array | None:
+        top_k, gates = indices.shape[-1], self._pager.gates()
+        experts, adapt = self._pager.behind_gate(layer, indices.size), self._adapters.get(layer)
+        if not (gates and experts) or experts.converts(x) or indices.size > MAX_GATED_ROWS * top_k:
+            return None
+        if (guess := self._lookahead.guess(layer, x, top_k, decoding=True)) is not None:
+            guess = self._lookahead.ranked(guess, top_k)
+            if (given := self._stand_in(layer + 1)) is not None:
+                guess = mx.depends(mx.array(given, mx.uint32), guess) if given else None
+
+        def compute(slots: mx.array) -> mx.array:
+            return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
+
+        y = gates.experts(layer, indices, guess, compute)
+        self._unheard.append((layer, indices))
+        # The device starts on this layer while the next is built. MLX keeps Python a little ahead.
+        began = time.perf_counter()
+        mx.async_eval(y)
+        self._blocked += time.perf_counter() - began
+        return y
+
+    def _pass_gates(self, logits: Any, waited_before: float) -> None:
+        """The output head is left running, and hides the work between two passes."""
+        began = time.perf_counter()
+        mx.async_eval(logits)
+        self._pager.reclaim()
+        seconds, reads = (
+            time.perf_counter() - began,
+            self._pager.counters.read_seconds - waited_before,
+        )
+        self._timings.layer_seconds += seconds
+        self._timings.router_seconds += max(0, self._blocked + seconds - reads)
+
+    def _stand_in(self, layer: int) -> list[int] | None:
+        guesses = (observer.guess(layer) for observer in self._observers)
+        return next((guess for guess in guesses if guess is not None), None)
 
     def _paged(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
         decoding = self.phase is Phase.DECODE
@@ -162,7 +226,8 @@ class PagedLayers:
         ahead = [] if guessed is None else self._lookahead.experts(guessed, top_k)
         for observer in self._observers:
             observer.routed(layer, ids)
-            ahead = ahead and observer.guess(layer + 1, ahead)
+        if ahead and (given := self._stand_in(layer + 1)) is not None:
+            ahead = given
         return ids, ahead
 
 

@@ -43,6 +43,10 @@ class Lookahead:
             self._routers[layer + 1] = None  # It wants other inputs than its experts do.
             return None
 
+    def ranked(self, guess: mx.array, top_k: int) -> mx.array:
+        """The same as `experts`, but lazy, and maybe with repeats."""
+        return mx.argsort(-guess, axis=-1)[..., :top_k] if self._gave_scores else guess
+
     def experts(self, guessed: np.ndarray, top_k: int) -> list[int]:
         """From the values of the last guess, likeliest first."""
         if self._gave_scores:

@@ -15,12 +15,13 @@ class Observer:
         """The experts to run. Only benchmarks replace the router's, to replay a trace."""
         return indices
 
-    def guess(self, layer: int, experts: list[int]) -> list[int]:
-        """The experts of `layer` to read ahead, given those that lookahead names."""
-        return experts
+    def guess(self, layer: int) -> list[int] | None:
+        """The experts of `layer` to read ahead, in place of those that lookahead names."""
+        return None
 
     def routed(self, layer: int, ids: np.ndarray) -> None:
-        """A layer's experts, `[tokens, top_k]`. Copy the array to keep it."""
+        """A layer's experts, `[tokens, top_k]`. Copy the array to keep it. Behind gates
+        they are known only when the pass ends."""
 
     def computed(self, layer: int, indices: mx.array, output: mx.array) -> None:
         """Each chosen expert's output, which may still be lazy."""

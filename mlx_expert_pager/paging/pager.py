@@ -1,7 +1,7 @@
 """The slots' one owner. Its users acquire experts and release them, prefetch, and resize."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
@@ -13,10 +13,15 @@ from ..errors import PagerError
 from ..memory.costs import WAVE
 from ..memory.plan import Plan
 from ..placement.policy import MAX_PREFETCH, Lru
-from ..storage.queue import AHEAD, BACKGROUND, ReadQueue
+from ..placement.slots import EMPTY
+from ..storage.queue import AHEAD, BACKGROUND, DEMAND, ReadQueue
 from ..storage.store import Store
 from .experts import Experts
-from .pool import Counters, Pool
+from .slots.core import Core, Counters
+from .slots.gates import Gates
+from .slots.native import NativeCore
+from .slots.pool import Pool
+from .slots.reference import PythonCore
 
 MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the next attention.
 # On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
@@ -58,19 +63,25 @@ class Pager:
         modules: list[nn.Module],
         store: Store,
         policy: Lru,
-        queue: ReadQueue,
+        queue: ReadQueue | None = None,
     ):
+        """With a `queue` the core is the Python one, and otherwise the native one."""
         self._backend, self._modules, self._store = plan.costs.backend, modules, store
-        self._policy, self._counters = policy, Counters()
-        self._queue = queue
+        self._policy, self._per_layer = policy, plan.catalog.shape[1]
+        self._readers = plan.options.setting("readers")
         self._shared = plan.options.distributed  # Other ranks have the experts that are absent.
-        shared = self._backend, store, self._queue, policy, self._counters
+        self._gates: Gates | None = None
+        self._core: Core
+        if queue:
+            self._core = PythonCore(store, policy.worth, queue)
+        else:
+            self._core, self._gates = self._native_core(Counters())
+        shared = self._per_layer, self._backend, self._core
         self._pools = [
             Pool(group, plan.costs.layouts[group.kind], count, *shared)
             for group, count in zip(plan.groups, slots)
         ]
         self._pool_of = {key: pool for pool in self._pools for key in pool.members.tolist()}
-        self._per_layer = plan.catalog.shape[1]
         self._pools_of_layer = [
             [pool for pool in self._pools if (pool.members // self._per_layer == layer).any()]
             for layer in range(len(modules))
@@ -106,13 +117,14 @@ class Pager:
             shares = [(pool, uses) for pool, uses in shares if uses]
         for pool, uses in shares:
             distinct, final = list(dict.fromkeys(uses)), pool is shares[-1][0]
-            misses = pool.find_misses(distinct, len(uses))
+            table = pool.table
+            misses = table.find_misses(distinct, len(uses))
             fits = len(distinct) <= min(pool.slots, max(ids.shape[1], 2 * WAVE))
-            if at_once and fits and not (self._overlaps(pool) and (misses or pool.reading)):
+            if at_once and fits and not (self._overlaps(pool) and (misses or table.reading)):
                 if misses:
-                    if len(distinct) + pool.reading > pool.slots:
-                        pool.make_room()
-                    pool.demand(misses)
+                    if len(distinct) + table.reading > pool.slots:
+                        table.make_room()
+                    table.demand(misses, DEMAND)
                 self._read_ahead(layer + 1, ahead if final else [])
                 yield self._wave(layer, pool, distinct, final)
             else:
@@ -122,9 +134,9 @@ class Pager:
         """Wait for the wave's reads, which may still have been running while `output` was built.
 
         Its slots are free once `output` is computed. Unless `submit`, `output` stays lazy until
-        `reclaim` or `submit_all`.
+        `reclaim` or `end_pass`.
         """
-        wave.pool.wait(wave.slot_of.values())
+        wave.pool.table.wait(list(wave.slot_of.values()))
         if submit:
             mx.async_eval(output)
         self._running.append((wave, output))
@@ -132,15 +144,33 @@ class Pager:
 
     def reclaim(self, evaluate: Callable[[list[mx.array]], Any] | None = None) -> Any:
         """Free every released slot. `evaluate` must compute the outputs that it is given, and can
-        fetch more in the same wait; its result is returned."""
+        fetch more in the same wait; its result is returned. Raises GateGaveUp if one has."""
         self._begin()
+        if self._gates:
+            self._gates.check()
         result = (evaluate or mx.eval)([output for _, output in self._running])
         self._unpin(len(self._running))
         self._unfinished = False
         return result
 
-    def submit_all(self) -> None:
+    def gates(self) -> Gates | None:
+        """For a decode step that doesn't wait for its routers. They take the place of `acquire`
+        and `release`, until the next call of another method."""
+        if self._gates and (self._running or self._unfinished):
+            self.reclaim()
+        return self._gates
+
+    def behind_gate(self, layer: int, uses: int) -> Experts | None:
+        """The layer's module, if all that so many uses may ask for can have slots at once."""
+        pool, *others = self._pools_of_layer[layer]
+        if others or min(uses, self._per_layer) > pool.slots:
+            return None
+        return pool.experts(layer, self._modules[layer])
+
+    def end_pass(self) -> None:
         """No output may stay lazy past its forward pass: another thread couldn't compute it."""
+        if self._gates:
+            self._gates.end_pass()
         if not self._running:
             return
         # MLX crashes if two threads wait for one array at once, and the pass's caller is about to
@@ -157,7 +187,9 @@ class Pager:
             return None
         if not pool.filled:
             self._begin()
-            pool.fill()
+            absent = (key for key in pool.members.tolist() if not pool.table.holds(key))
+            if all(self._store.has_expert(*divmod(key, self._per_layer)) for key in absent):
+                pool.fill()
             self._unfinished = False
         if not pool.filled:
             return None
@@ -176,13 +208,14 @@ class Pager:
             self.reclaim()
         self._begin()
         for pool in self._pools:
-            pool.collect_reads()
-        reading = sum(pool.reading for pool in self._pools)
+            pool.table.collect_reads()
+        reading = sum(pool.table.reading for pool in self._pools)
         room = max(0, MAX_PREFETCH - reading)
         keys, self._lost[:room] = self._lost[:room], []
-        keys = [key for key in keys if not self._pool_of[key].full]
+        key_in = {pool: pool.table.key_in() for pool in self._pools}
+        keys = [key for key in keys if EMPTY in key_in[self._pool_of[key]]]
         if room and not keys:
-            keys = Pool.worth_prefetching(self._pools, self._policy, room, idle)
+            keys = self._policy.wanted([(p.members, key_in[p]) for p in self._pools], room, idle)
         started = self._prefetch(keys, BACKGROUND)
         self._unfinished = False
         return bool(started or reading or self._lost)
@@ -190,13 +223,23 @@ class Pager:
     def resize(self, pool: int, slots: int, once_freed: Callable[[], None] | None = None) -> None:
         """It empties the pool, and `prefetch` then reads the best of its experts again."""
         self.quiesce()
-        held = self._pools[pool].held()[:slots]
+        keys = self._pools[pool].table.key_in()
+        keys = keys[keys != EMPTY]
+        held = keys[np.argsort(-self._policy.worth[keys])][:slots].tolist()
         self._unfinished = True
         self._pools[pool].allocate(slots, once_freed)
         self._unfinished = False
-        self._lost = list(
-            dict.fromkeys(self._lost + held)
-        )  # Twice in a list, it would get two slots.
+        # Twice in the list, an expert would get two slots.
+        self._lost = list(dict.fromkeys(self._lost + held))
+
+    def go_native(self) -> None:
+        """Hand the slots to the native core, now that every expert is on this machine."""
+        self.quiesce()
+        old, (core, gates) = self._core, self._native_core(self.counters)
+        for pool in self._pools:
+            pool.move_to(core)
+        self._core, self._gates = core, gates
+        old.close()
 
     def empty(self) -> None:
         """Forget what the paged layers hold, as if they had just been loaded."""
@@ -208,9 +251,9 @@ class Pager:
     def quiesce(self) -> None:
         """Leave no read and no kernel running."""
         self._unfinished = True
-        self._store.cancel_fetches()
-        self._queue.drain()
-        self._store.allow_fetches()
+        if self._gates:
+            self._gates.settle()
+        self._core.drain()
         running, self._running = self._running, []
         mx.eval([output for _, output in running])
         for pool in self._pools:
@@ -218,9 +261,12 @@ class Pager:
         self._unfinished = False
 
     def close(self) -> None:
-        self._store.cancel_fetches()
-        self._queue.drain()
-        self._queue.close()
+        if self._gates:
+            self._gates.settle()
+            for pool in self._pools:
+                if pool.allocated:
+                    pool.rebuild()
+        self._core.close()
         self._running = []
         for pool in self._pools:
             pool.free()
@@ -229,7 +275,15 @@ class Pager:
 
     @property
     def counters(self) -> Counters:
-        return replace(self._counters)
+        return self._core.counters
+
+    @property
+    def bytes_read(self) -> int:
+        return self._store.bytes_read + self._core.bytes_read
+
+    @property
+    def is_native(self) -> bool:
+        return self._gates is not None
 
     @property
     def slots(self) -> list[int]:
@@ -248,7 +302,7 @@ class Pager:
     @property
     def reads_overlap(self) -> bool:
         """Whether this disk serves several reads in the time of one."""
-        return self._queue.parallel
+        return self._core.parallel
 
     def is_paged(self, layer: int) -> bool:
         return not all(pool.whole for pool in self._pools_of_layer[layer])
@@ -257,28 +311,37 @@ class Pager:
         key = layer * self._per_layer + expert
         if (pool := self._pool_of.get(key)) is None:
             return Place.LEFT_OUT
-        if pool.holds(key):
+        if pool.allocated and pool.table.holds(key):
             return Place.RESIDENT
-        return Place.ON_DISK if pool.is_local(key) else Place.REMOTE
+        return Place.ON_DISK if self._store.has_expert(layer, expert) else Place.REMOTE
 
     def check(self) -> None:
         """Raises AssertionError unless every slot is accounted for."""
         for pool in self._pools:
-            pool.check()
+            assert pool.table.consistent()
+
+    def _native_core(self, counted: Counters) -> tuple[Core, Gates]:
+        core = NativeCore(self._store, self._policy.worth, self._readers, counted)
+        return core, Gates(core, self._policy, self._per_layer, self._backend.gate_stream)
 
     def _begin(self) -> None:
         if self._unfinished:
             self.quiesce()
         self._unfinished = True
+        if self._gates:
+            self._gates.settle()
 
     def _overlaps(self, pool: Pool) -> bool:
-        return self._backend.computes_while_reading and pool.mean_read_seconds >= SLOW_READ_SECONDS
+        return (
+            self._backend.computes_while_reading
+            and pool.table.mean_read_seconds >= SLOW_READ_SECONDS
+        )
 
     def _wave(self, layer: int, pool: Pool, keys: list[int], last: bool) -> Wave:
         first = layer * self._per_layer
-        slots = dict(zip([key - first for key in keys], pool.slots_of(keys)))
+        slots = dict(zip([key - first for key in keys], pool.table.slots_of(keys)))
         if not pool.in_place:
-            pool.wait(slots.values())
+            pool.table.wait(list(slots.values()))
         return Wave(slots, pool.experts(layer, self._modules[layer]), last, pool)
 
     def _waves(
@@ -291,20 +354,21 @@ class Pager:
         final: bool,
     ) -> Iterator[Wave]:
         """Hits first, then the misses as they arrive. Each is read once, however few the slots."""
-        claimed = list(filter(pool.holds, keys))
+        table = pool.table
+        claimed = list(filter(table.holds, keys))
         while claimed or misses:
-            loading = sum(bool(pool.arrival(key)) for key in claimed)
+            loading = sum(bool(table.arrival(key)) for key in claimed)
             wanted = misses[: max(0, 2 * WAVE - loading)]
-            count = pool.demand(wanted) if wanted else 0
+            count = table.demand(wanted, DEMAND) if wanted else 0
             if not count and not claimed:
                 self._finish(len(self._running))
-                pool.make_room()
-                count = pool.demand(wanted)
+                table.make_room()
+                count = table.demand(wanted, DEMAND)
             claimed, misses = claimed + misses[:count], misses[count:]
             if ahead and not misses:
                 self._read_ahead(layer + 1, ahead)
                 ahead = []
-            wave = next_wave({key: pool.arrival(key) for key in claimed}, self._overlaps(pool))
+            wave = next_wave({key: table.arrival(key) for key in claimed}, self._overlaps(pool))
             claimed = [key for key in claimed if key not in wave]
             yield self._wave(layer, pool, wave, final and not (claimed or misses))
             # The newest wave keeps the device busy while the slots of the others are refilled.
@@ -317,7 +381,7 @@ class Pager:
 
     def _unpin(self, count: int) -> None:
         for wave, _ in self._running[:count]:
-            wave.pool.unpin(wave.slot_of.values())
+            wave.pool.table.unpin(list(wave.slot_of.values()))
         del self._running[:count]
 
     def _read_ahead(self, layer: int, experts: list[int]) -> None:
@@ -325,7 +389,7 @@ class Pager:
             first, known = layer * self._per_layer, self._pool_of
             keys = [key for expert in experts if (key := first + expert) in known]
             if len(keys) > MAX_AHEAD:
-                absent = [key for key in keys if not known[key].holds(key)]
+                absent = [key for key in keys if not known[key].table.holds(key)]
                 keys = list(set(keys).difference(absent)) + absent[:MAX_AHEAD]
             self._prefetch(keys, AHEAD)
 
@@ -333,7 +397,7 @@ class Pager:
         by_pool: dict[Pool, list[int]] = {}
         for key in keys:
             by_pool.setdefault(self._pool_of[key], []).append(key)
-        return sum(pool.prefetch(mine, priority) for pool, mine in by_pool.items())
+        return sum(pool.table.prefetch(mine, priority) for pool, mine in by_pool.items())
 
 
 def next_wave(arrivals: dict[int, float], one_by_one: bool) -> list[int]:

@@ -1,8 +1,9 @@
 """What each expert is worth keeping, and so which are evicted and which are prefetched."""
 
-import numpy as np
+from functools import cache
+from typing import NamedTuple
 
-from .slots import SlotTable
+import numpy as np
 
 # Reuse has no one time scale, and a single half-life loses to plain LRU when there is no profile.
 HALF_LIVES = np.array([[2], [16]])  # Tokens.
@@ -17,8 +18,19 @@ MAX_PREFETCH = 32  # Experts a token.
 MARGIN = float(1 - DECAYS.max())
 
 
+Holding = tuple[np.ndarray, np.ndarray]  # A pool's members, and the key in each of its slots.
+
+
+class Credit(NamedTuple):
+    """What one layer's choices do to `worth`. The native core applies it within a token."""
+
+    passed: float  # First all of the layer's experts are multiplied by this.
+    kept: float  # Then, use by use, the chosen one is multiplied by this,
+    gains: list[float]  # and gains that.
+
+
 class Lru:
-    """Plain least-recently-used."""
+    """Plain least-recently-used. `worth` is only ever changed in place."""
 
     def __init__(self, layers: int, experts: int):
         self.worth = np.zeros(layers * experts + 1)
@@ -28,9 +40,15 @@ class Lru:
 
     def used(self, keys: np.ndarray) -> None:
         """One layer's choices, `[tokens, top_k]`."""
-        flat = keys.ravel()
-        self.worth[flat] = np.arange(self._clock + 1, self._clock + 1 + len(flat))
-        self._clock += len(flat)
+        self.worth[keys.ravel()] = self.credit(*keys.shape).gains
+
+    def credit(self, tokens: int, top_k: int) -> Credit:
+        """With `record`, it is `used` in two halves: one before the choices are known."""
+        first, self._clock = self._clock + 1, self._clock + tokens * top_k
+        return Credit(1, 0, list(range(first, self._clock + 1)))
+
+    def record(self, keys: np.ndarray) -> None:
+        pass
 
     def tick(self, tokens: int) -> np.ndarray | None:
         """End a forward pass; returns its uses of each key, if the policy counts them."""
@@ -42,7 +60,7 @@ class Lru:
     def expect(self, task: str | None, fixed: bool = False) -> None:
         pass
 
-    def wanted(self, tables: list[SlotTable], limit: int, idle: bool = False) -> list[int]:
+    def wanted(self, pools: list[Holding], limit: int, idle: bool = False) -> list[int]:
         """Keys to prefetch, best first."""
         return []
 
@@ -81,8 +99,14 @@ class TaskPolicy(Lru):
             self._evidence[self._tasks.index(task)] = 0
         self._revalue()
 
-    def used(self, keys: np.ndarray) -> None:
+    def credit(self, tokens: int, top_k: int) -> Credit:
+        return _credit(tokens, top_k)
+
+    def record(self, keys: np.ndarray) -> None:
         self._steps.append(keys)
+
+    def used(self, keys: np.ndarray) -> None:
+        self.record(keys)
         # A layer that has just run is the furthest from running again, so it gives up slots first.
         first = keys.item(0) - keys.item(0) % self._experts
         self.worth[first : first + self._experts] *= PASSED
@@ -110,24 +134,24 @@ class TaskPolicy(Lru):
         self._revalue()
         return np.bincount(keys.ravel(), minlength=self._size)
 
-    def wanted(self, tables: list[SlotTable], limit: int, idle: bool = False) -> list[int]:
+    def wanted(self, pools: list[Holding], limit: int, idle: bool = False) -> list[int]:
         if self.task is None and not idle:
             return []
         found: list[tuple[float, int]] = []
-        for table in tables:
-            if table.whole:
+        for members, key_in in pools:
+            if len(key_in) == len(members):
                 continue
             outside = self.worth.copy()
-            outside[table.key_in] = -1
-            gains = outside[table.members]
+            outside[key_in] = -1
+            gains = outside[members]
             # While nothing waits, an empty slot is worth filling with any expert that is in use.
-            held = np.maximum(self.worth[table.key_in], -MARGIN if idle else 0)
+            held = np.maximum(self.worth[key_in], -MARGIN if idle else 0)
             if gains.max() <= held.min() + MARGIN:
                 continue
-            best = np.argsort(-gains)[: min(limit, table.slots - 1)]
+            best = np.argsort(-gains)[: min(limit, len(key_in) - 1)]
             gains = gains[best] - np.sort(held)[: len(best)]
             pays = gains > MARGIN
-            found += zip(gains[pays].tolist(), table.members[best[pays]].tolist())
+            found += zip(gains[pays].tolist(), members[best[pays]].tolist())
         return [key for _, key in sorted(found, reverse=True)[:limit]]
 
     def _revalue(self) -> None:
@@ -141,6 +165,11 @@ class TaskPolicy(Lru):
             # A profile that fits takes over most of the long memory's part.
             belief = PROFILE_SHARE * belief[:-1] / belief.sum()
             self.worth[:-1] += belief @ self._rates - belief.sum() * self._recent[-1]
+
+
+@cache
+def _credit(tokens: int, top_k: int) -> Credit:
+    return Credit(PASSED, 1, np.repeat(_left(DECAYS, tokens).sum(axis=0), top_k).tolist())
 
 
 def _left(decays: np.ndarray, tokens: int) -> np.ndarray:

@@ -64,7 +64,7 @@ def replay(trace: Trace, fraction: float, policy: Lru, layers_per_pool: int) -> 
                 table.loading.clear()
                 misses += len(missing)
         policy.tick(1)
-        for key in policy.wanted(tables, MAX_PREFETCH):
+        for key in policy.wanted([(t.members, t.key_in) for t in tables], MAX_PREFETCH):
             prefetched += len(table_of[key].claim([key], policy.worth))
         for table in tables:
             table.loading.clear()

@@ -19,10 +19,6 @@ class SlotTable:
         # With a slot for everyone, each has its own, and the router's ids can index the pool.
         self.whole = slots == len(members)
 
-    @property
-    def full(self) -> bool:
-        return len(self.slot_of) == self.slots
-
     def claim(self, keys: list[int], worth: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
         """Slots for as many of `keys` as fit, taken from the experts that are worth least.
 
@@ -54,7 +50,7 @@ class SlotTable:
         count = min(count, self.slots - len(barred))
         if count == 1:
             return [int(cost.argmin())]
-        return cost.argsort()[:count].tolist()
+        return cost.argsort(kind="stable")[:count].tolist()
 
     def release(self, slot: int, intact: int = EMPTY) -> bool:
         """Forget what the slot was to hold: its read failed or was called off.

@@ -2,8 +2,11 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +17,11 @@ from shard_tools.formats.catalog import Blob, Catalog, Extent, cut
 from shard_tools.formats.manifest import Manifest
 from shard_tools.formats.tensorfile import Spec
 from shard_tools.sources import hub_client
-from shard_tools.sources.folder import Source
+from shard_tools.sources.folder import Source, Stamp, sample, stamp
 from shard_tools.sources.hub import HubSource
 from shard_tools.sources.local_files import MAX_OPEN, LocalFiles, scatter
 
-from ..errors import PagerError
+from ..errors import Cancelled, PagerError, translated
 from ..sizes import spell_up
 from .fetched import OVERHEAD, FetchedStore, disk_cost
 from .queue import DEMAND, Read, ReadQueue
@@ -26,6 +29,25 @@ from .queue import DEMAND, Read, ReadQueue
 CONNECTIONS = 16
 HELPERS = 8
 QUIET = 0.25  # Seconds without a demand fetch before the background resumes.
+
+
+class Piece(NamedTuple):
+    """Bytes of a local file, for whoever reads them without the Store."""
+
+    path: str
+    guard: tuple[Stamp | None, str]  # The file's stamp and samples, if it may not change.
+    offset: int
+    length: int
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """What a read raises, as the error that its request ends with."""
+    with translated():
+        try:
+            yield
+        except hub_client.Aborted:
+            raise Cancelled("The request was cancelled.") from None
 
 
 class Throttle:
@@ -60,7 +82,8 @@ class Store:
         self._files = LocalFiles(source, not many, bypass_cache)
         self._helpers: ReadQueue | None = None  # Threads to share a lone read with.
         self._fetched = FetchedStore(disk_budget, bypass_cache)
-        self._throttle, self.throttled = throttle, throttle is not None
+        self.throttle, self.bypass_cache = throttle, bypass_cache
+        self.row_tensors: dict[str, list[Piece]] = {}  # See `locate_rows`.
         self.slow = bool(self.remote or throttle)  # Even a tiny read may take long.
         self._abort = threading.Event()  # Ends demand fetches' waits.
         self._demanded = threading.Event()  # Set while one runs; ends background fetches.
@@ -92,6 +115,33 @@ class Store:
     def has_expert(self, layer: int, expert: int) -> bool:
         return not self.remote or self.is_local(self.catalog.expert(layer, expert))
 
+    def stays_local(self) -> bool:
+        """Whether no expert is on the hub alone, and none will be dropped to keep a disk budget."""
+        if not self.remote:
+            return True
+        here = self.is_local if self.disk_budget is None else self.in_files
+        return all(here(self.catalog.expert(*place)) for place in self.catalog.experts())
+
+    def locate(self, blob: Blob) -> list[Piece]:
+        """Of a local blob. A fetched one counts as used, and its checksum follows it."""
+        if not self.in_files(blob):
+            self.touch(blob)
+            return [Piece(f"{self._fetched.folder}/{self.entry(blob)}", (None, ""), 0, blob.nbytes)]
+        guards, path = self.source.stamps, self._files.path
+        return [Piece(path(f) or "", guards.get(f, (None, "")), *span) for f, *span in blob.extents]
+
+    def locate_rows(self, tensor: str) -> None:
+        """Add a tensor of the trunk to `row_tensors`. A row has no checksum, so its files are held
+        to what they are now, when the load has just checked them."""
+        spec, start = self.catalog.trunk_places[tensor]
+        pieces = [piece for block in self.catalog.trunk_blocks for piece in self.locate(block)]
+        whole = Blob([Extent(piece.path, piece.offset, piece.length) for piece in pieces])
+        extents, guards = whole.part(start, spec.nbytes).extents, {}
+        for path in {extent.file for extent in extents}:
+            with open(path, "rb") as file:
+                guards[path] = stamp(file.fileno()), sample(file.fileno())
+        self.row_tensors[tensor] = [Piece(path, guards[path], *span) for path, *span in extents]
+
     def missing(self, blobs: list[Blob]) -> int:
         return sum(blob.nbytes for blob in blobs if not self.is_local(blob))
 
@@ -118,7 +168,7 @@ class Store:
 
     def read_expert(self, layer: int, expert: int, views: list[memoryview], parts: int = 1) -> None:
         blob = self.catalog.expert(layer, expert)
-        due = self._throttle.book(blob.nbytes) if self._throttle else 0
+        due = self.throttle.book(blob.nbytes) if self.throttle else 0
         changes = self._files.changes
         if self._read_local(blob, views, self._checked.get((layer, expert)), parts):
             with self._lock:

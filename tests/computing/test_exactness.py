@@ -15,7 +15,8 @@ from mlx_expert_pager.backends.cuda_mailbox import Mailbox
 from mlx_expert_pager.backends.slot_memory import SlotMemory, works
 from mlx_expert_pager.backends.transfer import Transfer, carries
 from mlx_expert_pager.model.forward import runtime_of
-from mlx_expert_pager.paging import pager, pool
+from mlx_expert_pager.paging import pager
+from mlx_expert_pager.paging.slots import reference as python_core
 from shard_tools import mlxlm
 
 ON_CPU = tiny.ON_CPU
@@ -23,8 +24,9 @@ ON_CPU = tiny.ON_CPU
 
 def check_both_forms(folder, widen=False, **options):
     reference = tiny.resident(folder, widen)
-    for source in (folder, shard_tools.shard(folder, folder.with_name("shards"))):
-        model, _ = mep.load(source, **{"resident": 0.3, **options})
+    shards = shard_tools.shard(folder, folder.with_name("shards"))
+    for source, one_graph in ((folder, tiny.GATED), (shards, tiny.GATED), (shards, "off")):
+        model, _ = mep.load(source, **{"resident": 0.3, "one_graph": one_graph, **options})
         assert not mlxlm.expert_modules(model)
         tiny.assert_same(model, reference)
         assert mep.stats(model).misses > 0
@@ -94,11 +96,12 @@ def test_only_one_steps_slots(tmp_path):
 
 
 @pytest.mark.parametrize("resident", [1 / 16, 0.5])
-def test_reads_on_threads_overlapping_compute(resident, sharded, reference, monkeypatch):
-    monkeypatch.setattr(pool, "INLINE_BYTES", 0)
+@pytest.mark.parametrize("one_graph", ["auto", "off"])
+def test_reads_on_threads_overlapping_compute(resident, one_graph, sharded, reference, monkeypatch):
+    monkeypatch.setattr(python_core, "INLINE_BYTES", 0)
     monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
     monkeypatch.setattr(pager, "WAVE", 2)
-    model, _ = mep.load(sharded, resident=resident, lookahead="on")
+    model, _ = mep.load(sharded, resident=resident, lookahead="on", one_graph=one_graph)
     for _ in range(3):
         tiny.assert_same(model, reference)
 

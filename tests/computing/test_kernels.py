@@ -1,26 +1,10 @@
 """Each kernel against float64, on each instruction set that this machine runs."""
 
-import importlib.util
-import os
-
 import mlx.core as mx
 import numpy as np
 import pytest
+from sanitized import MODULE
 
-from mlx_expert_pager import native
-
-
-def load_module():
-    """scripts/check_native.py names a build with AddressSanitizer."""
-    if path := os.environ.get("MEP_TEST_MODULE"):
-        mx.set_cache_limit(0)  # A larger buffer that is reused would hide an overrun.
-        spec = importlib.util.spec_from_file_location("_native", path)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        return module
-    return native.module()
-
-
-MODULE = load_module()
 FLOATS = [mx.float32, mx.bfloat16, mx.float16]
 ROUNDING = {mx.float32: 2**-24, mx.bfloat16: 2**-8, mx.float16: 2**-11}
 FORMATS = [("affine", bits, group) for bits in (2, 3, 4, 5, 6, 8) for group in (32, 64, 128)]

@@ -18,11 +18,12 @@ import mlx_expert_pager as mep
 from mlx_expert_pager.model.forward import plain_call, runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
-from mlx_expert_pager.paging import layer, pager, pool
+from mlx_expert_pager.paging import layer, pager
 from mlx_expert_pager.paging.layer import Phase
 from mlx_expert_pager.paging.lookahead import Lookahead
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.pager import Pager, Place, next_wave
+from mlx_expert_pager.paging.slots import reference as python_core
 from mlx_expert_pager.paging.trial import Trial
 from mlx_expert_pager.placement.policy import Lru
 from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
@@ -66,7 +67,7 @@ def test_what_lookahead_reads_is_not_a_hit(sharded):
 
 @pytest.mark.parametrize(("resident", "waits"), [(1.0, 0), (0.94, 2), (0.5, 4)])
 def test_whole_layers_do_not_wait_on_the_host(resident, waits, sharded, reference, monkeypatch):
-    model, _ = mep.load(sharded, resident=resident, paged_share=0.8)
+    model, _ = mep.load(sharded, resident=resident, paged_share=0.8, one_graph="off")
     tiny.assert_same(model, reference)
     calls, evaluate = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *args: calls.append(evaluate(*args)))
@@ -93,13 +94,15 @@ def test_a_file_cut_short_while_running(stock, tmp_path):
         tiny.steps(model)
 
 
-@pytest.mark.parametrize("threaded", [False, True])
-def test_ctrl_c_on_any_line_leaves_the_pager_usable(threaded, sharded, reference, monkeypatch):
+@pytest.mark.parametrize(("threaded", "one_graph"), [(False, "off"), (True, "off"), (True, "auto")])
+def test_ctrl_c_on_any_line_leaves_the_pager_usable(
+    threaded, one_graph, sharded, reference, monkeypatch
+):
     if threaded:
-        monkeypatch.setattr(pool, "INLINE_BYTES", 0)
-        monkeypatch.setattr(pool, "PART_BYTES", 1024)
+        monkeypatch.setattr(python_core, "INLINE_BYTES", 0)
+        monkeypatch.setattr(python_core, "PART_BYTES", 1024)
         monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
-    model, _ = mep.load(sharded, resident=0.125, lookahead="on")
+    model, _ = mep.load(sharded, resident=0.125, lookahead="on", one_graph=one_graph)
     dice, interrupted = random.Random(0), 0
     for _ in range(40):
         lines = iter(range(dice.randrange(4000)))
@@ -268,7 +271,7 @@ def test_a_trial_settles_on_the_cheaper(cheaper):
 
 def test_dropping_a_model_stops_its_threads(sharded):
     before = set(threading.enumerate())
-    model, _ = mep.load(sharded, resident=0.25)
+    model, _ = mep.load(sharded, resident=0.25, one_graph="off")
     started = {t for t in set(threading.enumerate()) - before if t.name.startswith("mep")}
     del model
     gc.collect()
@@ -324,7 +327,7 @@ def test_slots_are_freed_without_waiting_on_the_callers_own_arrays(sharded, monk
     def reclaiming(self, evaluate=None):
         return reclaim(self, evaluate or (lambda arrays: mx.eval(awaited.extend(arrays) or arrays)))
 
-    model, _ = mep.load(sharded, resident=0.25)
+    model, _ = mep.load(sharded, resident=0.25, one_graph="off")
     monkeypatch.setattr(Pager, "release", releasing)
     monkeypatch.setattr(Pager, "reclaim", reclaiming)
     model(tiny.tokens(1))

@@ -1,0 +1,178 @@
+// The pager's core: its pools' tables, the reads into them, and what a gate does with both.
+#pragma once
+
+#include <cstring>
+
+#include "table.h"
+
+namespace mep::pager {
+
+// Why a gate gave up.
+enum class Failure : std::uint8_t { kNone, kSlow, kUnreadable };
+
+// What the policy gives for one layer's choices: see `Credit` in placement/policy.py.
+struct Credit {
+  double passed = 1, kept = 1;
+  std::vector<double> gains;
+};
+
+// Owns all of them. Gates run one after another on MLX's thread, and Python changes nothing from
+// the first gate of a pass until the last has run.
+class Core {
+ public:
+  // Metal ends a command buffer that has waited five seconds.
+  static constexpr double kPatience = 1.8;
+
+  Core(const std::string& xxhash, bool bypass_cache, int readers, std::span<double> worth,
+       int experts)
+      : files(xxhash, bypass_cache),
+        queue(files, readers),
+        worth_(worth),
+        experts_(experts),
+        table_of_(worth.size() - 1) {}
+
+  Files files;
+  ReadQueue queue;
+  Counters counters;
+
+  // It takes the place of any earlier table of these members, in which no read may be running.
+  std::shared_ptr<Table> add_table(Numbers members, std::vector<Stack> stacks,
+                                   const Numbers& contents) {
+    auto table = std::make_shared<Table>(queue, counters, worth_, std::move(members),
+                                         std::move(stacks), contents);
+    for (const int key : table->members()) table_of_.at(key) = table;
+    return table;
+  }
+
+  // Gates that were made before the last `finish` do nothing, should they ever run.
+  [[nodiscard]] int epoch() const { return epoch_; }
+
+  // Call it once the last gate's experts have been computed.
+  Failure finish() {
+    const std::scoped_lock lock(mutex_);
+    unpin();
+    ++epoch_;
+    return std::exchange(failure_, Failure::kNone);
+  }
+
+  // Gives each of a layer's experts a slot, and waits for their bytes. They are all in one table,
+  // which has room for them. `guess` has the next layer's likely experts, likeliest first.
+  // Whatever goes wrong, `slots` gets valid numbers, so that the graph can run to its end.
+  void gate(int epoch, int layer, const Credit& credit, std::span<const std::uint32_t> ids,
+            std::span<const std::uint32_t> guess, std::span<std::uint32_t> slots) {
+    std::fill(slots.begin(), slots.end(), 0);
+    guarded(epoch, [&](Time deadline) {
+      unpin();  // The layer before has been computed, since this gate depends on it.
+      const Numbers keys = keys_of(layer, ids), wanted = distinct(keys);
+      if (keys.size() != ids.size()) return Failure::kUnreadable;
+      reward(layer, keys, credit);
+      const auto table = table_of_[keys.front()];
+      const Numbers misses = table->find_misses(wanted, static_cast<int>(keys.size()));
+      const bool crowded = std::ssize(wanted) + table->reading() > table->slots();
+      const bool room = misses.empty() || !crowded || table->make_room(deadline);
+      const bool placed = room && table->demand(misses, kDemand) == std::ssize(misses);
+      pinned_table_ = table;
+      pinned_ = table->slots_of(wanted);
+      std::erase(pinned_, kEmpty);
+      if (!placed) return Failure::kSlow;
+      read_ahead(distinct(keys_of(layer + 1, guess)));
+      if (const int slot = table->wait(pinned_, deadline); slot != kEmpty) {
+        return table->has_failed(slot) ? Failure::kUnreadable : Failure::kSlow;
+      }
+      const Numbers found = table->slots_of(keys);
+      std::copy(found.begin(), found.end(), slots.begin());
+      return Failure::kNone;
+    });
+  }
+
+  // The same for rows of an embedding: each of `out` gets the rows `ids` of one of `blobs`.
+  void rows(int epoch, const Numbers& blobs, std::span<const std::uint32_t> ids, const Views& out) {
+    for (const auto& view : out) std::fill(view.begin(), view.end(), 0);
+    guarded(epoch, [&](Time deadline) {
+      std::vector<std::pair<std::shared_ptr<Read>, std::uint8_t*>> reads;
+      for (std::size_t i = 0; i < blobs.size() * ids.size(); ++i) {
+        const std::size_t tensor = i / ids.size(), row = i % ids.size();
+        const std::size_t size = out[tensor].size() / ids.size();
+        auto read = std::make_shared<Read>();
+        read->blob = blobs[tensor];
+        read->start = ids[row] * size;
+        read->buffer.resize(size);
+        read->views = {read->buffer};
+        queue.submit(read, kDemand);
+        reads.emplace_back(read, &out[tensor][row * size]);
+      }
+      for (const auto& [read, target] : reads) {
+        if (!queue.wait(*read, deadline)) return Failure::kSlow;
+        if (read->failed) return Failure::kUnreadable;
+        std::memcpy(target, read->buffer.data(), read->buffer.size());
+      }
+      return Failure::kNone;
+    });
+  }
+
+ private:
+  static constexpr int kMaxAhead = 32;  // As in paging/pager.py.
+
+  // After one failure the pass is lost, and its other gates wait for nothing.
+  template <class Work>
+  void guarded(int epoch, const Work& work) {
+    const std::scoped_lock lock(mutex_);
+    if (epoch != epoch_ || failure_ != Failure::kNone) return;
+    failure_ = Failure::kUnreadable;  // Stays if it throws.
+    failure_ = work(after(Clock::now(), kPatience));
+  }
+
+  void unpin() {
+    if (pinned_table_) pinned_table_->unpin(pinned_);
+    pinned_table_.reset();
+  }
+
+  // Without the experts that the model doesn't have.
+  [[nodiscard]] Numbers keys_of(int layer, std::span<const std::uint32_t> ids) const {
+    Numbers keys;
+    for (const std::int64_t id : ids) {
+      const std::int64_t key = (static_cast<std::int64_t>(layer) * experts_) + id;
+      if (id < experts_ && key < std::ssize(table_of_) && table_of_[key]) {
+        keys.push_back(static_cast<int>(key));
+      }
+    }
+    return keys;
+  }
+
+  static Numbers distinct(const Numbers& keys) {
+    Numbers firsts;
+    for (const int key : keys) {
+      if (std::find(firsts.begin(), firsts.end(), key) == firsts.end()) firsts.push_back(key);
+    }
+    return firsts;
+  }
+
+  void reward(int layer, const Numbers& keys, const Credit& credit) {
+    const auto first = static_cast<std::size_t>(layer) * experts_;
+    for (double& worth : worth_.subspan(first, experts_)) worth *= credit.passed;
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      worth_[keys[i]] = (credit.kept * worth_[keys[i]]) + credit.gains.at(i);
+    }
+  }
+
+  void read_ahead(const Numbers& keys) {
+    std::map<Table*, Numbers> by_table;
+    int absent = 0;
+    for (const int key : keys) {
+      Table* table = table_of_[key].get();
+      if (table->holds(key) || ++absent <= kMaxAhead) by_table[table].push_back(key);
+    }
+    for (const auto& [table, its] : by_table) table->prefetch(its, kAhead);
+  }
+
+  std::span<double> worth_;
+  int experts_;
+  std::vector<std::shared_ptr<Table>> table_of_;  // By key.
+  std::mutex mutex_;                              // Held while a gate runs.
+  std::atomic<int> epoch_{0};
+  Failure failure_ = Failure::kNone;
+  std::shared_ptr<Table> pinned_table_;
+  Numbers pinned_;
+};
+
+}  // namespace mep::pager

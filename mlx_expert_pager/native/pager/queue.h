@@ -1,0 +1,181 @@
+// Threads that read, demand first. Nobody else reads, so a stalled disk never stalls a gate.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <thread>
+
+#include "files.h"
+#include "traffic.h"
+
+namespace mep::pager {
+
+enum Priority : std::uint8_t { kDemand, kAhead, kBackground };
+
+struct Read {
+  int blob = 0;
+  Views views;
+  Priority priority = kDemand;
+  int parts = 1;  // Each may go to another thread.
+  // Set for a piece of a blob, which has no checksum and isn't counted as an expert's bytes.
+  std::optional<Bytes> start;
+  std::vector<std::uint8_t> buffer;  // For `views`, where whoever asked may not wait for the end.
+
+  // The queue writes the rest. Once it has finished, nothing changes.
+  std::atomic<bool> finished{false};
+  bool queued = false, failed = false;
+  Time began = Time::max(), due;
+  double seconds = 0;
+  int taken = 0, done = 0, changes = 0;
+};
+
+// Owns the reader threads. A demand starts at once. A guess, which may yet be called off, waits for
+// room on the disk. Any thread may call it.
+class ReadQueue {
+ public:
+  ReadQueue(Files& files, int readers) : files_(files), readers_(readers) {}
+  ReadQueue(const ReadQueue&) = delete;
+  ReadQueue& operator=(const ReadQueue&) = delete;
+  ~ReadQueue() { close(); }
+
+  // Submitting a queued read again, with a higher priority, promotes it.
+  void submit(const std::shared_ptr<Read>& read, Priority priority) {
+    const std::scoped_lock lock(mutex_);
+    if (read->taken > 0 || (read->queued && read->priority <= priority)) return;
+    read->queued = true;
+    read->priority = priority;
+    queues_[priority].push_back(read);
+    while (!closed_ && threads_.size() < readers_) threads_.emplace_back([this] { serve(); });
+    if (has_room(priority)) wanted_.notify_one();
+  }
+
+  // True if it never wrote anything, and never will.
+  bool cancel(Read& read) {
+    const std::scoped_lock lock(mutex_);
+    if (read.taken > 0) return false;
+    read.taken = read.parts;
+    return true;
+  }
+
+  Time began(const Read& read) {
+    const std::scoped_lock lock(mutex_);
+    return read.began;
+  }
+
+  // False if it has not finished by then.
+  bool wait(const Read& read, Time deadline) {
+    std::unique_lock lock(mutex_);
+    return ended_.wait_until(lock, deadline, [&] { return read.finished.load(); });
+  }
+
+  // Makes reads take as long as they would on a slower disk, which serves one at a time.
+  void throttle(double rate, double latency) {
+    const std::scoped_lock lock(mutex_);
+    rate_ = rate;
+    latency_ = latency;
+  }
+
+  bool parallel() {
+    const std::scoped_lock lock(mutex_);
+    return traffic_.parallel();
+  }
+
+  [[nodiscard]] Bytes bytes_read() const { return bytes_read_; }
+
+  void close() {
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    auto threads = std::move(threads_);
+    lock.unlock();
+    wanted_.notify_all();
+    for (auto& thread : threads) thread.join();
+  }
+
+ private:
+  static constexpr int kBackgroundReaders = 2;
+
+  [[nodiscard]] bool has_room(Priority priority) const {
+    if (priority == kDemand || traffic_.running() == 0) return true;
+    return traffic_.parallel() && (priority == kAhead || traffic_.running() < kBackgroundReaders);
+  }
+
+  std::shared_ptr<Read> next() {
+    for (const Priority priority : {kDemand, kAhead, kBackground}) {
+      auto& queue = queues_[priority];
+      while (!queue.empty() && queue.front()->taken == queue.front()->parts) queue.pop_front();
+      if (!queue.empty() && has_room(priority)) return queue.front();
+    }
+    return nullptr;
+  }
+
+  void serve() {
+    std::unique_lock lock(mutex_);
+    for (std::shared_ptr<Read> read;; read.reset()) {
+      wanted_.wait(lock, [&] { return (read = next()) || closed_; });
+      if (!read) return;
+      const int part = read->taken++;
+      if (part == 0) begin(*read);
+      if (next()) wanted_.notify_one();
+      lock.unlock();
+      const bool sound = attempt([&] { return read_part(*read, part); });
+      lock.lock();
+      read->failed = read->failed || !sound;
+      if (++read->done == read->parts) finish(*read, lock);
+    }
+  }
+
+  void begin(Read& read) {
+    const Bytes size = size_of(read.views);
+    read.began = Clock::now();
+    read.changes = files_.changes();
+    traffic_.enter(read.parts > 1 || read.start ? 0 : size);
+    if (rate_ > 0 && !read.start) {
+      const Time from = std::max(free_, after(read.began, latency_));
+      read.due = free_ = after(from, static_cast<double>(size) / rate_);
+    }
+  }
+
+  bool read_part(const Read& read, int part) {
+    const Bytes each = (size_of(read.views) + read.parts - 1) / read.parts, from = part * each;
+    return files_.read(read.blob, read.start.value_or(0) + from, cut(read.views, from, each));
+  }
+
+  void finish(Read& read, std::unique_lock<std::mutex>& lock) {
+    if (!read.failed && !read.start) {
+      lock.unlock();
+      const bool sound = attempt([&] { return files_.check(read.blob, read.views, read.changes); });
+      std::this_thread::sleep_until(read.due);
+      lock.lock();
+      read.failed = !sound;
+      if (sound) bytes_read_ += size_of(read.views);
+    }
+    traffic_.leave();
+    read.seconds = seconds_since(read.began);
+    read.finished = true;
+    ended_.notify_all();
+  }
+
+  // Running out of memory fails the read, and not the process.
+  template <class Work>
+  static bool attempt(const Work& work) {
+    try {
+      return work();
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  Files& files_;
+  std::size_t readers_;
+  std::mutex mutex_;
+  std::condition_variable wanted_, ended_;
+  std::array<std::deque<std::shared_ptr<Read>>, 3> queues_;
+  std::vector<std::thread> threads_;
+  Traffic traffic_;
+  double rate_ = 0, latency_ = 0;
+  Time free_;
+  std::atomic<Bytes> bytes_read_{0};
+  bool closed_ = false;
+};
+
+}  // namespace mep::pager

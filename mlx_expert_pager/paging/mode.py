@@ -1,0 +1,58 @@
+"""Whether a model pages with the native core, and whether its decode steps use gates."""
+
+from collections.abc import Callable
+from enum import Enum
+from functools import cache
+
+import mlx.core as mx
+
+from shard_tools import report
+
+from .. import native
+from ..backends import Backend
+from ..errors import UsageError
+from ..options import Options
+from .slots import native as native_core
+from .slots.probe import OPERATIONS, Verdict, probe
+
+
+class Mode(Enum):
+    PYTHON = "the Python core, waiting for each router"
+    WAITING = "the native core, waiting for each router"
+    GATED = "the native core, in one graph"
+
+
+def choose(options: Options, backend: Backend) -> Mode:
+    """For when every expert is on this machine. Until then, the core is the Python one."""
+    asked = options.one_graph or "auto"
+    if asked == "off":
+        return Mode.PYTHON
+    try:
+        verdict = try_gate(backend)
+    except native.Unavailable as error:
+        if asked == "on":
+            raise UsageError(f"one_graph can't be on here. {error}") from error
+        return Mode.PYTHON
+    if not verdict.same:
+        if asked == "on":
+            raise UsageError("one_graph can't be on here: it fails its probe. See `mep doctor`.")
+        report.warn("Paging in one graph fails its probe here, so it is off. See `mep doctor`.")
+        return Mode.PYTHON
+    # Ranks exchange each layer's ids, so there the host waits for them anyway.
+    return (
+        Mode.GATED if asked == "on" or (verdict.pays and not options.distributed) else Mode.WAITING
+    )
+
+
+def try_gate(backend: Backend, bare: bool = False) -> Verdict:
+    """Once for the process. `bare` times a round trip alone. Raises native.Unavailable."""
+    native_core.require(backend)
+    return _verdict(backend.gate_stream, bare)
+
+
+@cache
+def _verdict(stream: Callable[[], mx.Stream], bare: bool) -> Verdict:
+    try:
+        return probe(stream, 0 if bare else OPERATIONS)
+    except (OSError, RuntimeError) as error:
+        raise native.Unavailable(f"The gate's probe could not run: {error}") from error

@@ -1,0 +1,97 @@
+"""The gates of a decode step: nodes of its graph at which the native core fills slots."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import numpy as np
+
+from ... import native
+from ...errors import GateGaveUp
+from ...placement.policy import Lru
+from .native import NativeCore
+
+FIRST_REST, LONGEST_REST = 4, 1024  # Passes that wait in Python after a gate has given up.
+
+
+class Gates:
+    """Owns the gates that may still be running. Until `settle`, the core's tables and the policy's
+    `worth` are theirs. Used by the thread that has the Pager."""
+
+    def __init__(
+        self, core: NativeCore, policy: Lru, per_layer: int, stream: Callable[[], mx.Stream]
+    ):
+        self._core, self._blob_of, self._policy = core.bound, core.blob_of, policy
+        self._per_layer, self._stream = per_layer, stream
+        self._outputs: list[mx.array] = []  # The next gate depends on these.
+        self._routed: list[tuple[int, mx.array]] = []
+        self._failures = native.module().Failure
+        self._failure = self._failures.NONE
+        self._resting, self._rest = 0, FIRST_REST
+
+    @property
+    def running(self) -> bool:
+        return bool(self._outputs)
+
+    def take_turn(self) -> bool:
+        """Whether the pass that begins may use gates."""
+        self._resting = max(-LONGEST_REST, self._resting - 1)
+        if self._resting == -LONGEST_REST:
+            self._rest = FIRST_REST
+        return self._resting < 0
+
+    def experts(
+        self,
+        layer: int,
+        indices: mx.array,
+        guess: mx.array | None,
+        compute: Callable[[mx.array], mx.array],
+    ) -> mx.array:
+        """What `compute` gives for the slots of the experts `indices`, still lazy."""
+        top_k = indices.shape[-1]
+        credit = self._policy.credit(indices.size // top_k, top_k)
+        y = compute(self._core.gate(self._stream(), layer, credit, indices, guess, self._outputs))
+        self._outputs = [y]
+        self._routed.append((layer, indices))
+        return y
+
+    def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
+        """For each tensor, the bytes of its rows `ids`. None if Python must read them."""
+        if not sizes.keys() <= self._blob_of.keys():
+            return None
+        blobs = [self._blob_of[name] for name in sizes]
+        rows = self._core.rows(self._stream(), ids, blobs, list(sizes.values()))
+        self._outputs = self._outputs + rows
+        return rows
+
+    def settle(self) -> None:
+        """Wait for them and their experts, and tell the policy what was chosen."""
+        if not self._outputs:
+            return
+        try:
+            mx.eval(self._outputs)
+        except Exception:  # MLX has stopped its streams, and would only raise this again.
+            self._finish()
+            raise
+        routed = self._finish()
+        for layer, indices in routed if self._failure is self._failures.NONE else ():
+            ids = np.asarray(indices).reshape(-1, indices.shape[-1])
+            self._policy.record(np.add(ids, layer * self._per_layer, dtype=np.int64))
+
+    def check(self) -> None:
+        """Raises GateGaveUp if one of this pass's gates did. Call `settle` first."""
+        if self._failure is not self._failures.NONE:
+            raise GateGaveUp(slow=self._failure is self._failures.SLOW)
+
+    def end_pass(self) -> None:
+        self.settle()
+        failure, self._failure = self._failure, self._failures.NONE
+        if failure is not self._failures.NONE:
+            self._resting, self._rest = self._rest, min(2 * self._rest, LONGEST_REST)
+        if failure is self._failures.UNREADABLE:
+            self._blob_of = {}  # If a table's file has changed, only the Store can check it again.
+
+    def _finish(self) -> list[tuple[int, mx.array]]:
+        if (failure := self._core.finish()) is not self._failures.NONE:
+            self._failure = failure
+        routed, self._routed, self._outputs = self._routed, [], []
+        return routed

@@ -1,0 +1,98 @@
+"""Trying the gate beside the waiting way, on a toy model that takes milliseconds."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from shard_tools.formats.catalog import Layout
+from shard_tools.formats.tensorfile import Spec
+
+from ...backends.slot_memory import SlotMemory
+from ...placement.slots import EMPTY
+from ...storage.queue import DEMAND
+from .native import new_core
+
+EXPERTS, WIDTH, LAYERS = 8, 256, 12
+OPERATIONS = 24  # Between two routers. Building them is what a gate lets overlap with the device.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    same: bool  # Both ways gave the right numbers, with misses at most layers.
+    gate_seconds: float  # Of a layer with no miss.
+    waiting_seconds: float
+
+    @property
+    def pays(self) -> bool:
+        return self.same and self.gate_seconds < self.waiting_seconds
+
+
+def probe(stream: Callable[[], mx.Stream], operations: int = OPERATIONS) -> Verdict:
+    """With no `operations`, the times are those of one round trip."""
+    weights = np.random.default_rng(0).integers(2**32, size=(EXPERTS, WIDTH), dtype=np.uint32)
+    resident = mx.array(weights)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(weights.tobytes())
+        file.flush()
+        toy = _Toy(file.name, 3, stream)
+        wanted = _run(lambda ids: resident[ids], operations)
+        same = all(toy.run(way, operations) == wanted for way in (toy.gated, toy.waiting))
+        toy = _Toy(file.name, EXPERTS, stream)
+        rounds = [[toy.time(way, operations) for way in (toy.gated, toy.waiting)] for _ in range(4)]
+    return Verdict(same, *(min(times) / LAYERS for times in zip(*rounds)))
+
+
+def _run(experts: Callable[[mx.array], mx.array], operations: int) -> list[int]:
+    x = mx.arange(WIDTH, dtype=mx.uint32)
+    for _ in range(LAYERS):
+        for _ in range(operations):
+            x = x + 1
+        x = x + experts(x[:2] % EXPERTS).sum(axis=0)
+    return x.tolist()
+
+
+class _Toy:
+    def __init__(self, path: str, slots: int, stream: Callable[[], mx.Stream]):
+        self._core, self._stream = new_core(False, 1, np.zeros(EXPERTS + 1), EXPERTS), stream
+        file = self._core.add_file(os.fsencode(path), None, "")
+        for key in range(EXPERTS):
+            self._core.add_blob(key, [(file, key * 4 * WIDTH, 4 * WIDTH)], "", False)
+        memory = SlotMemory(Layout((Spec("weight", "U32", (WIDTH,)),), ()), slots)
+        self._pool, self._last = memory.arrays["weight"], list[mx.array]()
+        self._table = self._core.add_table(
+            list(range(EXPERTS)), memory.stacks(), [EMPTY] * slots, _fail
+        )
+
+    def gated(self, ids: mx.array) -> mx.array:
+        slots = self._core.gate(self._stream(), 0, (1, 1, [1, 1]), ids, None, self._last)
+        self._last = [self._pool[slots]]
+        mx.async_eval(self._last)
+        return self._last[0]
+
+    def waiting(self, ids: mx.array) -> mx.array:
+        table, keys = self._table, ids.tolist()
+        table.demand(table.find_misses(list(dict.fromkeys(keys)), len(keys)), DEMAND)
+        table.wait(slots := table.slots_of(keys))
+        table.unpin(slots)  # The next ids depend on this output.
+        mx.async_eval(y := self._pool[mx.array(slots)])
+        return y
+
+    def run(self, way: Callable[[mx.array], mx.array], operations: int) -> list[int]:
+        result = _run(way, operations)
+        self._core.finish()
+        self._table.rebuild()
+        return result
+
+    def time(self, way: Callable[[mx.array], mx.array], operations: int) -> float:
+        began = time.perf_counter()
+        self.run(way, operations)
+        return time.perf_counter() - began
+
+
+def _fail(key: int, slot: int) -> None:
+    raise OSError("The probe's own file could not be read.")
