@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,29 @@ def _by_name(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> A
     return paths or None
 
 
+def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
+    """Every rank is given the same command. The others must not take its port or its stdin."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        if arguments["distributed"]:
+            from ..model.loading import open_model
+            from ..model.ranks.ring import join
+            from ..model.spec import ModelSpec
+            from ..options import Options
+
+            if not arguments["model"]:
+                raise UsageError(
+                    "Name the model: with --distributed, every rank must use the same."
+                )
+            if join().rank:
+                options = given({f.name: arguments.get(f.name) for f in fields(Options)})
+                open_model(ModelSpec(arguments["model"], Options(**options)))
+        command(**arguments)
+
+    return run
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 source = together(
     click.option("--revision", help="A branch, tag or commit of a hub repository."),
@@ -69,6 +94,9 @@ adapters = click.option(
     multiple=True,
     callback=_by_name,
     help="A LoRA adapter from mlx-lm. One named after a task serves that task. May be repeated.",
+)
+distributed = click.option(
+    "--distributed", is_flag=True, help="Share the experts with the other ranks of mlx.launch."
 )
 loading = together(
     budget,
@@ -133,6 +161,8 @@ generating = together(
         type=click.Choice(["model", "greedy"]),
         help="For requests with no sampling options. [default: greedy for run, else model]",
     ),
+    distributed,
+    _on_rank_0,
 )
 sampling = together(
     click.option(

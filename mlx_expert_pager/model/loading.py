@@ -1,6 +1,7 @@
 """Loading a model: the trunk is read, and the experts never are."""
 
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import mlx.nn as nn
@@ -11,7 +12,7 @@ from shard_tools.errors import ShardError
 from shard_tools.files import saving
 from shard_tools.formats.catalog import Catalog
 from shard_tools.recipe import require_maskable
-from shard_tools.routers import MaskedScorer, find_router, module_at, replace_module
+from shard_tools.routers import MaskedScorer, module_at, replace_module
 from shard_tools.sources.trunk import read_trunk
 
 from ..memory.ledger import Ledger
@@ -21,27 +22,55 @@ from ..storage.store import Store, Throttle
 from .adapters import Adapters
 from .embedding import PagedEmbedding
 from .forward import attach
+from .ranks import follower, leader
 from .runtime import Runtime
-from .spec import ModelSpec
+from .spec import ModelSpec, find_routers
 
 
 def open_model(
     spec: ModelSpec, caller_owns_cache: bool = False, throttle: Throttle | None = None
 ) -> nn.Module:
-    """If the caller owns the KV cache, one of the whole context is reserved from the start."""
+    """If the caller owns the KV cache, one of the whole context is reserved from the start.
+
+    On a rank other than 0 it serves rank 0 until that has finished, and then raises SystemExit.
+    """
+    if not (ring := spec.ring):
+        return _open(spec, _prepare(spec), caller_owns_cache, throttle)[0]
+    with ring.ending_on_error():
+        ledger = _prepare(spec)
+        if spec.follows:
+            follower.answer_greeting(ring, spec, ledger.plan.chunk)
+            model, routers = _open(spec, ledger, False, throttle)
+            follower.Follower(ring, spec, model, routers).serve()
+        if (chunk := leader.greet(ring, spec)) < ledger.plan.chunk:
+            spec.options = replace(spec.options, prefill_chunk=chunk)
+            ledger = spec.ledger()
+        model, routers = _open(spec, ledger, caller_owns_cache, throttle)
+        leader.lead(ring, spec, model, routers)
+        return model
+
+
+def _prepare(spec: ModelSpec) -> Ledger:
     ledger = spec.ledger()
     ledger.require_fit()
     spec.prepare()
-    _warn_of_changes(spec)
+    return ledger
+
+
+def _open(
+    spec: ModelSpec, ledger: Ledger, caller_owns_cache: bool, throttle: Throttle | None
+) -> tuple[nn.Module, list[nn.Module | None]]:
+    """The model, and each MoE layer's router."""
+    if not spec.follows:
+        _warn_of_changes(spec)
     if caller_owns_cache:
         ledger.hold_kv(ledger.plan.kv(ledger.plan.context))
     store, catalog = spec.store(throttle), spec.catalog
     try:
         model, config = _read_model(spec, store, ledger)
-        _mask_absent(model, config, catalog)
+        _mask_absent(model, config, spec.whole_catalog)
         modules = [module_at(model, layer.path) for layer in catalog.layers]
-        paths = [find_router(model, layer.path, layer.num_experts) for layer in catalog.layers]
-        routers = [path and module_at(model, path) for path in paths]
+        routers = find_routers(model, catalog)
         spec.system.return_freed_memory()
         runtime = Runtime(ledger, spec.system, store, spec.profiles(), modules, routers)
     except BaseException:
@@ -53,7 +82,7 @@ def open_model(
     attach(model, runtime)
     model._mep_adapters = Adapters(model, runtime, spec.adapters)
     _start_background(runtime, store, spec.options)
-    return model
+    return model, routers
 
 
 def _warn_of_changes(spec: ModelSpec) -> None:
@@ -68,6 +97,8 @@ def _warn_of_changes(spec: ModelSpec) -> None:
 def _read_model(spec: ModelSpec, store: Store, ledger: Ledger) -> tuple[nn.Module, dict[str, Any]]:
     catalog, table = spec.catalog, spec.paged_embedding
     store.check_disk_budget()
+    if spec.follows:
+        return spec.checkpoint.build()  # Of placeholders, which it never computes with.
     if needed := store.missing(catalog.trunk_blocks):
         report.warn(f"Downloading the trunk of {store.name}: {report.size(needed)}.")
         with saving("What is fetched"):  # If it can't be, the trunk is fetched as it is read.

@@ -6,11 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import mlx.nn as nn
+
 from shard_tools import mlxlm, report
 from shard_tools.files import cache_home, fingerprint
 from shard_tools.formats.catalog import Catalog
 from shard_tools.formats.manifest import NAME
 from shard_tools.recipe import Blueprint, Recipe, needs_quantizing
+from shard_tools.routers import find_router, module_at
 from shard_tools.sources.checkpoint import Checkpoint
 from shard_tools.sources.folder import Source
 from shard_tools.sources.hub import open_source
@@ -29,6 +32,8 @@ from ..storage.tuning import load_tuning
 from . import shape
 from .adapters import AdapterFile
 from .embedding import Table, find_table
+from .ranks import ring
+from .ranks.share import share_of
 
 Name = str | os.PathLike[str]
 
@@ -37,10 +42,16 @@ class ModelSpec:
     """A model that could be loaded, known from its headers. One thread uses it.
 
     `original` is what was named, and `checkpoint` what will be paged. `pending` is the folder that
-    the model must be sharded into first, if any.
+    the model must be sharded into first, if any. Among several ranks, `catalog` is this one's
+    share of `whole_catalog`.
     """
 
     def __init__(self, model: Name, options: Options):
+        # First, so that the others learn of it if this rank fails.
+        self.ring = ring.join() if options.distributed else None
+        self.follows = bool(self.ring and self.ring.rank)
+        if self.follows:  # It holds no conversation, and rank 0 sees all of the routing.
+            options = replace(options, context=2, draft_model=None, trace=None, learn=False)
         trust = options.trust_remote_code
         self.original = self.checkpoint = Checkpoint(model, options.revision, trust)
         self._recipe, self._trust = Recipe(bits=options.bits), trust
@@ -50,19 +61,19 @@ class ModelSpec:
             self.pending = cache_home() / "shards" / f"{self.name.replace('/', '--')}@{mark}"
             if (self.pending / NAME).exists():
                 self._use_shards()
-        self.catalog: Catalog
         if self.pending:
-            self.catalog = blueprint = Blueprint(self.checkpoint, self._recipe)
+            self._use_catalog(blueprint := Blueprint(self.checkpoint, self._recipe))
             self._model, self._config = blueprint.model, blueprint.config
             blueprint.drop_model()
             self._stored_names = {id(a): n for n, a in mlxlm.parameters(self._model).items()}
         else:
-            assert self.checkpoint.catalog
-            self.catalog = self.checkpoint.catalog
+            self._use_catalog(self.checkpoint.catalog)
             self._model, self._config, self._stored_names = self.checkpoint.lazy_model()
         self.options = options.tuned(load_tuning(self.key))
         named = (options.adapters or {}).items()
         self.adapters = [AdapterFile.open(name, path, self._model) for name, path in named]
+        if self.follows:
+            self.adapters = [replace(adapter, trunk={}) for adapter in self.adapters]
         self.paged_embedding: Table | None = None  # Settled by `ledger`.
 
     @property
@@ -77,8 +88,8 @@ class ModelSpec:
     @property
     def key(self) -> str:
         """Names this model at this size on this backend, for what `mep tune` saves."""
-        name = model_key(self.original.source, self.original.catalog or self.catalog)
-        return f"{name}-{self.catalog.expert_bytes}-{backends.choose('mlx').name}"
+        name = model_key(self.original.source, self.original.catalog or self.whole_catalog)
+        return f"{name}-{self.whole_catalog.expert_bytes}-{backends.choose('mlx').name}"
 
     @cached_property
     def system(self) -> systems.System:
@@ -94,7 +105,7 @@ class ModelSpec:
         return open_source(self.options.draft_model) if self.options.draft_model else None
 
     def profiles(self) -> Profiles:
-        return Profiles(self.original.source, self.original.catalog or self.catalog)
+        return Profiles(self.original.source, self.original.catalog or self.whole_catalog)
 
     def store(self, throttle: Throttle | None = None) -> Store:
         disk, bypass = self.options.disk_budget_bytes, self.options.setting("bypass_cache")
@@ -102,8 +113,8 @@ class ModelSpec:
 
     def ledger(self, hypothetical: Options | None = None) -> Ledger:
         """A new one for this load, or for a forecast with other options."""
-        costs, table, in_use, draft_bytes = self._measured
-        options, trunk = hypothetical or self.options, self.catalog.trunk_bytes + draft_bytes
+        costs, table, in_use, other_weights = self._measured
+        options, trunk = hypothetical or self.options, self.catalog.trunk_bytes + other_weights
         parts = (
             self.system,
             in_use,
@@ -126,20 +137,29 @@ class ModelSpec:
 
     @cached_property
     def _measured(self) -> tuple[Costs, Table | None, int, int]:
-        """The costs, a table that could stay on disk, the process's size and a draft's weights."""
-        self.tokenizer.detokenizer  # noqa: B018  Its table is built on first use, and must count.
-        backend = self.system.backend
-        figures = shape.measure(self._model, self._config, self.options.kv_bits)
+        """The costs, a table that could stay on disk, the process's size, and the bytes of weights
+        beside the trunk: a draft model's, or a follower's routers."""
+        backend, model = self.system.backend, self._model
+        figures = shape.measure(model, self._config, self.options.kv_bits)
         if self.adapters:
             figures = replace(figures, itemsize=4)  # Their products are float32.
-        table = find_table(self._model, self._stored_names)
-        del self._model
+        weights, draft_token_bytes = _draft_costs(self.draft) if self.draft else (0, 0)
+        if self.follows:
+            figures = replace(figures, cache=(), heads=0, vocabulary=0, dense_width=0)
+            routers = filter(None, find_routers(model, self.catalog))
+            table, weights = (
+                None,
+                sum(a.nbytes for r in routers for a in mlxlm.parameters(r).values()),
+            )
+        else:
+            self.tokenizer.detokenizer  # noqa: B018  Its table is built on first use, and must count.
+            table = find_table(model, self._stored_names)
+        del self._model, model
         layouts = dict.fromkeys(x for layer in self.catalog.layers for x in layer.layouts if x)
-        draft_bytes, draft_token_bytes = _draft_costs(self.draft) if self.draft else (0, 0)
         backend.warm_up()
         self.system.return_freed_memory()
         costs = Costs(figures, backend, tuple(layouts), draft_token_bytes)
-        return costs, table, self.system.footprint(), draft_bytes
+        return costs, table, self.system.footprint(), weights
 
     def download_bytes(self) -> int:
         source = self.checkpoint.source
@@ -152,18 +172,27 @@ class ModelSpec:
     def prepare(self) -> None:
         """Shard it, if it can't be paged as it lies."""
         if self.pending:
-            size = report.size(self.catalog.trunk_bytes + self.catalog.expert_bytes)
+            size = report.size(self.whole_catalog.trunk_bytes + self.whole_catalog.expert_bytes)
             source = self.original.source
             report.warn(f"Sharding {source.name} once, into {size} in {self.pending.parent}.")
             split(self.checkpoint, self.pending, self._recipe, wait=True)
             self._use_shards()
-            assert self.checkpoint.catalog
-            self.catalog = self.checkpoint.catalog
+            self._use_catalog(self.checkpoint.catalog)
             self.system.return_freed_memory()
+
+    def _use_catalog(self, whole: Catalog | None) -> None:
+        assert whole
+        self.whole_catalog = whole
+        self.catalog = share_of(whole, self.ring.rank, self.ring.size) if self.ring else whole
 
     def _use_shards(self) -> None:
         assert self.pending
         self.checkpoint, self.pending = Checkpoint(self.pending, None, self._trust), None
+
+
+def find_routers(model: nn.Module, catalog: Catalog) -> list[nn.Module | None]:
+    paths = (find_router(model, layer.path, layer.num_experts) for layer in catalog.layers)
+    return [module_at(model, path) if path else None for path in paths]
 
 
 def _draft_costs(source: Source) -> tuple[int, int]:
