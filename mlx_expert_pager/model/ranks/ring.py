@@ -31,6 +31,7 @@ from ...errors import PagerError, UsageError, translated
 
 BEAT_SECONDS = 1.0
 SILENT_BEATS = 10  # A neighbour that misses so many is lost.
+STARTING_BEATS = 40  # Before its first. MLX may go on trying to connect it for 31 s.
 FINISHED = "The ranks have finished."
 
 
@@ -169,7 +170,7 @@ class Ring:
     def _listen(self) -> str:
         """Beat until the right neighbour gives a reason to end, or is lost. Missed beats are
         counted, and not seconds, so that a pause of this process isn't blamed on another."""
-        neighbour, heard, missed = (self.rank + 1) % self.size, b"", 0
+        neighbour, heard, missed = (self.rank + 1) % self.size, b"", -STARTING_BEATS
         while missed < SILENT_BEATS:
             self._tell(None)
             missed, due = missed + 1, time.monotonic() + BEAT_SECONDS

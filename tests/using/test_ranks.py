@@ -1,0 +1,193 @@
+"""Several ranks on loopback, each a process of its own."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import lora
+import mlx.core as mx
+import numpy as np
+import openai
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.model.ranks.share import contents, owners, share_of
+from shard_tools.formats.catalog import Catalog, Layer
+from shard_tools.sources.checkpoint import Checkpoint
+
+MEP = ["-m", "mlx_expert_pager"]
+PROMPT = "The quick brown fox jumps over the lazy dog."
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts Python with each list of arguments as a rank, as mlx.launch would."""
+
+    def start(*commands):
+        with ExitStack() as held:
+            free = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in commands]
+            hosts = [[f"127.0.0.1:{each.getsockname()[1]}"] for each in free]
+        (tmp_path / "hosts.json").write_text(json.dumps(hosts))
+        for rank, command in enumerate(commands):
+            own = {
+                "MLX_HOSTFILE": str(tmp_path / "hosts.json"),
+                "MLX_RANK": str(rank),
+                "MEP_HOME": str(tmp_path / f"rank{rank}"),
+            }
+            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            arguments = [sys.executable, *map(str, command)]
+            started.append(subprocess.Popen(arguments, env=os.environ | own, text=True, **pipes))
+        return started[-len(commands) :]
+
+    started = []
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+def last_words(process, code):
+    errors = process.communicate(timeout=300)[1]
+    assert process.returncode == code and "Traceback" not in errors, errors
+    return errors.splitlines()[-1]
+
+
+def test_four_ranks_give_one_processs_tokens_and_fetch_a_quarter_each(launch, hub, sharded, cli):
+    options = ["--resident", 0.25, "--max-tokens", 12, "--policy", "lru", "--json"]
+    command = [*MEP, "run", hub.add("org/model", sharded), "-", *options, "--on-demand"]
+    first, *others = launch(*[[*command, "--distributed", "--resident", 0.5]] * 4)
+    reply = json.loads(first.communicate(PROMPT, timeout=300)[0])
+    alone = json.loads(cli("run", sharded, PROMPT, *options).stdout)
+    assert reply["tokens"] == alone["tokens"] and len(alone["tokens"]) == 12
+    quarter = Checkpoint(sharded).catalog.expert_bytes / 4
+    assert quarter / 2 < reply["bytes_fetched"] <= quarter
+    assert 0 < reply["bytes_read"] < alone["bytes_read"] / 2
+    for other in others:
+        fetched = re.search(r"fetched ([\d.]+) kB", last_words(other, 0))[1]
+        assert quarter / 2 < 1000 * float(fetched) <= 1.01 * quarter  # No trunk either.
+
+
+SAVE_LOGITS = """
+import sys, mlx.core as mx, mlx_expert_pager as mep
+folder, adapter, out, chunk = sys.argv[1:]
+model, _ = mep.load(
+    folder, resident=0.5, adapters={"a": adapter}, prefill_chunk=int(chunk), distributed=True
+)
+ids, cache = mx.arange(44)[None], model.make_cache()
+logits = [model(ids[:, a:b], cache=cache) for a, b in [(0, 40), (40, 41), (41, 42), (42, 44)]]
+mx.save(out, mx.concatenate(logits, axis=1).astype(mx.float32))
+print(mep.model.forward.runtime_of(model).plan.chunk)
+"""
+
+
+def test_three_ranks_give_mlx_lms_logits_with_an_adapter(launch, windowed, tmp_path):
+    adapter, copy = lora.make(tmp_path / "a", windowed), shutil.copytree(windowed, tmp_path / "b")
+    rest = adapter, tmp_path / "logits.npy"
+    first, *others = launch(
+        *(["-c", SAVE_LOGITS, f, *rest, n] for f, n in [(windowed, 512), (copy, 64), (copy, 128)])
+    )
+    assert first.communicate(timeout=300)[0] == "64\n"  # What the narrowest has room for.
+    assert [other.communicate(timeout=60)[0] for other in others] == ["", ""]
+    assert [other.returncode for other in others] == [0, 0]
+    reference, ids = lora.resident(windowed, adapter), mx.arange(44)[None]
+    cache, spans = reference.make_cache(), [(0, 40), (40, 41), (41, 42), (42, 44)]
+    wanted = mx.concatenate([reference(ids[:, a:b], cache=cache) for a, b in spans], axis=1)
+    tiny.assert_close(mx.load(str(rest[1])), wanted.astype(mx.float32))
+
+
+def test_a_server_outlives_a_followers_error_and_reports_its_death(launch, sharded, tmp_path):
+    copy = shutil.copytree(sharded, tmp_path / "copy")
+    options = ["--port", 0, "--resident", 0.25, "--distributed"]
+    first, second = launch(*([*MEP, "serve", folder, *options] for folder in (sharded, copy)))
+    address = next(found for line in first.stderr if (found := re.search(r"http\S+\d", line)))[0]
+    client = openai.OpenAI(base_url=f"{address}/v1", api_key="k", max_retries=0, timeout=120)
+
+    def ask(**more):
+        messages = [{"role": "user", "content": PROMPT}]
+        return client.chat.completions.create(model="m", messages=messages, temperature=0, **more)
+
+    (copy / "experts" / "2").rename(copy / "away")
+    with pytest.raises(openai.APIError, match=r"Rank 1 failed\. Can't read"):
+        ask(max_tokens=6)
+    (copy / "away").rename(copy / "experts" / "2")
+    with ask(stream=True) as abandoned:
+        next(chunk for chunk in abandoned if chunk.choices[0].delta.content)
+    with mep.Session(sharded, resident=0.25) as alone:
+        assert ask(max_tokens=6).choices[0].message.content == alone.chat(PROMPT, max_tokens=6).text
+    with pytest.raises(openai.APIError, match="Rank 1 has stopped"):
+        for _ in ask(stream=True):
+            second.kill()
+    with pytest.raises(openai.APIError, match="Rank 1 has stopped"):
+        ask(max_tokens=6)
+
+
+def test_ranks_with_different_models_are_refused(launch, stock, tmp_path):
+    other = tiny.make(tmp_path / "other", num_experts=16, seed=1)
+    for rank in launch(*([*MEP, "run", folder, "hi", "--distributed"] for folder in (stock, other))):
+        assert "Rank 1 has a different model from rank 0" in last_words(rank, 1)
+
+
+PASS_ROUND = """
+import mlx.core as mx
+from mlx_expert_pager.model.ranks import ring as rings
+rings.BEAT_SECONDS = 0.3
+ring = rings.join()
+try:
+    while True:
+        if not ring.rank:
+            ring.send({}, {"more than a socket holds": mx.zeros(2**23)})
+        message = ring.receive()
+        print("round", flush=True)
+        if ring.rank:
+            ring.send(*message)
+except rings.Ended as error:
+    raise SystemExit(str(error))
+"""
+
+
+@pytest.mark.parametrize(
+    ("fate", "why"), [(signal.SIGKILL, "has stopped"), (signal.SIGSTOP, "has been silent")]
+)
+def test_every_rank_names_the_one_that_is_lost(fate, why, launch):
+    ranks = launch(*[["-c", PASS_ROUND]] * 4)
+    assert ranks[0].stdout.readline() == "round\n"
+    ranks.pop(2).send_signal(fate)
+    began = time.monotonic()
+    assert all(f"Rank 2 {why}" in last_words(rank, 1) for rank in ranks)
+    assert time.monotonic() - began < 60
+
+
+def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(stock, tmp_path):
+    copy = shutil.copytree(stock, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert contents(Checkpoint(copy)) == contents(Checkpoint(stock))
+    tensor = Checkpoint(copy).tensors["model.norm.weight"]
+    with (copy / tensor.file).open("r+b") as file:
+        file.seek(tensor.offset)
+        file.write(bytes(tensor.spec.nbytes))
+    assert contents(Checkpoint(copy)) != contents(Checkpoint(stock))
+
+
+def test_a_baked_builds_experts_are_dealt_evenly(stock):
+    whole, baked = Checkpoint(stock).catalog, Catalog()
+    layout = whole.layers[0].layout
+    baked.layers = [Layer(str(n), [layout, None] * 5) for n in range(4)]
+    assert np.bincount(owners(baked, 2).ravel() + 1).tolist() == [20, 10, 10]
+    with pytest.raises(mep.PagerError, match="5 experts, too few for 6 ranks"):
+        owners(baked, 6)
+    assert whole.trunk_bytes and whole.expert_bytes == 4 * share_of(whole, 1, 4).expert_bytes
+    assert [share_of(whole, rank, 2).trunk_bytes for rank in (0, 1)] == [whole.trunk_bytes, 0]
+
+
+def test_what_cannot_be_distributed_is_refused(stock, cli):
+    cli("run", stock, "hi", "--distributed", fails="mlx.launch")
+    cli("chat", "--distributed", fails="Name the model")
+    with pytest.raises(mep.PagerError, match="one_graph can't be on"):
+        mep.Session(stock, distributed=True, one_graph="on")
