@@ -131,7 +131,9 @@ def test_a_server_outlives_a_followers_error_and_reports_its_death(launch, shard
 
 def test_ranks_with_different_models_are_refused(launch, stock, tmp_path):
     other = tiny.make(tmp_path / "other", num_experts=16, seed=1)
-    for rank in launch(*([*MEP, "run", folder, "hi", "--distributed"] for folder in (stock, other))):
+    for rank in launch(
+        *([*MEP, "run", folder, "hi", "--distributed"] for folder in (stock, other))
+    ):
         assert "Rank 1 has a different model from rank 0" in last_words(rank, 1)
 
 
