@@ -1,5 +1,8 @@
 """The arrays that hold a pool's slots, and how bytes get into them."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -10,6 +13,7 @@ from shard_tools.formats.catalog import Layout
 from shard_tools.formats.tensorfile import Spec
 
 Fill = Callable[[list[memoryview]], object]
+HUGE_PAGE = 2 * 2**20
 
 
 class SlotMemory:
@@ -17,6 +21,7 @@ class SlotMemory:
 
     name = "direct"
     in_place = True  # A graph that is built before a write sees it all the same.
+    touched_early = 0  # The most bytes of unwritten slots that share a page with written ones.
 
     def __init__(self, layout: Layout, slots: int):
         self.sizes = [spec.nbytes for spec in layout.tensors]
@@ -29,6 +34,15 @@ class SlotMemory:
 
     def _attach(self, layout: Layout) -> None:
         self._views = [memoryview(array).cast("B") for array in self.arrays.values()]
+        for (address, _), view in zip(self.stacks(), self._views):
+            if sys.platform == "linux" and len(view) >= 8 * HUGE_PAGE:
+                # Products and reads both sweep whole experts, and gain from fewer, larger pages.
+                span = (
+                    ctypes.c_void_p(address - address % mmap.PAGESIZE),
+                    ctypes.c_size_t(len(view)),
+                )
+                ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+                self.touched_early += HUGE_PAGE
 
     def stacks(self) -> list[tuple[int, int]]:
         """Each array's address and a slot's bytes of it, for the native core."""

@@ -149,12 +149,16 @@ void bind_pager(nb::module_& module) {
           "gate",
           [](Self self, mep::mx::Stream stream, int layer,
              std::tuple<double, double, std::vector<double>> credit, Array ids,
-             const mep::Maybe& guess, const std::vector<mep::mx::array>& after) {
+             const mep::Maybe& guess, const std::vector<mep::mx::array>& after, bool staged) {
             auto& [passed, kept, gains] = credit;
             Credit given{passed, kept, std::move(gains)};
-            return mep::gate(self.core, stream, layer, std::move(given), ids, guess, after);
+            return mep::gate(self.core, stream, layer, std::move(given), ids, guess, after, staged);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("arrive",
+           [](Self self, mep::mx::Stream stream, Array slots, int start, int count, Array after) {
+             return mep::arrive(self.core, stream, slots, start, count, after);
+           })
       .def("rows",
            [](Self self, mep::mx::Stream stream, Array ids, const Numbers& blobs,
               const Numbers& sizes) { return mep::rows(self.core, stream, ids, blobs, sizes); })

@@ -158,6 +158,8 @@ class PagedLayers:
             # The workspace is sized for one layer at a time, so they may not queue up.
             self._pager.reclaim()
             self._pager.release(wave, y, submit=True)
+        elif self._submit_early and self.phase is Phase.DECODE:
+            mx.async_eval(y)
         return y
 
     def _behind_gate(self, layer: int, x: mx.array, indices: mx.array) -> mx.array | None:
@@ -173,7 +175,8 @@ class PagedLayers:
         def compute(slots: mx.array) -> mx.array:
             return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
 
-        y = gates.experts(layer, indices, guess, compute)
+        read_seconds = 0 if adapt else self._pager.overlappable_seconds(layer)
+        y = gates.experts(layer, indices, guess, compute, read_seconds)
         self._unheard.append((layer, indices))
         # The device starts on this layer while the next is built. MLX keeps Python a little ahead.
         began = time.perf_counter()

@@ -13,7 +13,7 @@ from ..backends import Backend
 from ..errors import UsageError
 from ..options import Options
 from .slots import native as native_core
-from .slots.probe import OPERATIONS, Verdict, probe
+from .slots.probe import Verdict, probe
 
 
 class Mode(Enum):
@@ -53,6 +53,6 @@ def try_gate(backend: Backend, bare: bool = False) -> Verdict:
 @cache
 def _verdict(stream: Callable[[], mx.Stream], bare: bool) -> Verdict:
     try:
-        return probe(stream, 0 if bare else OPERATIONS)
+        return probe(stream, bare)
     except (OSError, RuntimeError) as error:
         raise native.Unavailable(f"The gate's probe could not run: {error}") from error

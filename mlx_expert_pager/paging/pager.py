@@ -167,6 +167,11 @@ class Pager:
             return None
         return pool.experts(layer, self._modules[layer])
 
+    def overlappable_seconds(self, layer: int) -> float:
+        """How long a read of this layer takes, if the device can compute its hits meanwhile."""
+        table = self._pools_of_layer[layer][0].table
+        return table.mean_read_seconds if self._backend.computes_while_reading else 0
+
     def end_pass(self) -> None:
         """No output may stay lazy past its forward pass: another thread couldn't compute it."""
         if self._gates:

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "table.h"
 
@@ -20,6 +22,9 @@ struct Credit {
 // the first gate of a pass until the last has run.
 class Core {
  public:
+  using Ids = std::span<const std::uint32_t>;
+  using Output = std::span<std::uint32_t>;
+
   // Metal ends a command buffer that has waited five seconds.
   static constexpr double kPatience = 1.8;
 
@@ -58,35 +63,44 @@ class Core {
   // Gives each of a layer's experts a slot, and waits for their bytes. They are all in one table,
   // which has room for them. `guess` has the next layer's likely experts, likeliest first.
   // Whatever goes wrong, `slots` gets valid numbers, so that the graph can run to its end.
-  void gate(int epoch, int layer, const Credit& credit, std::span<const std::uint32_t> ids,
-            std::span<const std::uint32_t> guess, std::span<std::uint32_t> slots) {
+  //
+  // With room for `places` it waits for nothing, and leaves that to `arrive`. The slots then come
+  // in the order in which they will be ready, and `places` says where each of `ids` has its own.
+  void gate(int epoch, int layer, const Credit& credit, Ids ids, Ids guess, Output slots,
+            Output places) {
     std::fill(slots.begin(), slots.end(), 0);
+    std::iota(places.begin(), places.end(), 0);
     guarded(epoch, [&](Time deadline) {
       unpin();  // The layer before has been computed, since this gate depends on it.
-      const Numbers keys = keys_of(layer, ids), wanted = distinct(keys);
+      const Numbers keys = keys_of(layer, ids);
       if (keys.size() != ids.size()) return Failure::kUnreadable;
       reward(layer, keys, credit);
-      const auto table = table_of_[keys.front()];
-      const Numbers misses = table->find_misses(wanted, static_cast<int>(keys.size()));
-      const bool crowded = std::ssize(wanted) + table->reading() > table->slots();
-      const bool room = misses.empty() || !crowded || table->make_room(deadline);
-      const bool placed = room && table->demand(misses, kDemand) == std::ssize(misses);
-      pinned_table_ = table;
-      pinned_ = table->slots_of(wanted);
-      std::erase(pinned_, kEmpty);
-      if (!placed) return Failure::kSlow;
+      if (!acquire(keys, deadline)) return Failure::kSlow;
       read_ahead(distinct(keys_of(layer + 1, guess)));
-      if (const int slot = table->wait(pinned_, deadline); slot != kEmpty) {
-        return table->has_failed(slot) ? Failure::kUnreadable : Failure::kSlow;
+      const Numbers found = pinned_table_->slots_of(keys);
+      if (places.empty()) {
+        std::copy(found.begin(), found.end(), slots.begin());
+        return wait(pinned_, deadline);
       }
-      const Numbers found = table->slots_of(keys);
-      std::copy(found.begin(), found.end(), slots.begin());
+      std::vector<std::pair<double, std::size_t>> order;
+      order.reserve(keys.size());
+      for (const int key : keys) order.emplace_back(pinned_table_->arrival(key), order.size());
+      std::sort(order.begin(), order.end());
+      for (std::size_t place = 0; place < order.size(); ++place) {
+        slots[place] = found[order[place].second];
+        places[order[place].second] = place;
+      }
       return Failure::kNone;
     });
   }
 
+  // Waits for some of the slots that the last gate gave.
+  void arrive(int epoch, Ids slots) {
+    guarded(epoch, [&](Time deadline) { return wait({slots.begin(), slots.end()}, deadline); });
+  }
+
   // The same for rows of an embedding: each of `out` gets the rows `ids` of one of `blobs`.
-  void rows(int epoch, const Numbers& blobs, std::span<const std::uint32_t> ids, const Views& out) {
+  void rows(int epoch, const Numbers& blobs, Ids ids, const Views& out) {
     for (const auto& view : out) std::fill(view.begin(), view.end(), 0);
     guarded(epoch, [&](Time deadline) {
       std::vector<std::pair<std::shared_ptr<Read>, std::uint8_t*>> reads;
@@ -122,13 +136,32 @@ class Core {
     failure_ = work(after(Clock::now(), kPatience));
   }
 
+  bool acquire(const Numbers& keys, Time deadline) {
+    const Numbers wanted = distinct(keys);
+    Table& table = *(pinned_table_ = table_of_[keys.front()]);
+    const Numbers misses = table.find_misses(wanted, static_cast<int>(keys.size()));
+    const bool crowded = std::ssize(wanted) + table.reading() > table.slots();
+    const bool room = misses.empty() || !crowded || table.make_room(deadline);
+    const bool placed = room && table.demand(misses, kDemand) == std::ssize(misses);
+    pinned_ = table.slots_of(wanted);
+    std::erase(pinned_, kEmpty);
+    return placed;
+  }
+
+  Failure wait(const Numbers& slots, Time deadline) {
+    const int slot = pinned_table_->wait(slots, deadline);
+    if (slot == kEmpty) return Failure::kNone;
+    return pinned_table_->has_failed(slot) ? Failure::kUnreadable : Failure::kSlow;
+  }
+
   void unpin() {
     if (pinned_table_) pinned_table_->unpin(pinned_);
     pinned_table_.reset();
+    pinned_.clear();
   }
 
   // Without the experts that the model doesn't have.
-  [[nodiscard]] Numbers keys_of(int layer, std::span<const std::uint32_t> ids) const {
+  [[nodiscard]] Numbers keys_of(int layer, Ids ids) const {
     Numbers keys;
     for (const std::int64_t id : ids) {
       const std::int64_t key = (static_cast<std::int64_t>(layer) * experts_) + id;

@@ -21,8 +21,7 @@ struct Counters {
 // The address of a pool's array, and the bytes that each slot has of it.
 using Stack = std::pair<std::uintptr_t, Bytes>;
 
-// Used by one thread at a time, but for `holds` and `unwritten`: Python asks them while a gate
-// runs.
+// Used by one thread at a time, but for what is atomic: Python reads that while a gate runs.
 class Table {
  public:
   // `worth` is indexed by key, and ends with the worth of an empty slot.
@@ -141,7 +140,7 @@ class Table {
 
   // The slot's read has succeeded, or someone has made up for it.
   void settle(int slot) {
-    mean_read_seconds_ += (reads_.at(slot)->seconds - mean_read_seconds_) / 16;
+    mean_read_seconds_ = ((15 * mean_read_seconds_) + reads_.at(slot)->seconds) / 16;
     reads_.erase(slot);
     failed_.erase(key_in_[slot]);
     written(slot, key_in_[slot]);
@@ -281,7 +280,7 @@ class Table {
   std::atomic<int> unwritten_;
   Reads reads_;  // By slot, until they are settled.
   std::set<int> foreseen_, failed_;
-  double mean_read_seconds_ = 0;
+  std::atomic<double> mean_read_seconds_{0};
 };
 
 }  // namespace mep::pager

@@ -11,6 +11,8 @@ from ...placement.policy import Lru
 from .native import NativeCore
 
 FIRST_REST, LONGEST_REST = 4, 1024  # Passes that wait in Python after a gate has given up.
+# A turn costs a tenth of a millisecond, so reads must take this long for two turns, or for more.
+SLOW_READ_SECONDS, VERY_SLOW_READ_SECONDS = 0.0007, 0.005
 
 
 class Gates:
@@ -45,11 +47,24 @@ class Gates:
         indices: mx.array,
         guess: mx.array | None,
         compute: Callable[[mx.array], mx.array],
+        read_seconds: float,
     ) -> mx.array:
-        """What `compute` gives for the slots of the experts `indices`, still lazy."""
-        top_k = indices.shape[-1]
+        """What `compute` gives for the slots of the experts `indices`, still lazy. If a read
+        takes long enough, one token's experts are computed in turns, the hits while the misses load."""
+        top_k, stream = indices.shape[-1], self._stream()
         credit = self._policy.credit(indices.size // top_k, top_k)
-        y = compute(self._core.gate(self._stream(), layer, credit, indices, guess, self._outputs))
+        staged = read_seconds >= SLOW_READ_SECONDS and indices.size == top_k > 1
+        slots, *places = self._core.gate(
+            stream, layer, credit, indices, guess, self._outputs, staged
+        )
+        if staged:
+            turns, done = [slots], 0
+            for count in _turns(top_k, read_seconds):
+                turns.append(compute(self._core.arrive(stream, slots, done, count, turns[-1])))
+                done += count
+            y = mx.take(mx.concatenate(turns[1:], axis=-2), places[0].flatten(), axis=-2)
+        else:
+            y = compute(slots)
         self._outputs = [y]
         self._routed.append((layer, indices))
         return y
@@ -95,3 +110,11 @@ class Gates:
             self._failure = failure
         routed, self._routed, self._outputs = self._routed, [], []
         return routed
+
+
+def _turns(top_k: int, read_seconds: float) -> list[int]:
+    """How many experts each turn takes. The last are the likeliest to be late."""
+    if read_seconds >= VERY_SLOW_READ_SECONDS:
+        return [top_k // 2] + [1] * (top_k - top_k // 2)
+    late = max(1, top_k // 4)
+    return [top_k - late, late]

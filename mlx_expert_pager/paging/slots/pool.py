@@ -93,4 +93,6 @@ class Pool:
 
     @property
     def unwritten_bytes(self) -> int:
-        return self.table.unwritten * self.layout.nbytes if self.allocated else 0
+        if not self.allocated:
+            return 0
+        return max(0, self.table.unwritten * self.layout.nbytes - self._memory.touched_early)

@@ -17,8 +17,8 @@ from ...placement.slots import EMPTY
 from ...storage.queue import DEMAND
 from .native import new_core
 
-EXPERTS, WIDTH, LAYERS = 8, 256, 12
-OPERATIONS = 24  # Between two routers. Building them is what a gate lets overlap with the device.
+EXPERTS, WIDTH, LAYERS, ROUNDS = 8, 4096, 6, 6
+BUILD_SECONDS = 0.0002  # What Python takes to build a real layer. A gate lets the device work then.
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,30 @@ class Verdict:
         return self.same and self.gate_seconds < self.waiting_seconds
 
 
-def probe(stream: Callable[[], mx.Stream], operations: int = OPERATIONS) -> Verdict:
-    """With no `operations`, the times are those of one round trip."""
+def probe(stream: Callable[[], mx.Stream], bare: bool) -> Verdict:
+    """If `bare`, layers have no work of their own, so the times are those of one round trip."""
     weights = np.random.default_rng(0).integers(2**32, size=(EXPERTS, WIDTH), dtype=np.uint32)
     resident = mx.array(weights)
     with tempfile.NamedTemporaryFile() as file:
         file.write(weights.tobytes())
         file.flush()
         toy = _Toy(file.name, 3, stream)
-        wanted = _run(lambda ids: resident[ids], operations)
-        same = all(toy.run(way, operations) == wanted for way in (toy.gated, toy.waiting))
+        wanted = _run(lambda ids: resident[ids], bare)
+        same = all(toy.run(way, bare) == wanted for way in (toy.gated, toy.waiting))
         toy = _Toy(file.name, EXPERTS, stream)
-        rounds = [[toy.time(way, operations) for way in (toy.gated, toy.waiting)] for _ in range(4)]
+        rounds = [[toy.time(way, bare) for way in (toy.gated, toy.waiting)] for _ in range(ROUNDS)]
     return Verdict(same, *(min(times) / LAYERS for times in zip(*rounds)))
 
 
-def _run(experts: Callable[[mx.array], mx.array], operations: int) -> list[int]:
+def _run(experts: Callable[[mx.array], mx.array], bare: bool) -> int:
     x = mx.arange(WIDTH, dtype=mx.uint32)
     for _ in range(LAYERS):
-        for _ in range(operations):
-            x = x + 1
-        x = x + experts(x[:2] % EXPERTS).sum(axis=0)
-    return x.tolist()
+        y = experts(x[:2] % EXPERTS)
+        x = x + y.sum(axis=0)
+        if not bare:
+            time.sleep(BUILD_SECONDS)
+            x = mx.sort(x)
+    return x.sum().item()
 
 
 class _Toy:
@@ -69,7 +71,7 @@ class _Toy:
         )
 
     def gated(self, ids: mx.array) -> mx.array:
-        slots = self._core.gate(self._stream(), 0, (1, 1, [1, 1]), ids, None, self._last)
+        (slots,) = self._core.gate(self._stream(), 0, (1, 1, [1, 1]), ids, None, self._last, False)
         self._last = [self._pool[slots]]
         mx.async_eval(self._last)
         return self._last[0]
@@ -82,15 +84,15 @@ class _Toy:
         mx.async_eval(y := self._pool[mx.array(slots)])
         return y
 
-    def run(self, way: Callable[[mx.array], mx.array], operations: int) -> list[int]:
-        result = _run(way, operations)
+    def run(self, way: Callable[[mx.array], mx.array], bare: bool) -> int:
+        result = _run(way, bare)
         self._core.finish()
         self._table.rebuild()
         return result
 
-    def time(self, way: Callable[[mx.array], mx.array], operations: int) -> float:
+    def time(self, way: Callable[[mx.array], mx.array], bare: bool) -> float:
         began = time.perf_counter()
-        self.run(way, operations)
+        self.run(way, bare)
         return time.perf_counter() - began
 
 
