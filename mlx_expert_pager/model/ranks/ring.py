@@ -12,6 +12,7 @@ import json
 import os
 import select
 import socket
+import struct
 import threading
 import time
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ import numpy as np
 import psutil
 
 from shard_tools import report
-from shard_tools.formats.arrays import as_bytes, dtype_of, spec_of
+from shard_tools.formats.arrays import dtype_of, spec_of
 from shard_tools.formats.tensorfile import Spec
 
 from ...errors import PagerError, UsageError, translated
@@ -33,6 +34,8 @@ BEAT_SECONDS = 1.0
 SILENT_BEATS = 10  # A neighbour that misses so many is lost.
 STARTING_BEATS = 40  # Before its first. MLX may go on trying to connect it for 31 s.
 FINISHED = "The ranks have finished."
+# A message starts with where its JSON ends and where it ends itself. Arrays follow the JSON.
+_SIZES = struct.Struct("<QQ")
 
 
 class Ended(PagerError):
@@ -98,21 +101,21 @@ class Ring:
         arrays = arrays or {}
         specs = [astuple(spec_of(name, array)) for name, array in arrays.items()]
         text = json.dumps([head, specs]).encode()
-        body = mx.array(memoryview(b"".join([text, *map(as_bytes, arrays.values())])))
+        parts = [text, *(memoryview(array).tobytes() for array in arrays.values())]
+        sizes = _SIZES.pack(_SIZES.size + len(text), _SIZES.size + sum(map(len, parts)))
+        frame, to = mx.array(memoryview(b"".join([sizes, *parts]))), (self.rank + 1) % self.size
         with self._in_step():
-            for frame in (mx.array([len(text), len(body)], mx.int64), body):
-                to = (self.rank + 1) % self.size
-                mx.eval(mx.distributed.send(frame, to, group=self._group, stream=mx.cpu))
+            mx.eval(mx.distributed.send(frame, to, group=self._group, stream=mx.cpu))
 
     def receive(self) -> Message:
         """From the left neighbour."""
+        source = (self.rank - 1) % self.size
         with self._in_step():
-            self.wait(None)
-            if not self._left.recv(1, socket.MSG_PEEK):
-                raise ConnectionResetError
-            start, size = self._receive(2, mx.int64).tolist()
-            body = self._receive(size, mx.uint8)
-        head, specs = json.loads(body[:start].tobytes())
+            start, size = self._peek_sizes()
+            frame = mx.distributed.recv((size,), mx.uint8, source, group=self._group, stream=mx.cpu)
+            mx.eval(frame)
+        body = np.asarray(frame)
+        head, specs = json.loads(body[_SIZES.size : start].tobytes())
         arrays = {}
         for spec in (Spec(*fields) for fields in specs):
             data, start = body[start : start + spec.nbytes], start + spec.nbytes
@@ -140,11 +143,14 @@ class Ring:
             self.end(f"Rank {self.rank} failed. {error}")
             raise
 
-    def _receive(self, count: int, dtype: mx.Dtype) -> np.ndarray:
-        source = (self.rank - 1) % self.size
-        frame = mx.distributed.recv((count,), dtype, source, group=self._group, stream=mx.cpu)
-        mx.eval(frame)
-        return np.asarray(frame)
+    def _peek_sizes(self) -> tuple[int, int]:
+        """MLX must be told a message's size, and sending that apart would double the delay."""
+        while self.wait(None) and (seen := self._left.recv(_SIZES.size, socket.MSG_PEEK)):
+            if len(seen) == _SIZES.size:
+                return _SIZES.unpack(seen)
+            if self.reason:
+                break
+        raise ConnectionResetError
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
