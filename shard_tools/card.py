@@ -19,15 +19,15 @@ def render(manifest: Manifest, source: Path) -> str:
     except Exception:  # Absent, not UTF-8, or with front matter that isn't YAML.
         inherited = {}
     name, revision = manifest.source["name"], manifest.source["revision"]
-    on_hub = "/" in name
+    on_hub, repo = "/" in name, name.partition(":")[0]  # A GGUF's name ends in :QUANT.
     data = ModelCardData(
         **{key: inherited[key] for key in _KEPT if key in inherited},
-        base_model=name if on_hub else inherited.get("base_model"),
+        base_model=repo if on_hub else inherited.get("base_model"),
         library_name="mlx",
         pipeline_tag="text-generation",
         tags=["mlx", "mixture-of-experts", "mep", *(["lossy"] if manifest.lossy else [])],
     )
-    base = f"[{name}](https://huggingface.co/{name})" if on_hub else name
+    base = f"[{name}](https://huggingface.co/{repo})" if on_hub else name
     licence = f" ({inherited['license']})" if "license" in inherited else ""
     bits = sorted({q.bits for x in manifest.layers for _, q in x.layout.quantization})
     precision = " and ".join(map(str, bits)) + " bits" if bits else "the source's precision"

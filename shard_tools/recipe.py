@@ -59,7 +59,7 @@ class Blueprint(Catalog):
         weights: mlxlm.Weights | None = None,
     ):
         self.model, self.config = checkpoint.build(weights)
-        lossy = list(checkpoint.manifest.lossy) if checkpoint.manifest else []
+        lossy = checkpoint.lossy
         self.quantizes = needs_quantizing(checkpoint, recipe.bits)
         if self.quantizes:
             mlxlm.cast_as_convert(self.model, self.config)
@@ -179,10 +179,10 @@ def convert(arrays: mlxlm.Weights, old: Layout, new: Layout) -> mlxlm.Weights:
     """One expert's tensors, moved from one layout to another."""
     before = dict(old.quantization)
     changed = {name: q for name, q in new.quantization if before.get(name) != q}
-    return _requantize(arrays, before, changed)
+    return requantize(arrays, before, changed)
 
 
-def _requantize(
+def requantize(
     arrays: mlxlm.Weights, before: dict[str, Quantization], changed: dict[str, Quantization]
 ) -> mlxlm.Weights:
     arrays = dict(arrays)
@@ -210,7 +210,7 @@ def _lowered(layout: Layout, bits: int) -> Layout:
         if width % 32:
             raise ShardError(f"{name} is {width} wide; quantising needs a multiple of 32.")
         changed[name] = Quantization(32 if width % 64 else 64, bits, "affine")
-    arrays = _requantize({s.name: placeholder(s) for s in layout.tensors}, before, changed)
+    arrays = requantize({s.name: placeholder(s) for s in layout.tensors}, before, changed)
     return Layout.of([spec_of(*pair) for pair in arrays.items()], before | changed)
 
 

@@ -25,12 +25,12 @@ from .files import (
 )
 from .formats import manifest
 from .formats.arrays import as_bytes, filled, placeholder
-from .formats.catalog import BLOCK, Blob, Extent, Layer
+from .formats.catalog import BLOCK, Blob, Extent, Layer, Layout, Quantization
 from .formats.counts import Counts
 from .formats.manifest import Manifest, Place, TrunkFile
 from .formats.tensorfile import PAGE, Spec, make_header
 from .power import awake
-from .recipe import Blueprint, Recipe, convert
+from .recipe import Blueprint, Recipe, convert, requantize
 from .sources.checkpoint import Checkpoint
 from .sources.folder import INDEX, JOURNAL, PROFILE, Source
 from .sources.local_files import LocalFiles
@@ -55,7 +55,7 @@ def shard(
     profile: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Split `source`, a folder or hub repository, into the folder `out`, and return that.
+    """Split `source`, a folder, GGUF file or hub repository, into `out`, and return that.
 
     Calling it again resumes an interrupted split, and repairs a damaged one. `profile` names a
     profile file to ship and to choose experts by; the source's own is the default.
@@ -144,7 +144,9 @@ def _split(
     journal, doubtful = out / JOURNAL, _recipe_in(out) not in (None, plan.recipes[0])
     previous = mx.set_cache_limit(0)
     try:
-        splitter = _Splitter(checkpoint, out, recipe, counts)
+        splitter = (_GgufSplitter if checkpoint.gguf else _Splitter)(
+            checkpoint, out, recipe, counts
+        )
         if doubtful and not splitter.has_same_weights():
             raise ShardError(
                 f"{out} holds shards of another model. Name another folder, or remove that one."
@@ -262,6 +264,9 @@ class _Splitter:
     def _expert(self, index: int, expert: int) -> mlxlm.Weights:
         old, new = self.plan.originals[index][expert], self.plan.layers[index].layouts[expert]
         assert old and new
+        return convert(self._source_expert(index, expert, old), old, new)
+
+    def _source_expert(self, index: int, expert: int, old: Layout) -> mlxlm.Weights:
         if self.checkpoint.manifest:
             data = memoryview(bytearray(old.nbytes))
             self.inputs.read(self.checkpoint.manifest.expert(index, expert), [data])
@@ -273,14 +278,13 @@ class _Splitter:
                     arrays[spec.name] = arrays[spec.name].astype(
                         self.plan.stacks[index][spec.name].dtype
                     )
-        else:
-            arrays = {name: stack[expert] for name, stack in self.plan.stacks[index].items()}
-        return convert(arrays, old, new)
+            return arrays
+        stacks = self.plan.stacks[index]
+        for stack in stacks.values():
+            mx.eval(stack)  # One at a time, and for a layer's first expert only.
+        return {name: stack[expert] for name, stack in stacks.items()}
 
     def _write_layer(self, index: int, layer: Layer) -> list[Place | None]:
-        if not self.checkpoint.manifest:
-            for stack in self.plan.stacks[index].values():
-                mx.eval(stack)
         present = [(e, layout) for e, layout in enumerate(layer.layouts) if layout]
         places: list[Place | None] = [None] * layer.num_experts
         number = self._number(index)
@@ -324,8 +328,43 @@ class _Splitter:
 
             write(memoryview(header))
             for spec in self.plan.trunk:
-                write(_checked_bytes(self.trunk.pop(spec.name), spec))
+                for data in self._trunk_bytes(spec):
+                    write(data)
         return TrunkFile(manifest.TRUNK, len(header), [digest.hexdigest() for digest in digests])
+
+    def _trunk_bytes(self, spec: Spec) -> Iterator[memoryview]:
+        yield _checked_bytes(self.trunk.pop(spec.name), spec)
+
+
+class _GgufSplitter(_Splitter):
+    """GGUF has no lazy arrays. The plan is all placeholders, and weights are read as needed."""
+
+    def __init__(self, checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None):
+        super().__init__(checkpoint, out, recipe, counts)
+        assert checkpoint.gguf
+        self._weights = checkpoint.gguf
+        self._stored = {spec.name: spec for spec in checkpoint.specs}
+        self._waiting: dict[str, bytearray] = {}  # Scales and biases, which follow all the weights.
+
+    def _source_weights(self) -> mlxlm.Weights:
+        return {}
+
+    def _source_expert(self, index: int, expert: int, old: Layout) -> mlxlm.Weights:
+        return self._weights.expert(self.plan.layers[index].path, expert, self.inputs.read)
+
+    def _trunk_bytes(self, spec: Spec) -> Iterator[memoryview]:
+        if spec.name in self._waiting:
+            yield memoryview(self._waiting.pop(spec.name))
+            return
+        module, stored, changed = spec.name.removesuffix(".weight"), self._stored[spec.name], {}
+        if spec != stored:  # --bits quantises it.
+            width, groups = stored.shape[-1], self.trunk[f"{module}.scales"].shape[-1]
+            changed[module] = Quantization(width // groups, 32 * spec.shape[-1] // width, "affine")
+        for chunk in self._weights.chunks(spec.name, self.inputs.read):
+            arrays = requantize(chunk, {}, changed)
+            yield as_bytes(arrays.pop(spec.name))
+            for name, array in arrays.items():
+                self._waiting.setdefault(name, bytearray()).extend(as_bytes(array))
 
 
 def _checked_bytes(array: mx.array, spec: Spec) -> memoryview:

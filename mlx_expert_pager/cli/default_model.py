@@ -34,7 +34,7 @@ def remember(model: str, options: dict[str, Any]) -> None:
 def choose(options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     last = read_state(data_home() / "last.json") or {}
     if isinstance(model := last.get("model"), str):
-        if not Path(model).is_absolute() or Path(model).is_dir():
+        if not Path(model).is_absolute() or Path(model).exists():
             report.inform(f"Using {model}, as last time.")
             return model, options | {k: v for k, v in last["options"].items() if not options.get(k)}
         report.warn(f"The last model, {model}, is gone.")

@@ -87,7 +87,7 @@ def build(
 
 def _folder_name(checkpoint: Checkpoint, recipe: Recipe) -> str:
     parts = [
-        checkpoint.source.short_name.split("/")[-1].removesuffix("-mep"),
+        checkpoint.source.short_name.split("/")[-1].removesuffix("-mep").replace(":", "-"),
         recipe.bits and f"{recipe.bits}bit",
         recipe.expert_bits and f"experts{recipe.expert_bits}",
         recipe.cold_bits and f"cold{recipe.cold_bits}",

@@ -69,7 +69,7 @@ class Tensor:
 def refuse_stand_ins(file: str, start: bytes) -> None:
     """What people have in place of weights, known by its first eight bytes."""
     if start.startswith(b"GGUF"):
-        raise Damaged(f"{file} is a GGUF file. Use the model's safetensors or MLX version.")
+        raise Damaged(f"{file} is a GGUF file. Name the file itself, and not its folder.")
     if start == b"version ":
         raise Damaged(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull` beside it.")
 

@@ -15,8 +15,7 @@ from ..formats.arrays import placeholder
 from ..formats.catalog import Catalog, Layer, StockCatalog
 from ..formats.manifest import Manifest
 from ..formats.tensorfile import Spec, Tensor
-from . import quantized
-from .hub import open_source
+from . import gguf, quantized
 
 # The model, its config, and the stored name of each parameter that is used as it lies, by its `id`.
 LazyModel = tuple[nn.Module, dict[str, Any], dict[int, str]]
@@ -31,7 +30,8 @@ class Checkpoint:
         revision: str | None = None,
         trust_remote_code: bool = False,
     ):
-        self.source = source = open_source(model, revision)
+        source, self.gguf = gguf.open_model(model, revision)
+        self.source = source
         self.manifest = Manifest.load(source.folder) if source.sharded else None
         self.config = mlxlm.load_config(source)
         self.classes = mlxlm.model_classes(self.config, source.folder, trust_remote_code)
@@ -42,6 +42,9 @@ class Checkpoint:
             self.files = self.manifest.files()
             self.layers = self.manifest.layers
             self.specs = self.manifest.trunk + stacked(self.layers)
+        elif self.gguf:
+            self.files, self.specs = source.weight_files(), self.gguf.specs
+            self.layers = _layers_of(self.build()[0])
         else:
             quantized.settings_of(self.config)  # An unknown method is refused before any header.
             self.files = source.weight_files()
@@ -62,8 +65,8 @@ class Checkpoint:
         tensors = {
             s.name: weights[s.name] if s.name in weights else placeholder(s) for s in self.specs
         }
-        if self.manifest:
-            # Shards were cut after sanitize(), and a second pass would shift some models' norms.
+        if self.manifest or self.gguf:
+            # These are as sanitize() leaves them, and a second pass would shift some models' norms.
             return mlxlm.build(self.classes, self.config, tensors, sanitize=False)
         config = self.config
         if quantized.settings_of(config):
@@ -87,8 +90,18 @@ class Checkpoint:
         return self.source.revision is not None
 
     @property
+    def lossy(self) -> list[str]:
+        """How the weights differ from the publisher's, before any recipe."""
+        origin = self.manifest or self.gguf
+        return list(origin.lossy) if origin else []
+
+    @property
     def split_peak(self) -> int:
         """A bound on what splitting holds, fitted to measured splits."""
+        if self.gguf:
+            # An expert in a few forms, and the trunk's scales, which are written after its weights.
+            trunk = sum(s.nbytes for s in self.specs) - sum(s.nbytes for s in stacked(self.layers))
+            return 4 * max(layer.layout.nbytes for layer in self.layers) + trunk // 5 + 40 * 10**6
         layer = max(layer.layout.nbytes * layer.num_experts for layer in self.layers)
         # A layer, and half again for the copies that reshaping makes.
         peak = int(1.5 * max(layer, *(spec.nbytes for spec in self.specs))) + 20 * 10**6
@@ -133,13 +146,12 @@ class Checkpoint:
                 f"{self.source.name} has no experts to page: it is a dense model, or mlx-lm builds "
                 f"{self.config['model_type']} without its expert modules. Run it with mlx-lm."
             )
-        self.layers = []
+        self.layers = _layers_of(model)
         origin = {key: self.tensors[name] for key, name in names.items()}
         stacks = []
-        for path, module in modules:
-            arrays, layout = mlxlm.stacks(module), mlxlm.layout_of(module)
-            self.layers.append(Layer(path, [layout] * len(arrays[layout.tensors[0].name])))
-            stacks.append([origin.get(id(arrays[spec.name])) for spec in layout.tensors])
+        for layer, (_, module) in zip(self.layers, modules):
+            arrays = mlxlm.stacks(module)
+            stacks.append([origin.get(id(arrays[spec.name])) for spec in layer.layout.tensors])
         found = [[tensor for tensor in row if tensor] for row in stacks]
         if found != stacks:
             self._inspected = None  # Nothing will use it, and a graph for each expert is large.
@@ -149,6 +161,13 @@ class Checkpoint:
         kept = {t for t in used if t} if all(used) else set(self.tensors.values())
         trunk = kept - {tensor for row in found for tensor in row}
         self.catalog = StockCatalog(self.layers, found, list(trunk))
+
+
+def _layers_of(model: nn.Module) -> list[Layer]:
+    return [
+        Layer(path, [mlxlm.layout_of(module)] * len(next(iter(mlxlm.stacks(module).values()))))
+        for path, module in mlxlm.expert_modules(model)
+    ]
 
 
 def stacked(layers: list[Layer]) -> list[Spec]:

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote
 
 from ..errors import ShardError
@@ -21,12 +23,16 @@ SMALL = (
     *("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
 )
 Stamp = tuple[int, int, int]  # A file's size, and when its data and its inode last changed.
+T = TypeVar("T")
+# Takes a file's name, its size, and a function that reads so many bytes at an offset.
+Parser = Callable[[str, int, Callable[[int, int], bytes]], T]
 _NAME = re.compile(
     r"(?P<host>(?:\w+://)?(?:git@|www\.)?(?:huggingface\.co|hf\.co)[/:]|hf://)?(?:(?<=/)models/)?"
     r"(?P<repo>\w[\w.-]*/\w[\w.-]*?)(?:\.git)?(?P<rest>[/@:?#].*)?",
     re.ASCII,
 )
 _REVISION = re.compile(r"(?:@|/(?:tree|blob|resolve|commit)/)(refs/(?:pr|convert)/[^/?#]+|[^/?#]+)")
+_GGUF_PATH = re.compile(r"(?:/(?:blob|resolve)/[^/]+)?/(.+\.gguf)(?:\?.*)?", re.IGNORECASE)
 # What people are most likely to mean by a bare name.
 WELL_KNOWN = (
     "mlx-community/gpt-oss-20b-MXFP4-Q4",
@@ -134,12 +140,16 @@ class Source:
         return fingerprint([file, status.st_size, status.st_mtime_ns])
 
     def header(self, file: str) -> dict[str, Tensor]:
+        return self.parse_start(file, parse_header)
+
+    def parse_start(self, file: str, parse: Parser[T]) -> T:
+        """What `parse` makes of the file's header."""
         path = self.local(file)
         assert path
         with path.open("rb", buffering=0) as stream:
             fd = stream.fileno()
             self.stamps[file] = stamp(fd), sample(fd)
-            return parse_header(file, os.fstat(fd).st_size, lambda at, n: os.pread(fd, n, at))
+            return parse(file, os.fstat(fd).st_size, lambda at, n: os.pread(fd, n, at))
 
     def download(self, files: list[str]) -> None:
         """Make `files` local."""
@@ -154,24 +164,44 @@ class Source:
         return value
 
 
+def split_choice(text: str) -> tuple[str, str | None]:
+    """A hub name without the GGUF file that it names, and that file or its quantisation."""
+    text = text.strip().rstrip("/")
+    name = _NAME.fullmatch(text)
+    if not name or not (rest := name["rest"]):
+        return text, None
+    repo = text.removesuffix(rest)
+    if rest[0] in ":@" and ":" in rest:
+        revision, _, wanted = rest.partition(":")
+        return repo + revision, wanted or None
+    if file := _GGUF_PATH.fullmatch(rest):
+        return repo + rest[: file.start(1) - 1], unquote(file[1])
+    return text, None
+
+
 def parse_name(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
-    """A folder, or a repository and the revision that its URL named."""
+    """A folder, a GGUF file, or a repository and the revision that its URL named."""
     text = os.fspath(model)
     path = Path(os.path.expanduser(text))
     if text and path.is_dir():
         return path.resolve()
     if path.is_file():
-        if path.suffix == ".gguf":
-            raise ShardError(f"{text} is a GGUF file. Use the model's safetensors or MLX version.")
-        raise ShardError(f"{text} is a file. Name the model's folder: {path.absolute().parent}")
-    if (name := _NAME.fullmatch(text.strip().rstrip("/"))) and isinstance(model, str):
+        with path.open("rb") as file:
+            has_magic = file.read(4) == b"GGUF"  # Ollama's files have no suffix.
+        if has_magic or path.suffix.lower() == ".gguf":
+            # A link keeps its own name, by which the other parts of a split model are found.
+            return path.parent.resolve() / path.name
+        raise ShardError(
+            f"{text} is a file, and not in GGUF format. Name the model's folder: "
+            f"{path.absolute().parent}"
+        )
+    name = _NAME.fullmatch(split_choice(text)[0]) if isinstance(model, str) else None
+    if path.suffix.lower() == ".gguf" and (not name or Path(path.parts[0]).is_dir()):
+        raise ShardError(f"There is no file {text}. Check the path, and that its drive is mounted.")
+    if name:
         repo, rest = name["repo"], name["rest"] or ""
         if name["host"] and repo.startswith(("datasets/", "spaces/")):
             raise ShardError(f"{text} is not a model's repository. Name one as org/name.")
-        if rest.startswith(":"):
-            raise ShardError(
-                f"{text} names a GGUF file. Use the model's safetensors or MLX version."
-            )
         if (revision := _REVISION.match(rest)) or name["host"] or not rest:
             return repo, unquote(revision[1]) if revision else None
     bare = text.strip().lower()
@@ -179,4 +209,6 @@ def parse_name(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
         repo for repo in WELL_KNOWN if len(bare) > 2 and bare in repo.partition("/")[2].lower()
     ]
     hint = f" Did you mean {likely[0]}?" if likely else ""
+    if re.fullmatch(r"[\w.-]+:[\w.-]+", bare):
+        hint = f" If it is Ollama's, name the file that `ollama show --modelfile {bare}` gives."
     raise ShardError(f"{text!r} is neither a folder nor a hub repository (org/name).{hint}")

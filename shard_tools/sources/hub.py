@@ -27,10 +27,9 @@ from ..files import (
     write_json,
 )
 from ..formats import manifest
-from ..formats.tensorfile import Tensor, parse_header
 from ..power import awake
 from . import hub_api, hub_client
-from .folder import Source, parse_name
+from .folder import Parser, Source, T, parse_name, split_choice
 
 # Seconds to wait for the hub's listing, when there is a local copy to fall back on and when not.
 BRIEF, PATIENT = 3.0, 30.0
@@ -42,7 +41,10 @@ Listing = dict[str, Any]
 
 
 def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
+    """A folder or a repository. `gguf.open_model` also takes the names of GGUF files."""
     name = parse_name(model)
+    if name.is_file() if isinstance(name, Path) else split_choice(os.fspath(model))[1]:
+        raise ShardError(f"{model} is GGUF, and only a safetensors or MLX model will do here.")
     if isinstance(name, Path):
         return Source(name)
     return HubSource(name[0], revision or name[1] or "main")
@@ -84,9 +86,9 @@ class HubSource(Source):
 
     version_1_identity = identity
 
-    def header(self, file: str) -> dict[str, Tensor]:
+    def parse_start(self, file: str, parse: Parser[T]) -> T:
         if self.local(file):
-            return super().header(file)
+            return super().parse_start(file, parse)
         path = self._home / "headers" / fingerprint(self.identity(file))
         data = bytearray(path.read_bytes() if os.path.exists(path) else b"")
         kept = len(data)
@@ -97,14 +99,14 @@ class HubSource(Source):
             return bytes(data[offset : offset + length])
 
         try:
-            tensors = parse_header(file, self.size(file), read)
+            header = parse(file, self.size(file), read)
         except ShardError:
             path.unlink(missing_ok=True)
             raise
         if len(data) > kept:
             with saving("What is fetched"):
                 write_bytes(path, data)
-        return tensors
+        return header
 
     def download(self, files: list[str]) -> None:
         missing = [file for file in files if not self.local(file)]
@@ -174,9 +176,12 @@ class HubSource(Source):
         ref = self._hf / "refs" / revision
         commit = ref.read_text().strip() if ref.is_file() else revision
         snapshot = self._hf / "snapshots" / commit
-        if not (snapshot / "config.json").exists():
+        paths = [
+            path for path in (*snapshot.glob("*"), *snapshot.glob("*/*.gguf")) if path.is_file()
+        ]
+        if not any(path.name == "config.json" or path.suffix == ".gguf" for path in paths):
             return None
-        files = {path.name: list(_describe(path)) for path in snapshot.iterdir() if path.is_file()}
+        files = {str(path.relative_to(snapshot)): list(_describe(path)) for path in paths}
         return {"version": 1, "commit": commit, "files": files, "offline": True}
 
     def _list_hub(self, revision: str, patience: float, known: Listing | None) -> Listing:
@@ -210,7 +215,7 @@ class HubSource(Source):
             files |= {
                 name: entry
                 for name, entry in same["files"].items()
-                if name.endswith(".safetensors") and hub_api.is_hash(entry[1])
+                if name.endswith((".safetensors", ".gguf")) and hub_api.is_hash(entry[1])
             }
         return {"version": 1, "commit": info.sha, "files": files, "complete": complete}
 
@@ -293,6 +298,8 @@ def _has_weights(names: Collection[str]) -> bool:
     """Whether a listing holds enough of a model to be kept, and to stand in for the hub."""
     weights = [name for name in names if fnmatch(name, "model*.safetensors")]
     counts = [int(part[1]) for name in weights if (part := re.search(r"-of-(\d+)\.", name))]
+    if not weights and any(name.endswith(".gguf") for name in names):
+        return True
     return "config.json" in names and (
         manifest.NAME in names or len(weights) >= min(counts, default=1)
     )

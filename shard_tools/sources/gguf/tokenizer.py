@@ -1,0 +1,115 @@
+"""The tokenizer's files and the sampling defaults, from a GGUF file's metadata."""
+
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+# A file only names the rule that cuts text into words before merging. These are the rules.
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACE = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACE
+)
+
+
+def _gpt4(letters: str, digits: str) -> str:
+    return rf"{_SUFFIX}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACE}"
+
+
+_RULES = {
+    **dict.fromkeys(["gpt-2", "mpt", "olmo"], (_GPT2,)),
+    **dict.fromkeys(["refact", "starcoder", "smollm"], (r"\p{N}", _GPT2)),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], (_gpt4(r"\p{L}", r"\p{N}"),)),
+    **dict.fromkeys(["llama-bpe", "dbrx"], (_gpt4(r"\p{L}", r"\p{N}{1,3}"),)),
+    "qwen35": (_gpt4(r"\p{L}\p{M}", r"\p{N}"),),
+    "gpt-4o": (_GPT4O,),
+}
+# The metadata has room for one end token, and these models have several. llama.cpp knows the
+# others by their text too.
+_ENDS = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|return|>", "<|call|>"}
+_ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class Vocabulary:
+    """Raises NotImplementedError for another kind of tokenizer, and KeyError for what it lacks."""
+
+    def __init__(self, metadata: dict[str, Any], usual_rule: str):
+        self._metadata = metadata
+        if (kind := metadata["tokenizer.ggml.model"]) != "gpt2":
+            raise NotImplementedError(f"a tokenizer of the kind {kind!r}")
+        rule = self._get("pre", "default")
+        self._rule = usual_rule if rule == "default" else rule
+        if self._rule not in _RULES:
+            raise NotImplementedError(f"the pre-tokenizer {rule!r}")
+        tokens = metadata["tokenizer.ggml.tokens"]
+        self._types = self._get("token_type", [TokenType.NORMAL] * len(tokens))
+        # The converter pads the vocabulary to the embedding's length.
+        used = max(i for i, kind in enumerate(self._types) if kind != TokenType.UNUSED)
+        self._tokens: list[str] = tokens[: used + 1]
+
+    def _get(self, key: str, default: Any = None) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}", default)
+
+    def _token(self, role: str) -> str | None:
+        number = self._get(f"{role}_token_id", -1)
+        return self._tokens[number] if 0 <= number < len(self._tokens) else None
+
+    def tokenizer(self) -> Tokenizer:
+        ids = {token: number for number, token in enumerate(self._tokens)}
+        pairs = (merge.partition(" ") for merge in self._get("merges", []))
+        merges = [(a, b) for a, _, b in pairs if a in ids and b in ids and a + b in ids]
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=self._rule == "llama-bpe"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                *(pre_tokenizers.Split(Regex(rule), "isolated") for rule in _RULES[self._rule]),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer.add_tokens(
+            [
+                AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+                for token, kind in zip(self._tokens, self._types)
+                if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+            ]
+        )
+        if self._get("add_bos_token", self._rule == "llama-bpe") and (bos := self._token("bos")):
+            first = {"id": "bos", "ids": [ids[bos]], "tokens": [bos]}
+            tokenizer.post_processor = processors.TemplateProcessing(
+                single="bos $A", special_tokens=[first]
+            )
+        return tokenizer
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        return {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "chat_template": self._metadata.get("tokenizer.chat_template"),
+            **{key: self._token(role) for role, key in _ROLES.items()},
+        }
+
+    def generation_config(self) -> dict[str, Any]:
+        named = {self._token(role) for role in ("eos", "eot", "eom")}
+        ends = {
+            number for number, token in enumerate(self._tokens) if token in _ENDS or token in named
+        }
+        sampling = {
+            ours: self._metadata[key]
+            for theirs, ours in _SAMPLING.items()
+            if (key := f"general.sampling.{theirs}") in self._metadata
+        }
+        return {
+            "eos_token_id": sorted(ends | {*self._get("eos_token_ids", [])}),
+            **({"do_sample": True, **sampling} if sampling else {}),
+        }

@@ -1,0 +1,206 @@
+"""GGUF files from llama.cpp's own converter, against their originals and against llama.cpp.
+
+These need torch, llama-cpp-python, and LLAMA_CPP set to a folder of llama.cpp's sources. Granite's
+files take minutes to make, and are kept in MEP_GRANITE_GGUF if that names a folder.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+import tiny
+import tiny_gguf
+from huggingface_hub import snapshot_download
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.measure.quality import built_in_texts
+from mlx_expert_pager.measure.synthetic import write_tokenizer
+from shard_tools import mlxlm
+from shard_tools.sources.checkpoint import Checkpoint
+from shard_tools.sources.gguf.header import parse_header
+from shard_tools.sources.gguf.tokenizer import Vocabulary
+
+pytestmark = pytest.mark.llama_cpp
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# The converter knows tokenizers by a hash, and a tiny model's is new to it.
+CONVERT = """
+import os, sys
+sys.path.insert(0, os.environ["LLAMA_CPP"])
+import convert_hf_to_gguf, conversion.base
+if os.environ["TINY"]:
+    conversion.base.TextModel.get_vocab_base_pre = lambda *_: "qwen2"
+convert_hf_to_gguf.main()
+"""
+WORDS = """
+the The THE it's IT'S we'll don’t naïve straße Ünï 123 4567890 3.14 ½ ٣٤ x2 a_b -> ... ?! // {} </a>
+你好世界 こんにちは 한국어 привет مرحبا हिन्दी ไทย 🙂 👩\u200d👩\u200d👧 🇩🇪 e\u0301
+"""
+PIECES = [
+    *WORDS.split(),
+    *(" ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n ", "\u00a0", "\u2003", "\x7f", "\x01"),
+    *("<|end_of_text|>", "<|start_of_role|>", "<|tool_call|>", "<fim_prefix>", "<|im_end|>", "<|"),
+]
+
+
+def convert(folder, file, *options, is_tiny=True):
+    command = [sys.executable, "-c", CONVERT, folder, "--outfile", file, *options]
+    environment = os.environ | {"TINY": "1" * is_tiny}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return file
+
+
+def quantize(source, file, kind):
+    import llama_cpp
+
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(file), settings) == 0
+    return file
+
+
+def llama(file, **options):
+    import llama_cpp
+
+    return llama_cpp.Llama(str(file), verbose=False, n_threads=1, n_threads_batch=1, **options)
+
+
+def their_logits(model, ids):
+    model.reset()
+    model.eval(ids)
+    return mx.array(model.scores[: len(ids)])
+
+
+def original(architecture, folder):
+    """As transformers saves it, which is what publishers release. Wide enough for the K types."""
+    import torch
+    import transformers
+
+    family = tiny_gguf.ARCHITECTURES[architecture]
+    widths = ("hidden_size", "intermediate_size", "moe_intermediate_size")
+    sizes = dict.fromkeys((*widths, "shared_expert_intermediate_size"), 256)
+    sizes |= {"num_attention_heads": 8, "linear_num_value_heads": 8, "num_hidden_layers": 4}
+    config = tiny.config_for(family, **sizes)
+    config = config.get("text_config", config)
+    kind = transformers.CONFIG_MAPPING[f"{family}_text" if family in tiny.NESTED else family]
+    known = {*kind().to_dict(), "rope_theta", "rope_scaling", "head_dim", "full_attention_interval"}
+    known = known - {"model_type"} | {"num_experts"} - {"num_experts" * (family == "granitemoe")}
+    settings = {key: value for key, value in config.items() if key in known and value is not None}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(kind(**settings))
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    write_tokenizer(folder, tiny.VOCABULARY - 20)
+    return model.eval()
+
+
+def as_mxfp4(folder):
+    """gpt-oss's experts as OpenAI released them."""
+    weights = mx.load(str(folder / "model.safetensors"))
+    for name in [name for name in weights if name.endswith("_proj")]:
+        packed, scales = mx.quantize(weights.pop(name).swapaxes(1, 2), mode="mxfp4")
+        weights[f"{name}_blocks"] = packed.view(mx.uint8).reshape(*scales.shape, 16)
+        weights[f"{name}_scales"] = scales
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def logits(model):
+    return mep.load(model, resident=0.5, kernels="fast")[0](tiny.tokens(40))[0]
+
+
+@pytest.mark.parametrize("architecture", tiny_gguf.ARCHITECTURES)
+def test_a_tiny_model_agrees_with_its_original(architecture, tmp_path):
+    import torch
+
+    folder, ids = tmp_path / "original", tiny.tokens(40)[0].tolist()
+    wanted = mx.array(
+        original(architecture, folder)(torch.tensor([ids])).logits[0].detach().numpy()
+    )
+    options = ["--outtype", "f32", *["--no-mtp"] * (architecture == "qwen35moe")]
+    file = convert(folder, tmp_path / "m.gguf", *options)
+    fused = ["--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", "20"]
+    convert(folder, tmp_path / "fused.gguf", *options, *fused)
+    errors = {"F32": tiny.distance(logits(file), wanted)}
+    errors["fused and split"] = tiny.distance(logits(next(tmp_path.glob("fused-*"))), wanted)
+    for kind in ("Q8_0", "Q4_K_M"):
+        small = quantize(file, tmp_path / f"{kind}.gguf", kind)
+        theirs = their_logits(llama(small, logits_all=True), ids)
+        errors[kind] = tiny.distance(logits(small), theirs)
+    print(architecture, errors)
+    assert max(errors["F32"], errors["fused and split"]) < 1e-4
+    assert max(errors["Q8_0"], errors["Q4_K_M"]) < 0.05
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
+    from mlx_expert_pager.measure.bench import load_resident
+
+    original("gpt-oss", folder := tmp_path / "original")
+    as_mxfp4(folder)
+    file = convert(folder, tmp_path / "m.gguf", "--outtype", "bf16")
+    wanted = mlxlm.parameters(load_resident(Checkpoint(folder)))
+    got = mlxlm.parameters(load_resident(Checkpoint(file)))
+    assert got.keys() == wanted.keys() and any(name.endswith(".scales") for name in got)
+    assert [n for n in got if not mx.array_equal(got[n], wanted[n].astype(got[n].dtype))] == []
+
+
+@pytest.fixture(scope="module", params=["Q8_0", "Q4_K_M"])
+def granite(request, tmp_path_factory):
+    folder = Path(os.environ.get("MEP_GRANITE_GGUF") or tmp_path_factory.getbasetemp())
+    whole, file = folder / "granite-BF16.gguf", folder / f"granite-{request.param}.gguf"
+    if not (file.exists() or whole.exists()):
+        convert(snapshot_download(GRANITE), whole, "--outtype", "bf16", is_tiny=False)
+    return file if file.exists() else quantize(whole, file, request.param)
+
+
+def varied_texts():
+    dice = random.Random(0)
+    mixed = ["".join(dice.choices(PIECES, k=dice.randint(1, 12))) for _ in range(3000)]
+    return [*built_in_texts().values(), *PIECES, *mixed]
+
+
+def differences(encode, model):
+    return [
+        text
+        for text in varied_texts()
+        if encode(text) != model.tokenize(text.encode(), special=True)
+    ]
+
+
+def test_granite_has_llama_cpps_token_ids(granite):
+    checkpoint = Checkpoint(granite)
+    tokenizer = mlxlm.load_tokenizer(checkpoint.source, checkpoint.config, False)
+    assert differences(tokenizer.encode, llama(granite, vocab_only=True)) == []
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "mpt", "gpt-2", "starcoder", "llama-bpe"])
+def test_other_real_vocabularies_have_llama_cpps_token_ids(name):
+    file = Path(os.environ["LLAMA_CPP"]) / "models" / f"ggml-vocab-{name}.gguf"
+    data = file.read_bytes()
+    metadata = parse_header(name, len(data), lambda at, n: data[at : at + n]).metadata
+    tokenizer = Vocabulary(metadata, "").tokenizer()
+    assert differences(lambda text: tokenizer.encode(text).ids, llama(file, vocab_only=True)) == []
+
+
+def test_granite_has_llama_cpps_perplexity(granite):
+    model, tokenizer = mep.load(granite, resident=0.75, kernels="fast")
+    theirs, losses = llama(granite, logits_all=True), []
+    for text in built_in_texts().values():
+        ids = tokenizer.encode(text)[:512]
+        both = model(mx.array([ids]))[0].astype(mx.float32), their_logits(theirs, ids)
+        losses.append(np.array([nn.losses.cross_entropy(x[:-1], mx.array(ids[1:])) for x in both]))
+    ours, wanted = np.exp(np.concatenate(losses, axis=1).mean(axis=1))
+    each = [round(float(np.exp(a.mean() - b.mean())), 4) for a, b in losses]
+    print(granite.name, sum(x.shape[1] for x in losses), "tokens:", ours, wanted, "each:", each)
+    assert ours == pytest.approx(wanted, rel=0.02)
