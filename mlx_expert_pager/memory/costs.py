@@ -15,6 +15,9 @@ SAMPLING_BYTES = 64
 # The ledger's slack has room for so much of requests, and more is charged in steps.
 FREE_REQUEST_BYTES = REQUEST_STEP = 16 * 10**6
 PROMPT_TOKEN_BYTES = 900  # What the server and the prompt builder ask for ordinary text.
+# The nodes of a graph that is not yet computed, as measured on the tests' families with a margin:
+# for a layer, and for each token of a recurrence that has no kernel.
+LAYER_GRAPH_BYTES, SCAN_GRAPH_BYTES = 180_000, 24_000
 
 
 def request_bytes(context: int) -> int:
@@ -91,8 +94,30 @@ class Costs:
 
     def conversation(self, tokens: int, chunk: int) -> int:
         """The same with its checkpoints, and one more for a draft that may be taken back."""
-        snapshot = sum(x.size(tokens, chunk) for x in self.shape.cache if not x.rewinds)
-        return self.kv(tokens, chunk) + (checkpoints(tokens) + 1) * snapshot
+        return self.kv(tokens, chunk) + (checkpoints(tokens) + 1) * self.snapshot(tokens, chunk)
+
+    def snapshot(self, tokens: int, chunk: int) -> int:
+        """Of the layers that can't be rewound."""
+        return sum(x.size(tokens, chunk) for x in self.shape.cache if not x.rewinds)
+
+    def waiting(self, tokens: int, position: int, layers: int) -> int:
+        """What a chunk that ends at `position` holds between two of so many MoE layers, while a
+        prompt is read layer by layer."""
+        s, backend = self.shape, self.backend
+        # The residual, the experts' input and a float32 copy or two, then the router's choices.
+        token = 6 * s.hidden * s.itemsize + 2 * layers * s.top_k
+        # Masks that all layers share: a window's, and unless attention makes its own, the rest's.
+        token += max(min(layer.window or 0, position) for layer in s.cache) + tokens
+        token += 0 if s.plain_attention else position
+        if backend.unrolls_scans and not (s.gated_delta and backend.fuses_gated_delta):
+            token += SCAN_GRAPH_BYTES * sum(layer.window == 1 for layer in s.cache)
+        return tokens * token + LAYER_GRAPH_BYTES * max(layers, len(s.cache))
+
+    def experts_work(self, tokens: int) -> int:
+        """For each chosen expert: its input, and its output as computed, joined and put in order;
+        then its gate, its up-projection and their product."""
+        s = self.shape
+        return tokens * s.top_k * (4 * s.hidden + 3 * s.expert_width) * s.itemsize
 
     def work(self, tokens: int, position: int) -> int:
         """What a forward pass of `tokens`, ending at `position`, holds at once."""
@@ -100,12 +125,10 @@ class Costs:
         # Scores, masked scores and their softmax for each head, and two boolean masks.
         scores = 0 if backend.fuses_attention and s.plain_attention else 3 * s.heads * s.itemsize
         need = tokens * position * (scores + 2)
-        # For each chosen expert: its input, and its output as computed, joined and put in order;
-        # then its gate, its up-projection and their product.
-        experts = s.top_k * (4 * s.hidden + 3 * s.expert_width)
+        need += self.experts_work(tokens)
         # Counted from mlx-lm's blocks: queries, keys, values, their rotated copies, float32 norms
         # and the residual come to less than 24 arrays of the hidden size.
-        need += tokens * (experts + 24 * s.hidden + 3 * s.dense_width) * s.itemsize
+        need += tokens * (24 * s.hidden + 3 * s.dense_width) * s.itemsize
         need += self._recurrence(tokens) + backend.scratch_bytes(position)
         # A 16-bit expert and its float32 copy, for the two waves that may be in flight.
         copies = 3 if any(map(backend.widens, self.layouts)) else backend.expert_copies

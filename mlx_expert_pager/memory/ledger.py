@@ -11,6 +11,7 @@ from ..errors import BudgetError, UsageError
 from ..options import Options
 from ..sizes import spell_up
 from .costs import Costs, request_bytes
+from .lending import Chunk, Loan, lend
 from .plan import CONTEXTS, MB, Plan, make_plan, replan
 from .system import System
 
@@ -53,6 +54,7 @@ class Ledger:
         if options.resident is None and not hypothetical:
             budget = self._allowed(budget)
         self._before_loading = before_loading
+        self._lent = 0  # To a stretch of a prompt, in place of the workspace.
         self._outgrown = 0  # By how much the process is larger than its charges say.
         self.changes = 0  # Counts whatever may have changed the room for slots.
         self._make_plan(catalog, costs, options, budget)
@@ -88,7 +90,11 @@ class Ledger:
             plan, charges = self.plan, self._charges | {name: nbytes}
             if charges != self._charges:
                 new = replan(plan, plan.budget, self._fixed(charges))
-                self._require_fit(new, self._automatic, f" with its {name}")
+                lent = (
+                    max(0, self._lent - new.workspace) if nbytes > self._charges.get(name, 0) else 0
+                )
+                needed = replace(new, min_budget=new.min_budget + lent)
+                self._require_fit(needed, self._automatic, f" with its {name}")
                 self.plan, self._charges = new, charges
                 self.changes += 1
 
@@ -97,6 +103,15 @@ class Ledger:
         with self._lock:
             self.changes += nbytes != self._kv
             self._kv = nbytes
+
+    def lend(self, position: int, chunks: list[Chunk]) -> Loan | None:
+        """Room to read the first of these chunks layer by layer. It replaces the last loan."""
+        with self._lock:
+            before, self._lent = self._lent, 0
+            loan = lend(self.plan, self.room(), position, chunks) if len(chunks) > 1 else None
+            self._lent = loan.nbytes if loan else 0
+            self.changes += self._lent != before
+            return loan
 
     def measured(self, outside_arrays: int) -> None:
         """What the process was measured to hold besides MLX's arrays."""
@@ -122,7 +137,7 @@ class Ledger:
         """Bytes for slots, beside the present KV caches or else beside so much."""
         with self._lock:
             plan = self.plan
-            taken = sum(self._charges.values()) + self._outgrown + plan.workspace
+            taken = sum(self._charges.values()) + self._outgrown + max(plan.workspace, self._lent)
             free = (plan.budget or 0) - taken - (self._kv if kv is None else kv)
             return int(free * plan.options.setting("pool_scale"))
 
@@ -136,7 +151,7 @@ class Ledger:
             return self._charges | {
                 "slots": slots,
                 "kv_cache": self._kv,
-                "prefill": self.plan.workspace,
+                "prefill": max(self.plan.workspace, self._lent),
             }
 
     def _fixed(self, charges: dict[str, int]) -> int:

@@ -55,6 +55,14 @@ class Plan:
             tokens = 1 << (tokens - 1).bit_length() - 1  # The next lower power of two.
         return tokens
 
+    def chunks(self, position: int, tokens: int, batch: int = 1) -> list[int]:
+        """The tokens of each pass that so many take."""
+        counts, end = [], position + tokens
+        while position < end:
+            counts.append(self.next_chunk(position, end - position, batch))
+            position += counts[-1]
+        return counts
+
     def share(self, room: int) -> list[int]:
         """Each pool's slots, out of so many bytes or else by the resident fraction."""
         costs, total = self.slot_costs, room

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import mlx.core as mx
@@ -10,9 +11,11 @@ import mlx.nn as nn
 
 from ..errors import ContextError, UsageError
 from ..memory.costs import SAMPLING_BYTES
+from ..memory.lending import Chunk, Loan
 from ..paging.layer import Phase
 from . import kvcache
 from .embedding import PagedEmbedding
+from .layerwise import Layerwise
 from .runtime import Runtime
 
 
@@ -80,20 +83,48 @@ class _Caller:
             return runtime.run_pass(Phase.DECODE, batch, step, cache=cache or [], patient=False)
         if cache is None and not fits:
             cache = kwargs["cache"] = kvcache.make(model)
-        logits, done = [], 0
-        while done < tokens:
-            if done:
-                mx.eval(kvcache.arrays(cache or []))
-            count = tokens if fits else plan.next_chunk(position + done, tokens - done, batch)
-            span = slice(done, done + count)
+
+        def feed(start: int, count: int, layers: list[Any] | None) -> mx.array:
+            span = slice(start, start + count)
             cut = {} if embeddings is None else {"input_embeddings": embeddings[:, span]}
-            chunk = functools.partial(
-                call, inputs if inputs is None else inputs[:, span], **kwargs | cut
-            )
-            logits.append(runtime.run_pass(Phase.PREFILL, batch * count, chunk))
-            kvcache.compact(cache or [])
-            done += count
+            own = {} if layers is None else {"cache": layers}
+            return call(inputs if inputs is None else inputs[:, span], **kwargs | cut | own)
+
+        logits: list[mx.array] = []
+        try:
+            while (done := sum(part.shape[1] for part in logits)) < tokens:
+                if done:
+                    mx.eval(kvcache.arrays(cache or []))
+                left = tokens - done
+                counts = [left] if fits else runtime.plan.chunks(position + done, left, batch)
+                chunks = [Chunk(count) for count in counts if batch == 1]
+                if cache and not fits and (loan := runtime.lend(position + done, chunks)):
+                    logits += self._layer_by_layer(loan, cache, feed, done)
+                    continue
+                chunk = functools.partial(feed, done, counts[0], cache)
+                logits.append(runtime.run_pass(Phase.PREFILL, batch * counts[0], chunk))
+                kvcache.compact(cache or [])
+        finally:
+            if not fits:
+                runtime.lend(position, [])
         return logits[0] if len(logits) == 1 else mx.concatenate(logits, axis=1)
+
+    def _layer_by_layer(
+        self, loan: Loan, cache: list[Any], feed: Callable[..., mx.array], start: int
+    ) -> list[mx.array]:
+        """The logits of the loan's chunks, or of none if it was given up."""
+        logits: list[mx.array] = []
+
+        def feed_next(count: int, layers: list[Any]) -> None:
+            logits.append(feed(start + sum(part.shape[1] for part in logits), count, layers))
+
+        with closing(Layerwise(self._runtime, loan, cache, feed_next)) as stretch:
+            while stretch.done < 1:
+                if not stretch.step():
+                    return []
+            for _ in stretch.commit():
+                pass
+        return logits
 
     def _admit(self, batch: int, length: int) -> None:
         plan = self._runtime.plan

@@ -35,19 +35,26 @@ class Housekeeper:
         self.wake()
         self._thread.join()
 
+    @property
+    def _idle(self) -> bool:
+        return time.perf_counter() - self._last_pass >= IDLE_SECONDS
+
     def _run(self) -> None:
         reported = False
         while not self._closed:
             self._wanted.wait(CHECK_SECONDS)
             time.sleep(0.002)  # Lets the reads of the last round get on.
-            if time.perf_counter() - self._last_pass < IDLE_SECONDS:
+            if not self._idle:
                 time.sleep(IDLE_SECONDS)
             elif not self._closed and self._lock.acquire(timeout=IDLE_SECONDS):
-                more = False
+                more = self._wanted.is_set()
                 try:
-                    with translated():
-                        more = self._work(self._wanted.is_set())
+                    # A long pass may have just ended, and the next would find its experts evicted.
+                    if self._idle:
+                        with translated():
+                            more = self._work(more)
                 except Exception as error:  # This thread must live to see the pressure end.
+                    more = False
                     if not reported:
                         report.warn(f"Prefetching in the background failed. {error}")
                     reported = True

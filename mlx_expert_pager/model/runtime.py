@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from ..errors import GateGaveUp, PagerError, translated
 from ..memory import limits
 from ..memory.governor import Governor
 from ..memory.ledger import Ledger
+from ..memory.lending import Chunk, Loan
 from ..memory.plan import Plan
 from ..memory.system import System
 from ..paging import mode
@@ -27,6 +28,7 @@ from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
 from ..paging.observer import Observer, RoutingRecorder
 from ..paging.pager import Pager, Place
+from ..paging.stretch import Evaluate, Stretch
 from ..placement.policy import Lru, TaskPolicy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
@@ -72,6 +74,8 @@ class Runtime:
         self._layers = PagedLayers(self._pager, self._lookahead, self.backend, self._lock, early)
         self._task, self._learning, self._closed = "general", plan.options.learn, False
         self._downloader: Downloader | None = None
+        # A stretch's outputs are written in place. Other ranks need each layer's input at once.
+        self._stretches = self.backend.slot_memory().in_place and not plan.options.distributed
         self._trace = RoutingRecorder(len(modules)) if plan.options.trace else None
         if self._trace:
             self._layers.add_observer(self._trace)
@@ -102,11 +106,7 @@ class Runtime:
         back and `call` runs again the waiting way, though after a slow read only if `patient`.
         """
         with self._lock, translated():
-            if self._closed:
-                raise PagerError("This model has been closed. Load it again.")
-            self._governor.wake()
-            self.apply_budget()
-            self._follow_download()
+            self._prepare()
             before, began = self._pager.counters, time.perf_counter()
             if (
                 phase is Phase.DECODE
@@ -121,13 +121,24 @@ class Runtime:
                 after, seconds = self._pager.counters, time.perf_counter() - began
                 waited = after.read_seconds - before.read_seconds
                 self._lookahead.record(seconds, waited, after.misses - before.misses)
-            if (uses := self._policy.tick(tokens)) is not None and self._learning:
-                self._profiles.learn(self._task, uses, tokens)
-                if self._profiles.unsaved_tokens >= SAVE_TOKENS:
-                    self.save_profile()
+            self._layers.pass_ended()
+            self._learn(tokens)
             self._pager.prefetch(idle=False)
             self._housekeeper.pass_ended()
         return logits
+
+    def _prepare(self) -> None:
+        if self._closed:
+            raise PagerError("This model has been closed. Load it again.")
+        self._governor.wake()
+        self.apply_budget()
+        self._follow_download()
+
+    def _learn(self, tokens: int) -> None:
+        if (uses := self._policy.tick(tokens)) is not None and self._learning:
+            self._profiles.learn(self._task, uses, tokens)
+            if self._profiles.unsaved_tokens >= SAVE_TOKENS:
+                self.save_profile()
 
     def _gated_step(
         self,
@@ -202,6 +213,46 @@ class Runtime:
     def quiesce(self) -> None:
         with self._lock:
             self._pager.quiesce()
+
+    # Stretches of a prompt, which `layerwise.py` reads.
+
+    def lend(self, position: int, chunks: list[Chunk]) -> Loan | None:
+        """Memory to read the first of these layer by layer, in place of the last loan. None if
+        they are to be read one by one. Slots make room, or take it back, at the next step."""
+        pays = self._stretches and any(
+            map(self._pager.is_paged, range(len(self.plan.catalog.layers)))
+        )
+        return self._ledger.lend(position, chunks if pays else [])
+
+    def refuse_stretches(self, reason: str) -> None:
+        self._stretches = False
+        report.inform(f"This model reads long prompts chunk by chunk, which is slower: {reason}.")
+
+    def new_stretch(self, watch: Callable[[], Evaluate]) -> Stretch:
+        return self._layers.new_stretch(watch)
+
+    def deferring(self, stretch: Stretch) -> AbstractContextManager[None]:
+        """Within a step. The model's calls in here are only built."""
+        return self._layers.deferring(stretch)
+
+    def run_step(self, step: Callable[[], T], cancelled: threading.Event | None) -> T:
+        with self._lock, translated():
+            self._prepare()
+            result = self._attempt(Phase.PREFILL, cancelled, False, step)
+            self._housekeeper.pass_ended()
+        return result
+
+    def end_stretch(self, stretch: Stretch) -> None:
+        """The policy, the profile and observers hear of its chunks as of so many passes."""
+        with self._lock, translated():
+            experts = self.plan.catalog.shape[1]
+            for routing in stretch.routing:
+                heard = {n: ids for n, ids in routing.items() if self._layers.is_heard(n)}
+                for layer, ids in heard.items():
+                    self._policy.used(np.add(ids, layer * experts, dtype=np.int64))
+                self._layers.pass_ended(heard)
+                self._learn(len(next(iter(routing.values()))))
+            self._pager.refill()
 
     # The budget.
 

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from .lookahead import Lookahead
 from .observer import Observer
 from .pager import Pager, Wave
 from .prefill import prefill
+from .stretch import Evaluate, Stretch
 
 T = TypeVar("T")
 MAX_GATED_ROWS = 16  # Enough for a draft or a batch.
@@ -76,6 +78,7 @@ class PagedLayers:
         self._timings = Timings()
         self._adapters: dict[int, Adapt] = {}
         self._gated = False
+        self._stretch: Stretch | None = None  # While one of its chunks is being built.
         self._unheard: list[tuple[int, mx.array]] = []  # Choices that went through a gate.
         self._blocked = 0.0  # Seconds that this pass has waited for what is behind its gates.
 
@@ -116,11 +119,30 @@ class PagedLayers:
         finally:
             self.phase, self._cancelled, self._gated = None, None, False
             self._pager.end_pass()
-        for observer in self._observers:
-            for layer, indices in self._unheard:
-                observer.routed(layer, np.asarray(indices).reshape(-1, indices.shape[-1]))
-            observer.pass_ended()
         return logits
+
+    def pass_ended(self, routing: dict[int, np.ndarray] | None = None) -> None:
+        """Tell the observers, with the choices that they have not heard: by default, the gates'."""
+        for observer in self._observers:
+            unheard = {n: np.asarray(ids).reshape(-1, ids.shape[-1]) for n, ids in self._unheard}
+            for layer, ids in (routing or unheard).items():
+                observer.routed(layer, ids)
+            observer.pass_ended()
+
+    def new_stretch(self, watch: Callable[[], Evaluate]) -> Stretch:
+        return Stretch(self._pager, self._in_stretch, watch)
+
+    @contextmanager
+    def deferring(self, stretch: Stretch) -> Iterator[None]:
+        try:
+            self._stretch = stretch
+            yield
+        finally:
+            self._stretch = None
+
+    def is_heard(self, layer: int) -> bool:
+        """Whether its choices come back to the host in an ordinary pass."""
+        return self._pager.is_paged(layer) or any(o.needs_routing for o in self._observers)
 
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
         """See `Gates.rows`."""
@@ -134,6 +156,8 @@ class PagedLayers:
                 raise Cancelled("The request was cancelled.")
             for observer in self._observers:
                 indices = observer.choose(layer, indices)
+            if self._stretch:
+                return self._stretch.defer(layer, x, indices)
             y = self._whole(layer, x, indices)
             if y is None:
                 began = time.perf_counter()
@@ -142,6 +166,15 @@ class PagedLayers:
                 self._timings.layer_seconds += time.perf_counter() - began
             for observer in self._observers:
                 observer.computed(layer, indices, y)
+        return y
+
+    def _in_stretch(self, layer: int, x: mx.array, indices: mx.array, ids: np.ndarray) -> mx.array:
+        began = time.perf_counter()
+        if (y := self._whole(layer, x, indices)) is None:
+            y = prefill(self._pager, self._waves(layer, ids, [], False), x, ids, indices.shape)
+            self._timings.layer_seconds += time.perf_counter() - began
+        for observer in self._observers:
+            observer.computed(layer, indices, y)
         return y
 
     def _whole(self, layer: int, x: mx.array, indices: mx.array) -> mx.array | None:
@@ -203,15 +236,19 @@ class PagedLayers:
     def _paged(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
         decoding = self.phase is Phase.DECODE
         ids, ahead = self._route(layer, x, indices, decoding)
-        waves = self._pager.acquire(layer, ids, ahead, at_once=decoding)
-        if adapt := self._adapters.get(layer):
-            waves = (_adapted(wave, adapt) for wave in waves)
+        waves = self._waves(layer, ids, ahead, decoding)
         if decoding:
             return decode(
                 self._pager, waves, x, ids, indices.shape, self._transfer, self._submit_early
             )
         # Also a layer that is called outside any pass: prefill suits every size, and submits all.
         return prefill(self._pager, waves, x, ids, indices.shape)
+
+    def _waves(
+        self, layer: int, ids: np.ndarray, ahead: list[int], at_once: bool
+    ) -> Iterator[Wave]:
+        waves, adapt = self._pager.acquire(layer, ids, ahead, at_once), self._adapters.get(layer)
+        return (_adapted(wave, adapt) for wave in waves) if adapt else waves
 
     def _route(
         self, layer: int, x: mx.array, indices: mx.array, decoding: bool

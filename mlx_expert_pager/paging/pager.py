@@ -1,6 +1,7 @@
 """The slots' one owner. Its users acquire experts and release them, prefetch, and resize."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -27,6 +28,7 @@ MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the 
 # On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
 # costs. Reads from the page cache don't.
 SLOW_READ_SECONDS = 0.002
+REFILL_SHARE = 0.05  # Of all experts: the most that are read again after a stretch, unasked.
 LEFT_OUT = "The router chose an expert that this build left out. Shard it again."
 
 
@@ -88,6 +90,7 @@ class Pager:
         ]
         self._running: list[tuple[Wave, mx.array]] = []  # Released, but maybe not yet computed.
         self._lost: list[int] = []  # Experts that a resize dropped, best first.
+        self._sparing, self._refills = False, 0
         self._unfinished = False  # Set during each change, so still set after one that broke off.
 
     # What a forward pass calls.
@@ -103,7 +106,8 @@ class Pager:
         """
         self._begin()
         keys = np.add(ids, layer * self._per_layer, dtype=np.int64)
-        self._policy.used(keys)
+        if not self._sparing:
+            self._policy.used(keys)
         flat, pools = keys.ravel().tolist(), self._pools_of_layer[layer]
         if not all(map(self._pool_of.__contains__, flat)):
             if not self._shared:
@@ -200,12 +204,54 @@ class Pager:
             return None
         return Wave({}, pool.experts(layer, self._modules[layer], whole=True), True, pool)
 
+    # What a stretch of a prompt calls too. `needed` has the experts that its chunks have chosen,
+    # for the layer that is being computed and then the next.
+
+    def fits_layer(self, layer: int) -> bool:
+        """Whether all of its experts can have slots at once."""
+        pools = self._pools_of_layer[layer]
+        return all(p.slots >= np.sum(p.members // self._per_layer == layer) for p in pools)
+
+    @contextmanager
+    def sparing(self, needed: Mapping[int, Collection[int]]) -> Iterator[None]:
+        """In here, layers that are finished give up their slots first, then those still to come,
+        and `needed` last. Uses are not counted: see `note`."""
+        tiers = np.zeros((len(self._modules), self._per_layer))
+        tiers[min(needed, default=len(tiers)) :] = 1
+        for tier, (layer, experts) in zip((3, 2), needed.items()):
+            tiers[layer, list(experts)] = tier
+        try:
+            self._sparing = True
+            with self._policy.tiered(tiers.ravel()):
+                yield
+        finally:
+            self._sparing = False
+
+    def read_for_stretch(self, needed: Mapping[int, Collection[int]]) -> None:
+        """Start on as many as their pools can hold."""
+        self._begin()
+        keys = [layer * self._per_layer + e for layer, experts in needed.items() for e in experts]
+        with self.sparing(needed):
+            for pool, mine in self._by_pool(filter(self._pool_of.__contains__, keys)).items():
+                pool.table.collect_reads()
+                pool.table.prefetch(mine[: pool.slots], AHEAD)
+        self._unfinished = False
+
+    def note(self, layer: int, ids: np.ndarray) -> None:
+        """A finished layer's last choices, which say what it should keep for the reply."""
+        self._policy.used(np.add(ids, layer * self._per_layer, dtype=np.int64))
+        self._policy.tick(0)  # They are learned from when the stretch ends.
+
+    def refill(self) -> None:
+        """After a stretch, `prefetch` brings back the best of what made way for its layers."""
+        self._refills = int(REFILL_SHARE * len(self._pool_of))
+
     # What the Runtime calls between passes.
 
     def prefetch(self, idle: bool) -> bool:
         """Start reading what a resize dropped, or else what the policy wants. False once there is
         nothing left to do."""
-        if not (idle or self._lost or self._policy.task):
+        if not (idle or self._lost or self._refills or self._policy.task):
             return False
         if idle:
             # The last layer's experts are still pinned. Left so, a better expert than they would be
@@ -220,7 +266,9 @@ class Pager:
         key_in = {pool: pool.table.key_in() for pool in self._pools}
         keys = [key for key in keys if EMPTY in key_in[self._pool_of[key]]]
         if room and not keys:
-            keys = self._policy.wanted([(p.members, key_in[p]) for p in self._pools], room, idle)
+            holdings, refills = [(p.members, key_in[p]) for p in self._pools], self._refills
+            keys = self._policy.wanted(holdings, min(room, refills or room), idle or refills > 0)
+            self._refills = max(0, refills - len(keys)) if keys else 0
         started = self._prefetch(keys, BACKGROUND)
         self._unfinished = False
         return bool(started or reading or self._lost)
@@ -399,10 +447,14 @@ class Pager:
             self._prefetch(keys, AHEAD)
 
     def _prefetch(self, keys: list[int], priority: int) -> int:
+        shares = self._by_pool(keys).items()
+        return sum(pool.table.prefetch(mine, priority) for pool, mine in shares)
+
+    def _by_pool(self, keys: Iterable[int]) -> dict[Pool, list[int]]:
         by_pool: dict[Pool, list[int]] = {}
         for key in keys:
             by_pool.setdefault(self._pool_of[key], []).append(key)
-        return sum(pool.table.prefetch(mine, priority) for pool, mine in by_pool.items())
+        return by_pool
 
 
 def next_wave(arrivals: dict[int, float], one_by_one: bool) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
+from ..memory.plan import MAX_ROWS
 from .pager import Pager, Wave
 
 
@@ -22,8 +23,13 @@ def prefill(
         each = [rows_of[expert] for expert in wave.slot_of]
         rows = np.concatenate(each)
         slots = np.repeat(list(wave.slot_of.values()), list(map(len, each))).astype(np.uint32)
-        inputs = tokens[mx.array((rows // top_k).astype(np.uint32))]
-        y = wave.experts.by_slot(inputs, mx.array(slots[:, None]), slots.tolist())
+        parts = []
+        for start in range(0, len(rows), MAX_ROWS):
+            span = slice(start, start + MAX_ROWS)
+            inputs = tokens[mx.array((rows[span] // top_k).astype(np.uint32))]
+            indices = mx.array(slots[span, None])
+            parts.append(wave.experts.by_slot(inputs, indices, slots[span].tolist()))
+        y = mx.concatenate(parts)
         pager.release(wave, y, submit=True)
         outputs.append(y)
         placed.append(rows)

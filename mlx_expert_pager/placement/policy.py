@@ -1,5 +1,7 @@
 """What each expert is worth keeping, and so which are evicted and which are prefetched."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -49,6 +51,16 @@ class Lru:
 
     def record(self, keys: np.ndarray) -> None:
         pass
+
+    @contextmanager
+    def tiered(self, tiers: np.ndarray) -> Iterator[None]:
+        """In here, a key is worth more than any of a lower tier."""
+        plain = self.worth.copy()
+        try:
+            self.worth[:-1] += tiers * (np.ptp(plain) + 1)
+            yield
+        finally:
+            self.worth[:] = plain
 
     def tick(self, tokens: int) -> np.ndarray | None:
         """End a forward pass; returns its uses of each key, if the policy counts them."""

@@ -33,12 +33,17 @@ def check_both_forms(folder, widen=False, **options):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_family_stock_and_sharded(family, tmp_path, home):
+def test_every_family_stock_and_sharded(family, tmp_path, home, caplog):
     if family == "muse_spark" and not mx.metal.is_available():
         pytest.skip("mlx-lm runs it with Metal kernels")
     folder = tiny.make(tmp_path / "stock", family)
     check_both_forms(folder, lookahead="on")
     assert not (home / "cache" / "shards").exists(), "a stock checkpoint pages as it lies"
+
+    caplog.set_level("INFO", "mep")
+    model, _ = mep.load(folder, resident=0.5, prefill_chunk=16)
+    tiny.assert_same_in_chunks(model, tiny.resident(folder), 56, 16)
+    assert "chunk by chunk" not in caplog.text, "it is read layer by layer"
 
     # A Session computes on a thread of its own. A prompt of one token has no prefill to round.
     with mep.Session(folder, resident=0.3, kernels="mlx") as session:

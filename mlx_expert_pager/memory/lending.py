@@ -1,0 +1,81 @@
+"""How long a stretch of a prompt can be read layer by layer, with memory that slots lend it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .plan import Plan
+
+# Of the slots. A pool is emptied to shrink and again to grow, but each further stretch would read
+# every cold expert again.
+LENT_SHARE = 0.4
+WITHOUT_BUDGET = 2 * 10**9  # With a fixed resident fraction, slots lend nothing: this is extra.
+FIT_MARGIN = 1.5  # The Governor may leave a pool a third below its fair share.
+
+
+class Chunk(NamedTuple):
+    tokens: int
+    stops: bool = False  # The cache is wanted as it is at the end of this one.
+
+
+@dataclass(frozen=True)
+class Loan:
+    chunks: list[Chunk]
+    together: bool  # It has room for a layer's experts to take all the chunks at once.
+    nbytes: int  # The workspace included.
+    most_growth: float  # Of arrays between two steps, the KV cache's included.
+    budget: int | None  # It is void under another.
+
+
+def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | None:
+    """For as many of `chunks` as `room`, which is what slots have, can spare. None if that is too
+    few to save reads."""
+    fitting = _share_that_fits_a_layer(plan)
+    if plan.budget is None:
+        slots = plan.share(0)
+        fits = all(n >= _largest_layer(plan, group.members) for n, group in zip(slots, plan.groups))
+        limits = [(not fits, WITHOUT_BUDGET)]
+    else:
+        most = int(min(LENT_SHARE * room, (plan.budget - plan.min_budget) / 2))
+        above = room - int(min(1, FIT_MARGIN * fitting) * plan.catalog.expert_bytes)
+        limits = [(False, min(most, above))] if above >= 0 else []
+        limits.append((True, most))
+    loans = [_longest(plan, position, chunks, *limit) for limit in limits]
+    best = max(loans, key=lambda loan: len(loan.chunks))
+    later = sum(chunk.tokens for chunk in best.chunks[1:])
+    # A few tokens more read few experts, and are not worth a pool's being emptied.
+    worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
+    return best if later and worthwhile else None
+
+
+def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, limit: int) -> Loan:
+    costs, end, layers = plan.costs, position, len(plan.catalog.layers)
+    loan = Loan([], together, 0, 0, plan.budget)
+    waiting = work = 0
+    for count, chunk in enumerate(chunks, 1):
+        end += chunk.tokens
+        state = costs.snapshot(end, chunk.tokens)
+        waiting += costs.waiting(chunk.tokens, end, layers) + chunk.stops * state
+        waiting += together * costs.experts_work(chunk.tokens)
+        work = max(work, costs.work(chunk.tokens, end))
+        # Beside its own state, the one that it may go back to and the one between two chunks.
+        nbytes = work + waiting + 2 * state
+        if nbytes > plan.workspace + limit:
+            break
+        gained = costs.shape.cache_bytes(end) - sum(
+            layer.token_bytes * position for layer in costs.shape.cache if layer.rewinds
+        )
+        growth = math.inf if plan.budget is None else nbytes + gained
+        loan = Loan(chunks[:count], together, nbytes, growth, plan.budget)
+    return loan
+
+
+def _share_that_fits_a_layer(plan: Plan) -> float:
+    shared = [group.members for group in plan.groups if not group.whole]
+    return max((_largest_layer(plan, members) / len(members) for members in shared), default=0)
+
+
+def _largest_layer(plan: Plan, members: np.ndarray) -> int:
+    return int(np.bincount(members // plan.catalog.shape[1]).max())
