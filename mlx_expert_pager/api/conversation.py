@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from shard_tools import report
 
 from ..chat import tools
+from ..chat.messages import Message, call_entry, check_messages
 from ..chat.prompt import Prompt
 from ..chat.replies import Chunk, Reply
-from ..chat.request import Message, Request, check_messages
+from ..chat.request import Request
 from ..errors import UsageError, translated
 from .stream import Stream
 
@@ -61,7 +62,7 @@ class Conversation:
         return stream.result()
 
     def stream(self, prompt: Input, **options: Any) -> Stream:
-        request, own = Request.of(**options), isinstance(prompt, str)
+        request, own = self._request(options), isinstance(prompt, str)
         if own:
             self._refuse_own_tools()
         given = check_messages([{"role": "user", "content": prompt}] if own else prompt)
@@ -82,7 +83,7 @@ class Conversation:
     def complete(self, text: str, **options: Any) -> Stream:
         """Continue `text` as it is, with no chat template."""
         request, messages = (
-            Request.of(**options),
+            self._request(options),
             check_messages([{"role": "user", "content": text}]),
         )
         task = request.task or self._session.task
@@ -105,6 +106,11 @@ class Conversation:
         self._refuse_own_tools()
         with self._turn:
             self._session.engine.save(Path(path).expanduser(), self.messages, self._tokens)
+
+    def _request(self, options: dict[str, Any]) -> Request:
+        session = self._session
+        defaults = session.prompts.model_sampling if session.sampling == "model" else {}
+        return Request.of(**defaults | {k: v for k, v in options.items() if v is not None})
 
     def _refuse_own_tools(self) -> None:
         if _answering.get(None) is self:
@@ -168,9 +174,10 @@ class Conversation:
             calls += reply.tool_calls
             new = [_assistant_message(reply)]
             again = remaining and reply.finish_reason == "tool_calls"
-            if again := again and all(call.name in functions for call in reply.tool_calls):
+            callers = {call.name for call in reply.tool_calls} & {*request.names} - functions.keys()
+            if again := again and functions and not callers:
                 for call in reply.tool_calls:
-                    call.result = tools.run(functions[call.name], call.arguments)
+                    call.result = tools.run(functions, call.name, call.arguments)
                     result = {"tool_call_id": call.id, "name": call.name, "content": call.result}
                     new += check_messages([{"role": "tool", **result}])
             messages, added = messages + new, added + new
@@ -180,7 +187,7 @@ class Conversation:
                 self._tokens = prompt.tokens + reply.tokens
             if not again:
                 break
-            if request.tool_choice not in ("auto", "none"):
+            if request.must_call:
                 request = replace(request, tool_choice="auto")
             prompt = self._build(messages, request, own, prompt.task)
         return replace(reply, tool_calls=calls, messages=added, dropped_messages=dropped)
@@ -196,8 +203,5 @@ def _assistant_message(reply: Reply) -> Message:
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
-        message["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in reply.tool_calls
-        ]
+        message["tool_calls"] = [call_entry(c.id, c.name, c.arguments) for c in reply.tool_calls]
     return message

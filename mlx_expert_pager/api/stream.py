@@ -54,7 +54,7 @@ class Stream:
             self._error = item
         elif item.reply:
             self.reply = item.reply
-        elif not (item.text or item.reasoning):
+        elif not (item.text or item.reasoning or item.call):
             return
         self._items.put(item)
         if self._error or self.reply:

@@ -1,69 +1,130 @@
-"""Holding the output to a JSON schema, through llguidance.
+"""Holding the output to schemas, through llguidance.
 
 It is imported on first use, so that a chat without schemas keeps that memory for slots.
 """
 
-import json
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..errors import PagerError, UsageError
+from shard_tools import report
+
+from ..errors import UsageError
+from .formats.base import Format, State, Style
+from .formats.rules import Rules
 from .request import Request
+from .schemas import Json, properties, required
 
 # For each word of a vocabulary: while llguidance builds its own (measured: 900), and afterwards.
 BUILDING_BYTES, VOCABULARY_BYTES = 1200, 400
+MAX_OPTIONAL = 490  # Properties of one object. llguidance gives up at 499, in mid-reply.
+_UNUSABLE = "The JSON schema can't be used"
 
 
-def schema_for(request: Request) -> dict[str, Any] | None:
-    """A call that is required is written as plain JSON, whatever the model's own call format."""
-    if request.tool_choice in ("auto", "none"):
-        return request.schema
-    calls: list[dict[str, Any]] = []
-    for function in (tool["function"] for tool in request.schemas):
-        if request.tool_choice in ("required", function["name"]):
-            # The $id makes references inside the parameters resolve against them.
-            arguments = {
-                "type": "object",
-                **function["parameters"],
-                "$id": f"urn:tool:{len(calls)}",
-            }
-            properties = {"name": {"const": function["name"]}, "arguments": arguments}
-            shape = {"type": "object", "properties": properties, "required": list(properties)}
-            calls.append({**shape, "additionalProperties": False})
-    return {"anyOf": calls}
+@dataclass(frozen=True)
+class Grammar:
+    rules: str
+    begun: str = ""  # The start of the answer, where the prompt holds it.
 
 
-def compile_schema(schema: dict[str, Any]) -> str:
+def enforced(request: Request) -> list[Json]:
+    """The schemas that the reply is held to."""
+    answer = [] if request.schema is None or request.must_call else [request.schema]
+    return answer + [request.parameters[name] for name in request.callable if request.holds(name)]
+
+
+def for_reply(request: Request, format: Format, style: Style, state: State) -> Grammar | None:
+    if not enforced(request):
+        return None
+    rules = Rules()
+    return _checked(request, rules.grammar(format.reply_rule(rules, request, style, state)))
+
+
+def for_answer(request: Request, begun: str = "") -> Grammar | None:
+    """For a reply that can be nothing but the answer, or the rest of it."""
+    if request.must_call:
+        raise UsageError("A reply that continues a text can't be a call. Leave tool_choice out.")
+    if request.schema is None:
+        return None
+    rules = Rules()
+    return _checked(
+        request, rules.grammar(rules.json(request.schema, strict=request.strict)), begun
+    )
+
+
+def _checked(request: Request, rules: str, begun: str = "") -> Grammar:
     import llguidance
 
-    # With free whitespace a weak model can pad for ever.
-    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    try:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), spacing)
-        problem = llguidance.LLMatcher.validate_grammar(grammar)
-    except (ValueError, TypeError, RecursionError) as error:
-        problem = str(error)
-    if problem:
-        raise UsageError(f"The JSON schema can't be used: {problem.splitlines()[0][:300]}")
-    return grammar
+    _check_width(enforced(request))
+    failed, notes = llguidance.LLMatcher.validate_grammar_with_warnings(rules)
+    if failed:
+        raise UsageError(f"{_UNUSABLE}: {_brief(notes[0])}")
+    for note in notes:
+        report.warn(f"A part of the JSON schema is not enforced: {_brief(note)}")
+    if begun:
+        matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), rules, log_level=0)
+        if not matcher.consume_tokens(list(begun.encode())):
+            raise UsageError("The answer to continue doesn't start as its JSON schema demands.")
+    return Grammar(rules, begun)
+
+
+def _check_width(nodes: list[Any]) -> None:
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, dict):
+            if (count := len(properties(node).keys() - set(required(node)))) > MAX_OPTIONAL:
+                raise UsageError(
+                    f"{_UNUSABLE}: an object has {count} optional properties, and at most "
+                    f"{MAX_OPTIONAL} can be followed. Make some required, or nest them."
+                )
+            node = list(node.values())
+        if isinstance(node, list):
+            nodes += (inner for inner in node if isinstance(inner, (dict, list)))
+
+
+def _brief(problem: str) -> str:
+    return problem.splitlines()[0][:300]
 
 
 def vocabulary(tokenizer: Any, size: int) -> Any:
+    """Every token but the ends stands for its text. llguidance would keep markers such as
+    `<tool_call>` apart, and then a grammar would have to know each tokenizer's."""
+    import llguidance
     import llguidance.hf
 
+    ends, size = sorted(tokenizer.eos_token_ids), max(size, len(tokenizer))
     try:
-        ends = sorted(tokenizer.eos_token_ids)
-        return llguidance.hf.from_tokenizer(tokenizer._tokenizer, max(size, len(tokenizer)), ends)
+        theirs = llguidance.hf.from_tokenizer(tokenizer._tokenizer, size, ends, slices=[])
     except ValueError as error:
         raise UsageError(f"This model's tokenizer can't be held to a schema ({error}).") from error
+    texts = [theirs.decode_bytes([token]) for token in range(size)]
+    del theirs
+    words = llguidance.TokenizerWrapper(_Words(tokenizer.backend_tokenizer, texts, ends))
+    ours = llguidance.LLTokenizer(words, size, ends)
+    texts.clear()
+    return ours
+
+
+class _Words:
+    """A tokenizer, as llguidance asks for one."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Any, texts: list[bytes], ends: list[int]):
+        self._tokenizer, self.tokens = tokenizer, texts
+        self.eos_token_id, self.special_token_ids = ends[0], ends
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
 
 class Constraint:
-    def __init__(self, words: Any, grammar: str):
+    def __init__(self, words: Any, grammar: Grammar):
         import llguidance
 
-        self._matcher = llguidance.LLMatcher(words, grammar, log_level=0)
+        self._matcher = llguidance.LLMatcher(words, grammar.rules, log_level=0)
+        self._matcher.consume_tokens(words.greedy_tokenize(grammar.begun))
 
     def allowed(self, size: int) -> np.ndarray:
         """Which of so many tokens may come next."""
@@ -72,8 +133,8 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         if not self._matcher.consume_token(token):
-            reason = self._matcher.get_error().splitlines()[0][:300]
-            raise PagerError(f"The schema could not be followed ({reason}). Simplify it.")
+            reason = _brief(self._matcher.get_error())
+            raise UsageError(f"The schema could not be followed ({reason}). Simplify it.")
 
     @property
     def finished(self) -> bool:

@@ -7,35 +7,46 @@ from typing import Any
 
 import numpy as np
 
+from shard_tools import report
+
 from ..errors import ContextError, UsageError
 from ..placement.classifier import classify
 from . import grammar
-from .parser import State
-from .request import Message, Request
-from .template import ChatTemplate
+from .formats.base import State
+from .grammar import Grammar
+from .messages import Message, joined
+from .request import Request
+from .template import ChatTemplate, continues
 
 # With Granite's tokenizer the peaks were 325 bytes, and 348 for a schema of 3,000 enums.
 TOKENIZER_BYTES = 600  # For each token.
 SCHEMA_BYTES = 400  # For each character of a schema, compiled and then followed.
 
 
+class PromptTooLong(ContextError):
+    def __init__(self, tokens: int, context: int, exact: bool = True):
+        super().__init__(
+            f"{'' if exact else 'At least '}{tokens} tokens of prompt leave no room for a reply in "
+            f"the context of {context}. Shorten the prompt, or load the model with a larger "
+            "--context."
+        )
+        self.tokens, self.context = tokens, context
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     task: str
-    grammar: str | None = None
-    state: State = State.TEXT  # What the reply starts as.
-    raw: bool = False  # No template made it, so the reply has no markup to parse.
-    prefilled: bool = False  # It ends in the first words of the answer.
-    marks: list[int] = field(
-        default_factory=list
-    )  # Where a later prompt is likely to part from it.
+    grammar: Grammar | None = None
+    state: State = State.OPEN  # What the reply starts as.
+    # Where a later prompt is likely to part from it.
+    marks: list[int] = field(default_factory=list)
     dropped: int = 0  # Old messages that were left out.
 
     @property
     def continues(self) -> bool:
         """Whether the reply goes on from text that the caller gave."""
-        return self.raw or self.prefilled
+        return self.state in (State.ANSWER, State.PLAIN)
 
 
 def shared_length(a: list[int], b: list[int]) -> int:
@@ -50,21 +61,32 @@ class PromptBuilder:
     def __init__(self, template: ChatTemplate, context: int, needs_marks: bool):
         self._template, self._context, self._needs_marks = template, context, needs_marks
 
+    @property
+    def model_sampling(self) -> dict[str, Any]:
+        return self._template.sampling
+
     def cost(self, messages: list[Message], request: Request) -> tuple[int, int]:
         """Bytes that building takes for a moment, and that the request holds until it ends."""
-        tools, schema = _size(request.schemas), _size(grammar.schema_for(request))
-        length = sum(len(message["content"]) + 16 for message in messages) + tools
+        tools, schema = _size(request.schemas), _size(grammar.enforced(request))
+        length = tools + sum(
+            len(m["content"])
+            + len(m.get("reasoning_content", ""))
+            + _size(m.get("tool_calls"))
+            + 16
+            for m in messages
+        )
         tokens = min(length, self._context)
         # The rendered text is joined, cleaned and cut, at up to four bytes a character.
         return TOKENIZER_BYTES * tokens + 12 * length, 40 * tokens + SCHEMA_BYTES * schema
 
     def completion(self, text: str, request: Request, task: str | None) -> Prompt:
-        compiled = self._grammar(request)
-        self._check_length(self._template.overflow(text, self._context), "At least ")
-        if not (tokens := self._template.encode(text, special=True)):
+        compiled = grammar.for_answer(request)
+        enormous = self._template.overflow(text, self._context)
+        if not (tokens := [] if enormous else self._template.encode(text, special=True)):
+            self._check_length(text, tokens, enormous)
             raise UsageError("The prompt is empty. Write something to continue.")
-        self._check_length(len(tokens))
-        return Prompt(tokens, task or classify(text), compiled, raw=True)
+        self._check_length(text, tokens, len(tokens))
+        return Prompt(tokens, task or classify(text), compiled, State.PLAIN)
 
     def chat(
         self,
@@ -74,36 +96,49 @@ class PromptBuilder:
         may_drop: bool = False,
         previous_task: str | None = None,
     ) -> Prompt:
-        template, compiled, kept = self._template, self._grammar(request), messages
-        text, tokens, length = self._render(messages, request)
+        template, kept = self._template, self._with_schema(messages, request)
+        text, tokens, length = self._render(kept, request)
         room = min(request.max_tokens or self._context, self._context // 4)
         if may_drop and length > self._context - room:
-            kept = self._latest_turns(messages, request)
+            kept = self._latest_turns(kept, request)
             text, tokens, length = self._render(kept, request)
-        self._check_length(length, "" if tokens else "At least ")
-        state = State.REASONING if template.thinks_at_start(text) else State.TEXT
-        if state is State.REASONING and compiled:
-            tokens, state = tokens + template.encode(f"\n{template.think_end}\n\n"), State.TEXT
-            self._check_length(len(tokens))
+        self._check_length(text, tokens, length)
+        state = template.state_after(text)
+        last = kept[-1]
+        if continues(kept, request) and (last["content"] or "reasoning_content" in last):
+            state, compiled = State.ANSWER, grammar.for_answer(request, last["content"])
+        else:
+            free = state is State.REASONING or template.may_reason(text, request)
+            start = state if free else State.ANSWER
+            compiled = grammar.for_reply(request, template.format, template.style, start)
         asked = next((m["content"] for m in reversed(kept) if m["role"] == "user"), "")
-        begun = kept[-1]["role"] == "assistant" and bool(kept[-1]["content"])
         return Prompt(
             tokens,
-            task or ("tools" if compiled else classify(asked, previous_task)),
+            task or ("tools" if request.shaped else classify(asked, previous_task)),
             compiled,
-            state if request.tool_choice in ("auto", "none") else State.FORCED_CALL,
-            prefilled=request.continue_last and begun,
+            state,
             marks=self._marks(kept, request, tokens) if self._needs_marks else [],
             dropped=len(messages) - len(kept),
         )
 
     def count(self, messages: list[Message], request: Request) -> int:
-        text, tokens, _ = self._render(messages, request)
+        text, tokens, _ = self._render(self._with_schema(messages, request), request)
         return len(tokens) or self._template.count(text)
 
-    def _grammar(self, request: Request) -> str | None:
-        schema = grammar.schema_for(request)
-        return None if schema is None else grammar.compile_schema(schema)
+    def _with_schema(self, messages: list[Message], request: Request) -> list[Message]:
+        """The model is shown the schema in the last question, so all before that is reused."""
+        if request.schema is None or request.must_call:
+            return messages
+        shape, most = json.dumps(request.schema, ensure_ascii=False), self._context // 4
+        note = f"Answer in JSON that follows this schema:\n{shape}"
+        if self._template.count(shape, most) > most:
+            report.warn("The JSON schema is enforced, but too long to be shown to the model.")
+            note = "Answer in JSON."
+        if request.callable:
+            note = f"Call tools first, as far as you need them. Then: {note}"
+        at = _last_question(messages)
+        told = messages[at] | {"content": joined(messages[at]["content"], note)}
+        return [*messages[:at], told, *messages[at + 1 :]]
 
     def _render(self, messages: list[Message], request: Request) -> tuple[str, list[int], int]:
         """The text, its tokens and their number. Far too long a text gets a lower bound only."""
@@ -127,21 +162,25 @@ class PromptBuilder:
 
         return since(starts[bisect.bisect_left(starts, True, 1, len(starts) - 1, key=fits)])
 
-    def _check_length(self, tokens: int, about: str = "") -> None:
-        if tokens >= self._context:
-            raise ContextError(
-                f"{about}{tokens} tokens of prompt leave no room for a reply in the context of "
-                f"{self._context}. Shorten the prompt, or load the model with a larger --context."
-            )
+    def _check_length(self, text: str, tokens: list[int], length: int) -> None:
+        if length >= self._context:
+            enough = 4 * self._context  # Agents shorten a history by how far over it is.
+            length = len(tokens) or self._template.count(text, enough)
+            raise PromptTooLong(length, self._context, bool(tokens) or length <= enough)
 
     def _marks(self, messages: list[Message], request: Request, tokens: list[int]) -> list[int]:
-        """Where the system prompt ends, and where the last message starts and ends."""
+        """Where the system prompt and the last message end, and where the last question starts.
+
+        In a round of tools it is where that question ends, since most templates drop the
+        reasoning after it once there is another.
+        """
         other = {"role": "user", "content": "\u2603"}  # Unlike the start of any real message.
         systems = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
-        marks = []
+        asked, marks = _last_question(messages), []
+        in_round = any("tool_calls" in message for message in messages[asked:])
         for variant, reply in (
             ([*messages[:systems], other], True),
-            ([*messages[:-1], other], True),
+            (messages[: asked + 1], False) if in_round else ([*messages[:asked], other], True),
             (messages, False),
         ):
             try:
@@ -150,6 +189,10 @@ class PromptBuilder:
                 continue
             marks.append(shared_length(tokens, self._template.encode(text)))
         return sorted(set(marks))
+
+
+def _last_question(messages: list[Message]) -> int:
+    return max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
 
 
 def _size(value: Any) -> int:

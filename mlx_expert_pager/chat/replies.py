@@ -17,6 +17,7 @@ class ReplyStats(Stats):
     accepted_draft_tokens: int = 0
     prefill_tps: float = 0.0
     decode_tps: float = 0.0
+    reasoning_tokens: int = 0  # Among those generated.
 
 
 @dataclass
@@ -25,6 +26,8 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     result: str | None = None  # Set once the Session has run it.
+    # The same arguments as JSON, with numbers spelled as the model wrote them.
+    arguments_json: str = field(default="", repr=False, compare=False)
 
 
 @dataclass
@@ -44,9 +47,22 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """A piece of a call. One whose `last` piece never comes was cut off or malformed."""
+
+    index: int  # Among the reply's calls.
+    id: str
+    name: str
+    arguments: str  # The pieces join into a JSON object.
+    first: bool
+    last: bool
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """A piece of a reply. The last one carries the whole `reply`."""
+    """A piece of a reply: of its text, its reasoning or a call. The last has the whole `reply`."""
 
     text: str = ""
     reasoning: str = ""
     reply: Reply | None = None
+    call: CallDelta | None = None

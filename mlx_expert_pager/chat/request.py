@@ -7,10 +7,11 @@ from typing import Any
 
 from ..errors import UsageError, unknown_option
 from ..placement.classifier import check_task
-from .tools import Tool, schema_of
+from .messages import Message as Message
+from .messages import check_messages as check_messages
+from .tools import Tool, has_flag, schema_of
 
-Message = dict[str, Any]
-ROLES = ("system", "user", "assistant", "tool")
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_STOPS = 32
 _RANGES = {
     "max_tokens": (1, math.inf),
@@ -23,8 +24,9 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "seed": (-(2**63), 2**64),
     "max_tool_rounds": (0, 1000),
+    "reasoning_budget": (0, math.inf),
 }
-_WHOLE = ("max_tokens", "top_k", "seed", "max_tool_rounds")
+_WHOLE = ("max_tokens", "top_k", "seed", "max_tool_rounds", "reasoning_budget")
 
 
 @dataclass
@@ -49,6 +51,12 @@ class Request:
     schema: dict[str, Any] | None = None
     continue_last: bool = False
     adapter: str | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    strict: bool = False
+    prefill_only: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> "Request":
@@ -81,30 +89,41 @@ class Request:
         allowed = ["auto", "none", *(["required", *self.names] if self.names else [])]
         if self.tool_choice not in allowed:
             raise UsageError(f"tool_choice is {self.tool_choice!r}; choose {', '.join(allowed)}.")
+        if self.reasoning_effort not in (None, "none", *EFFORTS):
+            choices = ", ".join(("none", *EFFORTS))
+            raise UsageError(f"reasoning_effort is {self.reasoning_effort!r}; choose {choices}.")
+        if not isinstance(self.chat_template_kwargs, (dict, type(None))):
+            raise UsageError("chat_template_kwargs must be a dict.")
+        self.parameters = {s["function"]["name"]: s["function"]["parameters"] for s in self.schemas}
+        self.strict_tools = {n for n, t in zip(self.names, self.tools) if has_flag(t, "strict")}
 
+    @property
+    def thinks(self) -> bool | None:
+        """None leaves it to the template."""
+        if self.thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.thinking
 
-def check_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, (list, tuple)) or not messages:
-        raise UsageError("Give a string, or a list of at least one message.")
-    checked = []
-    for message in messages:
-        if not isinstance(message, dict) or message.get("role") not in (*ROLES, "developer"):
-            raise UsageError(f"Each message must be a dict whose role is {', '.join(ROLES)}.")
-        role = "system" if message["role"] == "developer" else message["role"]
-        checked.append({**message, "role": role, "content": text_of(message.get("content"))})
-    return checked
+    @property
+    def listed(self) -> list[dict[str, Any]]:
+        """The tools that the prompt lists."""
+        shown = (s for s, t in zip(self.schemas, self.tools) if not has_flag(t, "defer_loading"))
+        return [] if self.tool_choice == "none" else list(shown)
 
+    @property
+    def callable(self) -> list[str]:
+        """The names of the tools that the reply may call."""
+        return [name for name in self.parameters if self.tool_choice in ("auto", "required", name)]
 
-def text_of(content: Any) -> str:
-    if isinstance(content, list):
-        if not all(
-            isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-        ):
-            raise UsageError(
-                "mep runs text only. Remove images, audio and files from the messages."
-            )
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, (str, type(None))):
-        raise UsageError("A message's content must be a string, or a list of text parts.")
-    # Lone surrogates come from JSON and from terminals, and the tokenizer can't take them.
-    return (content or "").encode(errors="replace").decode()
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def shaped(self) -> bool:
+        """Whether the answer must be JSON or a call, and so can't be free text."""
+        return self.must_call or self.schema is not None
+
+    def holds(self, tool: str) -> bool:
+        """Whether a call's arguments are held to their schema."""
+        return self.must_call or tool in self.strict_tools

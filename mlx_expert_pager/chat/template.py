@@ -1,20 +1,25 @@
 """A model's way of writing conversations, reasoning and tool calls."""
 
-import json
+import inspect
 import math
 import threading
-import uuid
 from collections.abc import Container
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from .replies import ToolCall
-from .request import Message, Request
+from .formats import format_of
+from .formats.base import State, Style
+from .history import Abilities, History
+from .messages import Message
+from .parser import Parser
+from .request import EFFORTS, Request
+from .sampling import model_sampling
+from .schemas import Json
 
 PIECE = 32768  # Characters.
-GRANITE_CALL = "<|tool_call|>"
-HARMONY_ANALYSIS, HARMONY_FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 
 
 class ChatTemplate:
@@ -22,19 +27,28 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any):
         self.tokenizer, self._lock = tokenizer, threading.Lock()
-        template = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else ""
-        self.call_starts, self.call_end = [tokenizer.tool_call_start], tokenizer.tool_call_end
-        self._parse = tokenizer.tool_parser
-        if self._parse is None and GRANITE_CALL in template:
-            # The small Granites often write the second, though their template asks for the first.
-            self.call_starts, self.call_end = [GRANITE_CALL, "<tool_call>"], "</tool_call>"
-        # Granite 3's template drops an assistant's calls, so they go into its text.
-        self._inline_calls = GRANITE_CALL in self.call_starts and "tool_calls" not in template
+        self._source = tokenizer.chat_template if isinstance(tokenizer.chat_template, str) else ""
+        self.format = format_of(tokenizer, self._source)
         self.think_start, self.think_end = tokenizer.think_start, tokenizer.think_end
-        self.noise: list[str] = list(tokenizer.structural_markers or ())
-        if self.think_start is None and "<|channel|>analysis" in template:
-            self.think_start, self.think_end = HARMONY_ANALYSIS, "<|end|>"
-            self.noise += ["<|start|>assistant", HARMONY_FINAL]
+        if self.format.think_markers:
+            self.think_start, self.think_end = self.format.think_markers
+        elif self.think_start is None and "</think>" in self._source:
+            self.think_start, self.think_end = "<think>", "</think>"
+        for ender in tokenizer.get_added_vocab().keys() & set(self.format.enders):
+            tokenizer.add_eos_token(ender)
+        # mlx-lm's wrapper would turn thinking on where the template's own default is off.
+        jinja = self._source and tokenizer._chat_template is None
+        self._renderer = tokenizer._tokenizer if jinja else tokenizer
+        self._can = Abilities(self._apply)
+
+    @property
+    def style(self) -> Style:
+        return self._can.style(self.think_start, self.think_end)
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        """What the model's makers ask for, as request options."""
+        return model_sampling(Path(self.tokenizer.name_or_path))
 
     @property
     def end_tokens(self) -> Container[int]:
@@ -68,69 +82,84 @@ class ChatTemplate:
         count = self.count(text, enough) if len(text) > max(PIECE, enough) else 0
         return count if count > enough else 0
 
+    def parser(self, request: Request, state: State) -> Parser:
+        return Parser(self.format, self.style, request, state)
+
     def render(self, messages: list[Message], request: Request, reply: bool = True) -> str:
         """With `reply`, up to where the model's answer starts."""
-        if request.continue_last and len(messages) > 1 and messages[-1]["role"] == "assistant":
-            return (
-                self.render(messages[:-1], replace(request, continue_last=False))
-                + messages[-1]["content"]
-            )
-        if not self.tokenizer.has_chat_template:
-            lines = [f"{m['role']}: {m['content']}\n" for m in messages]
-            return (self.tokenizer.bos_token or "") + "".join(lines) + "assistant:" * reply
-        extra = {} if request.thinking is None else {"enable_thinking": request.thinking}
+        if continues(messages, request):
+            begun, reasoning = messages[-1]["content"], messages[-1].get("reasoning_content", "")
+            plain = replace(request, continue_last=False)
+            if not (begun or reasoning):
+                return self.render(messages[:-1], plain)
+            if not (reasoning or self.format.efforts):
+                plain = replace(plain, thinking=False)  # Templates know how to skip it.
+            text = self.render(messages[:-1], plain)
+            return text + self.format.start_of_answer(text, reasoning, self.style) + begun
+        history = History(self._can, self.format, self.style)
+        fitted, arguments = history.messages(messages, request), self._arguments(request)
         try:
-            return self.tokenizer.apply_chat_template(
-                [self._for_template(message) for message in messages],
-                tools=request.schemas or None,
-                add_generation_prompt=reply,
-                tokenize=False,
-                **extra,
-            )
+            return history.mend(self._apply(fitted, history.tools(request), reply, **arguments))
         except Exception as error:  # Templates raise what they like.
             raise UsageError(
                 f"The model's chat template refuses these messages: {error}"
             ) from error
 
-    def thinks_at_start(self, prompt: str) -> bool:
-        return bool(self.think_start) and prompt.rstrip().endswith(self.think_start)
+    def state_after(self, prompt: str) -> State:
+        return self.format.state_after(prompt, self.style)
 
-    def parse_calls(self, text: str, request: Request) -> list[ToolCall] | None:
-        """None unless all of `text` is calls of the tools that were offered."""
-        try:
-            found = self._parse(text, request.schemas) if self._parse else json.loads(text)
-        except Exception:  # Each of mlx-lm's parsers fails in its own way.
-            return None
-        return as_calls(found, request.names)
+    def end_of_reasoning(self, answer_next: bool) -> list[int]:
+        return self.encode(self.format.end_of_reasoning(self.style, answer_next))
 
-    def _for_template(self, message: Message) -> Message:
-        calls = []
-        for call in message.get("tool_calls") or ():
-            function = dict(call["function"])
-            if isinstance(function.get("arguments"), str):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
-            calls.append({**call, "function": function})
-        if calls and self._inline_calls:
-            text = GRANITE_CALL + json.dumps([call["function"] for call in calls])
-            return {"role": "assistant", "content": message["content"] + text}
-        if message["role"] == "tool" and self._inline_calls:
-            return {**message, "role": "tool_response"}
-        return {**message, "tool_calls": calls} if calls else message
-
-
-def as_calls(found: Any, names: list[str]) -> list[ToolCall] | None:
-    calls = []
-    for call in found if isinstance(found, list) else [found]:
-        if not isinstance(call, dict) or call.get("name") not in names:
-            return None
-        arguments = call.get("arguments") or {}
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except ValueError:
-            return None
-        if not isinstance(arguments, dict):
-            return None
-        calls.append(
-            ToolCall(call.get("id") or f"call_{uuid.uuid4().hex[:24]}", call["name"], arguments)
+    def may_reason(self, prompt: str, request: Request) -> bool:
+        """Whether it would be like the model to open reasoning after this prompt."""
+        closed = self.think_end and prompt.rstrip().endswith(self.think_end)
+        return bool(self.think_end and self.think_end in self._source) and not (
+            closed or request.thinks is False
         )
-    return calls or None
+
+    def _apply(
+        self, messages: list[Message], tools: list[Json] | None, reply: bool = True, **more: Any
+    ) -> str:
+        if not self.tokenizer.has_chat_template:
+            lines = [f"{m['role']}: {m['content']}\n" for m in messages]
+            return (self.tokenizer.bos_token or "") + "".join(lines) + "assistant:" * reply
+        return self._renderer.apply_chat_template(
+            messages, tools=tools, add_generation_prompt=reply, tokenize=False, **more
+        )
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        given = request.chat_template_kwargs or {}
+        if taken := given.keys() & self._reserved:
+            raise UsageError(f"chat_template_kwargs can't set {min(taken)}. Leave it out.")
+        arguments = self.format.template_arguments(request)
+        if request.reasoning_effort in EFFORTS and request.thinks and self._efforts:
+            # The nearest that the template knows, and the higher of two that are as near.
+            wanted = EFFORTS.index(request.reasoning_effort) + 0.1
+            nearest = min(self._efforts, key=lambda effort: abs(EFFORTS.index(effort) - wanted))
+            arguments["reasoning_effort"] = nearest
+        return arguments | given
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """The names that steer the tokenizer, and not the template."""
+        names = inspect.signature(self.tokenizer._tokenizer.apply_chat_template).parameters
+        return {*names, "messages", "reply", "self", "conversations"} - {"documents"}
+
+    @cached_property
+    def _efforts(self) -> tuple[str, ...]:
+        def accepted(effort: str) -> bool:
+            try:
+                self._apply([{"role": "user", "content": "Hi"}], None, reasoning_effort=effort)
+            except Exception:
+                return False
+            return True
+
+        return self.format.efforts or tuple(filter(accepted, EFFORTS))
+
+
+def continues(messages: list[Message], request: Request) -> bool:
+    """Whether the reply goes on with the last message."""
+    last = messages[-1]
+    unfinished = last["role"] == "assistant" and "tool_calls" not in last
+    return request.continue_last and len(messages) > 1 and unfinished

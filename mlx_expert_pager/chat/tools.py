@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from ..errors import UsageError
@@ -38,16 +38,23 @@ def schema_of(tool: Tool) -> dict[str, Any]:
     parameters = given.get("parameters") or given.get("input_schema") or {"type": "object"}
     if not isinstance(parameters, dict):
         raise UsageError(f"The parameters of the tool {given['name']} must be a JSON schema.")
-    function = {"name": given["name"], "description": given.get("description") or ""}
+    function = {"name": given["name"], "description": str(given.get("description") or "")}
     return {"type": "function", "function": {**function, "parameters": parameters}}
 
 
-def run(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
+def has_flag(tool: Tool, flag: str) -> bool:
+    """Of a tool that `schema_of` has accepted."""
+    return isinstance(tool, dict) and bool(tool.get("function", tool).get(flag))
+
+
+def run(functions: Mapping[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> str:
     """A failure is the tool's result too, so that the model can correct itself."""
     import pydantic
 
+    if name not in functions:
+        return f"Error: there is no tool called {name}. There are {', '.join(functions)}."
     try:
-        result = pydantic.validate_call(function)(**arguments)
+        result = pydantic.validate_call(functions[name])(**arguments)
         if inspect.iscoroutine(result):
             result = asyncio.run(result)
         return result if isinstance(result, str) else json.dumps(result, default=str)

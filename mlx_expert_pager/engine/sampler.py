@@ -17,7 +17,8 @@ class Sampler:
 
     def __init__(self, request: Request, constraint: Constraint | None):
         self._request, self._constraint = request, constraint
-        self.constrained = constraint is not None
+        self.watchful = False  # `force` may be called soon, so no token may be chosen ahead.
+        self._forced: list[int] = []
         self._key = mx.random.key(
             secrets.randbits(64) if request.seed is None else request.seed % 2**64
         )
@@ -32,17 +33,34 @@ class Sampler:
         )
 
     @property
+    def constrained(self) -> bool:
+        """Whether each token must be accepted before the next is chosen."""
+        return bool(self._constraint or self.watchful or self._forced)
+
+    @property
     def needs_history(self) -> bool:
         return bool(self._penalties or self.constrained)
 
+    @property
+    def forcing(self) -> bool:
+        return bool(self._forced)
+
+    def force(self, tokens: list[int]) -> None:
+        """These come next, whatever the model would choose."""
+        self._forced = list(tokens)
+
     def accept(self, token: int) -> bool:
         """Returns whether that completes the schema."""
+        del self._forced[:1]
         if self._constraint:
             self._constraint.accept(token)
         return bool(self._constraint and self._constraint.finished)
 
     def __call__(self, logits: mx.array, history: list[int]) -> mx.array:
         """`logits` is `[1, vocabulary]`; the result is lazy, and `[1]`."""
+        if self._forced:
+            # Through the logits, because evaluating the token is what runs the model.
+            return mx.depends(mx.array(self._forced[:1], mx.uint32), logits)
         request, filters = self._request, mlxlm.sample_utils
         for penalty in self._penalties:
             logits = penalty(mx.array(history[-PENALTY_WINDOW:]), logits)

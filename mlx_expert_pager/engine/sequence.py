@@ -1,5 +1,6 @@
 """One request for a reply, with all of its state."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -7,7 +8,6 @@ from concurrent.futures import Future
 
 import mlx.core as mx
 
-from ..chat.parser import Parser
 from ..chat.prompt import Prompt
 from ..chat.replies import Chunk, Reply, ReplyStats
 from ..chat.request import Request
@@ -15,7 +15,7 @@ from ..chat.template import ChatTemplate
 from ..counters import Stats
 from .prompt_cache import PromptCache
 from .sampler import Sampler
-from .speculation import Ngrams
+from .speculation import MAX_DRAFT, Ngrams
 
 _COUNTERS = ("hits", "misses", "prefetched", "foreseen", "bytes_read", "bytes_fetched")
 
@@ -39,6 +39,7 @@ class Sequence:
         self.next_token: mx.array | None = None  # Of a step that was built ahead.
         self.ngrams, self.accepted_drafts, self.cached_tokens = Ngrams(), 0, 0
         self._first_token = self._last_token = 0.0
+        self._reasoning_tokens = 0
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None
 
@@ -64,8 +65,15 @@ class Sequence:
     ) -> None:
         prompt = self.prompt
         self.cache, self.sampler, self.cached_tokens = cache, sampler, len(cache.tokens)
-        self._end = min(len(prompt.tokens) + (self.request.max_tokens or context), context)
-        self._parser = Parser(template, self.request, prompt.state, prompt.raw)
+        request, self._template = self.request, template
+        most = 0 if request.prefill_only else request.max_tokens or context
+        self._end = min(len(prompt.tokens) + most, context)
+        self._parser = template.parser(request, prompt.state)
+        # An answer that must follow a schema is of no use cut short, so it keeps half the tokens.
+        budgets = (request.reasoning_budget, self.tokens_left // 2 if request.shaped else None)
+        self._reasoning_left = min((b for b in budgets if b is not None), default=math.inf)
+        self._times_cut = 0
+        self._limit_reasoning()
         self._detokenizer, self.end_tokens = (
             template.detokenizer(prompt.continues),
             template.end_tokens,
@@ -78,17 +86,38 @@ class Sequence:
 
     def append(self, token: int) -> None:
         """Take the reply's next token, pass its text on, and see whether the reply ends there."""
+        if not self.tokens_left:  # Only its prefill was asked for.
+            self.finish_reason = "length"
+            return
         self.history.append(token)
         self._last_token = time.perf_counter()
         self._first_token = self._first_token or self._last_token
+        self._reasoning_left -= 1
+        self._reasoning_tokens += self._parser.is_reasoning
         complete = self.sampler.accept(token)
         if token not in self.end_tokens:
             self._detokenizer.add_token(token)
-            self._emit(self._parser.feed(self._detokenizer.last_segment))
-        if token in self.end_tokens or complete or self._parser.stopped_by is not None:
+            if piece := self._detokenizer.last_segment:  # None in the middle of a character.
+                self._pass_on(self._parser.feed(piece))
+                self._limit_reasoning()
+        if token in self.end_tokens or complete or self._parser.finished:
             self.finish_reason = "stop"
         elif not self.tokens_left:
             self.finish_reason = "length"
+
+    def _pass_on(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self._emit(chunk)
+
+    def _limit_reasoning(self) -> None:
+        """Once its budget is spent, the marker that ends reasoning is put in the model's mouth."""
+        parser, sampler, template = self._parser, self.sampler, self._template
+        may_reason = template.think_end and not (parser.found.text or parser.found.calls)
+        sampler.watchful = bool(may_reason) and self._reasoning_left <= 2 * MAX_DRAFT
+        if self._reasoning_left <= 0 and parser.is_reasoning and not sampler.forcing:
+            answer_next = not self.request.callable or self._times_cut > 0
+            sampler.force(template.end_of_reasoning(answer_next))
+            self._times_cut += 1
 
     def reply(self, now: Stats) -> Reply:
         """Once it has ended. One that never started has the reply of a cancelled request."""
@@ -106,15 +135,17 @@ class Sequence:
             accepted_draft_tokens=self.accepted_drafts,
             prefill_tps=prefilled / (self._first_token - self._began) if tokens else 0.0,
             decode_tps=(len(tokens) - 1) / decoding if decoding else 0.0,
+            reasoning_tokens=self._reasoning_tokens,
             task=prompt.task,
         )
         if not self.started:
             return Reply("", "", [], [], "cancelled", None, stats)
         parser, reason = self._parser, self.finish_reason
         self._detokenizer.finalize()
-        self._emit(parser.feed(self._detokenizer.last_segment, last=True))
-        reason = "tool_calls" if parser.calls and reason == "stop" else reason
-        parts = parser.text, parser.reasoning, parser.calls
+        self._pass_on(parser.feed(self._detokenizer.last_segment))
+        self._pass_on(parser.close(cut=reason != "stop"))
+        reason = "tool_calls" if parser.found.calls and reason == "stop" else reason
+        parts = parser.found.text, parser.found.reasoning, parser.found.calls
         return Reply(*parts, tokens, reason, parser.stopped_by, stats, prompt.dropped)
 
     def release(self) -> None:

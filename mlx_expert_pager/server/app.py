@@ -8,31 +8,42 @@ from contextlib import suppress
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shard_tools import report
 
 from ..api.session import Session
 from ..api.stream import Stream
+from ..chat.replies import Chunk, Reply
 from ..errors import BudgetError, ContextError, PagerError, UsageError
 from . import guard
-from .anthropic import Messages, count_tokens
-from .guard import Refusal
+from .apis.anthropic import Messages, MessagesCount
+from .apis.openai import ChatCompletion, Completion
+from .apis.protocol import Adapter, Json, Site
+from .apis.responses import Responses, not_kept
+from .apis.store import ResponseStore
+from .guard import Allowed, Refusal
 from .intake import Intake
+from .journal import Entry
 from .metrics import Metrics
-from .openai import ChatCompletion, Completion
-from .protocol import Adapter
 
 KEEP_ALIVE = 5.0
 MAX_QUEUE = 32
-ROUTES = "POST /v1/chat/completions, /v1/completions and /v1/messages, and GET /v1/models"
+ROUTES = (
+    "POST /v1/chat/completions, /v1/responses, /v1/completions and /v1/messages, and GET /v1/models"
+)
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Server:
-    """An ASGI application. It owns the count of requests under way, and runs on the event loop."""
+    """An ASGI application. It owns the count of requests under way, and runs on the event loop.
+
+    `defaults` are request options. After `idle` seconds with no request the session rests.
+    """
 
     def __init__(
         self,
@@ -40,18 +51,32 @@ class Server:
         local: bool = True,
         api_key: str | None = None,
         queue: int = MAX_QUEUE,
+        defaults: Json | None = None,
+        allowed: Allowed | None = None,
+        idle: float = 0,
     ):
         self.session, self.local, self.api_key, self.queue = session, local, api_key, queue
-        self.model, self.started = session.name, int(time.time())
+        self.allowed, self.idle, self.started = allowed or Allowed(), idle, int(time.time())
         self.max_body = min(max(32 * session.context, 2**20), 8 * 2**20)
         self.metrics, self.active = Metrics(), 0
+        # Where neither the request nor the model names a temperature, these APIs' own holds.
+        sampling = {"temperature": 1.0} | session.prompts.model_sampling
+        sampling = {} if session.sampling == "greedy" else sampling
+        self._site = Site(session, sampling | (defaults or {}), ResponseStore(session))
         self._stopping = False
+        self._resting: asyncio.Task[None] | None = None
+        posts = {
+            "/v1/chat/completions": self._answering(ChatCompletion),
+            "/v1/completions": self._answering(Completion),
+            "/v1/responses": self._answering(Responses),
+            "/v1/responses/input_tokens": self._counting(Responses, object="response.input_tokens"),
+            "/v1/messages": self._answering(Messages),
+            "/v1/messages/count_tokens": self._counting(MessagesCount),
+        }
         self._app = Starlette(
             routes=[
-                Route("/v1/chat/completions", self._route(ChatCompletion), methods=["POST"]),
-                Route("/v1/completions", self._route(Completion), methods=["POST"]),
-                Route("/v1/messages", self._route(Messages), methods=["POST"]),
-                Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+                *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+                Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._models),
                 Route("/health", self._health),
@@ -62,6 +87,16 @@ class Server:
                 BudgetError: self._out_of_memory,
             },
         )
+        self._outermost: ASGIApp = self._guarded
+        if self.allowed.origins:
+            self._outermost = CORSMiddleware(
+                self._guarded,
+                allow_origins=sorted(self.allowed.origins),
+                allow_methods=["GET", "POST", "DELETE"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=["Retry-After"],
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -69,38 +104,75 @@ class Server:
 
         async def counted(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self.metrics.responses[message["status"]] += 1
+                entry.status = message["status"]
+                self.metrics.responses[entry.status] += 1
             await send(message)
 
-        request, works = Request(scope), scope["method"] == "POST"
+        Request(scope).state.entry = entry = Entry(scope["method"], scope["path"])
         try:
-            guard.check(
-                request.headers, self.local, None if scope["path"] == "/health" else self.api_key
-            )
-            if works and self.active > self.queue:
-                raise Refusal(429, f"{self.queue} requests are waiting already. Try again shortly.")
-        except Refusal as refusal:
-            return await (await _failure(request, refusal))(scope, receive, counted)
-        self.active += works
-        request.state.intake = intake = Intake(self.session, self.max_body)
-        try:
-            await self._app(scope, receive, counted)
+            await self._outermost(scope, receive, counted)
         finally:
-            self.active -= works
-            intake.close()
+            entry.write()
+
+    def wait_for_idleness(self) -> None:
+        """Starts the idle time anew."""
+        if self._resting:
+            self._resting.cancel()
+        if self.idle and not self.active:
+            self._resting = asyncio.create_task(self._rest())
 
     def stop(self) -> None:
         """End every reply with an error, so that no client takes a cut one for complete."""
         self._stopping = True
         self.session.cancel()
 
-    def _route(self, kind: type[Adapter]) -> Callable[[Request], Awaitable[Response]]:
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, works = Request(scope), scope["method"] == "POST"
+        try:
+            key = None if scope["path"] == "/health" else self.api_key
+            guard.check(request.headers, self.local, key, self.allowed)
+            if works and self.active > self.queue:
+                raise Refusal(429, f"{self.queue} requests are waiting already. Try again shortly.")
+        except Refusal as refusal:
+            return await (await _failure(request, refusal))(scope, receive, send)
+        self.active += works
+        request.state.intake = intake = Intake(self.session, self.max_body)
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self.active -= works
+            intake.close()
+            if works:
+                self.wait_for_idleness()
+
+    async def _rest(self) -> None:
+        await asyncio.sleep(self.idle)
+        if not (self.active or self._stopping):
+            await asyncio.to_thread(self.session.rest)
+            report.inform(f"Idle for {self.idle:g} s, so the slots' memory is given back.")
+
+    def _answering(self, kind: type[Adapter]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            adapter = kind(await request.state.intake.body(request), self.model)
-            stream = await asyncio.to_thread(adapter.start, self.session)
+            adapter = kind(await request.state.intake.body(request), self._site)
+            try:
+                stream = await asyncio.to_thread(adapter.start)
+            except ContextError as error:
+                if not adapter.streams_refusal(refusal := _refusal(error)):
+                    raise
+                request.state.entry.refusal = refusal
+                events = [*adapter.opening(0), adapter.error_event(refusal)]
+                return Response("".join(events), media_type="text/event-stream")
             if self._stopping:
                 stream.cancel()
-            return _Answer(adapter, stream, self.metrics, self._check_running)
+            return _Answer(adapter, stream, request.state.entry, self.metrics, self._check_running)
+
+        return endpoint
+
+    def _counting(self, kind: type[Adapter], **more: str) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            adapter = kind(await request.state.intake.body(request), self._site)
+            count = await asyncio.to_thread(adapter.count_tokens)
+            return JSONResponse({**more, "input_tokens": count})
 
         return endpoint
 
@@ -119,22 +191,36 @@ class Server:
             refusal = Refusal(413, f"This request needs more memory than the server has. {error}")
         return await _failure(request, refusal)
 
-    async def _count_tokens(self, request: Request) -> Response:
-        body = await request.state.intake.body(request)
-        return JSONResponse(
-            {"input_tokens": await asyncio.to_thread(count_tokens, self.session, body)}
-        )
+    async def _stored_response(self, request: Request) -> Response:
+        id, store = request.path_params["id"], self._site.store
+
+        def answer() -> Json | None:
+            if request.method == "DELETE":
+                return (
+                    {"id": id, "object": "response", "deleted": True} if store.delete(id) else None
+                )
+            with store.opened(id) as entry:
+                return entry and entry["response"]
+
+        if not (found := await asyncio.to_thread(answer)):
+            raise not_kept(id, 404)
+        return Response(json.dumps(found), media_type="application/json")
 
     async def _models(self, request: Request) -> Response:
-        entry = {"id": self.model, "object": "model", "created": self.started, "owned_by": "mep"}
+        names = [self.session.name, *self.session.adapters]
         stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started))
-        entry |= {"type": "model", "display_name": self.model, "created_at": stamp}
+        common = {"object": "model", "created": self.started, "owned_by": "mep"}
+        common |= {"type": "model", "created_at": stamp}
+        # Clients know it by OpenRouter's name, by vLLM's or by Anthropic's.
+        lengths = ("context_length", "max_model_len", "max_input_tokens")
+        common |= dict.fromkeys(lengths, self.session.context)
+        entries = {name: {"id": name, "display_name": name, **common} for name in names}
         if (name := request.path_params.get("name")) is None:
-            paging = {"has_more": False, "first_id": self.model, "last_id": self.model}
-            return JSONResponse({"object": "list", "data": [entry], **paging})
-        if name != self.model:
-            raise Refusal(404, f"This server has only {self.model}.", "model_not_found")
-        return JSONResponse(entry)
+            paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+            return JSONResponse({"object": "list", "data": list(entries.values()), **paging})
+        if name not in entries:
+            raise Refusal(404, f"This server has only {', '.join(names)}.", "model_not_found")
+        return JSONResponse(entries[name])
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -148,9 +234,14 @@ class _Answer(Response):
     """Listens for the client's going away for as long as the reply takes, streamed or not."""
 
     def __init__(
-        self, adapter: Adapter, stream: Stream, metrics: Metrics, check_running: Callable[[], None]
+        self,
+        adapter: Adapter,
+        stream: Stream,
+        entry: Entry,
+        metrics: Metrics,
+        check_running: Callable[[], None],
     ):
-        self.adapter, self.stream, self.metrics = adapter, stream, metrics
+        self.adapter, self.stream, self.entry, self.metrics = adapter, stream, entry, metrics
         self._check_running = check_running
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -170,20 +261,23 @@ class _Answer(Response):
             watcher.cancel()
             self.stream.cancel()
             self.metrics.count(self.stream.reply)
+            self.entry.reply = self.stream.reply
+
+    async def _finish(self, reply: Reply) -> None:
+        if reply.finish_reason == "cancelled":
+            self._check_running()
+        await asyncio.to_thread(self.adapter.finish, reply)
 
     async def _response(self) -> Response:
         try:
             async for _ in self.stream:
                 pass
-            if self.stream.result().finish_reason == "cancelled":
-                self._check_running()
-            return Response(
-                json.dumps(self.adapter.response(self.stream.result())),
-                media_type="application/json",
-            )
+            await self._finish(reply := self.stream.result())
+            body, status = self.adapter.response(reply), 200
         except Exception as error:
-            refusal = _refusal(error)
-            return JSONResponse(self.adapter.error(refusal), refusal.status)
+            self.entry.refusal = refusal = _refusal(error)
+            body, status = self.adapter.error(refusal), refusal.status
+        return Response(json.dumps(body), status, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         async def write(events: Iterable[str], more: bool = True) -> None:
@@ -194,14 +288,20 @@ class _Answer(Response):
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(self.adapter.opening(self.stream.prompt_tokens))
+        written = time.monotonic()
         try:
             async for chunk in self.stream.chunks(KEEP_ALIVE):
-                if chunk.reply and chunk.reply.finish_reason == "cancelled":
-                    self._check_running()
-                silent = not (chunk.text or chunk.reasoning or chunk.reply)
-                await write([self.adapter.keep_alive] if silent else self.adapter.events(chunk))
+                if chunk.reply:
+                    await self._finish(chunk.reply)
+                silent = chunk == Chunk()
+                events = [] if silent else list(self.adapter.events(chunk))
+                # Reasoning that isn't shown is silence too.
+                if events or silent or time.monotonic() - written > KEEP_ALIVE:
+                    await write(events or [self.adapter.keep_alive])
+                    written = time.monotonic()
         except Exception as error:
-            await write([self.adapter.error_event(_refusal(error))])
+            self.entry.refusal = refusal = _refusal(error)
+            await write([self.adapter.error_event(refusal)])
         await write([], more=False)
 
 
@@ -212,16 +312,17 @@ def _refusal(error: Exception) -> Refusal:
         return Refusal(error.status_code, f"{error.detail}. The routes are {ROUTES}.")
     if isinstance(error, (UsageError, ClientDisconnect)):
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
-        return Refusal(400, str(error), code)
+        return Refusal(400, str(error), code, error)
     report.log.error("A request failed: %s", error, exc_info=not isinstance(error, PagerError))
     return Refusal(500, str(error) if isinstance(error, PagerError) else "The server failed.")
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    refusal = _refusal(error)
-    theirs = (
-        request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
-    )
+    request.state.entry.refusal = refusal = _refusal(error)
+    path = request.scope["path"]
+    api: type[Adapter] = Responses if path.startswith("/v1/responses") else Completion
+    if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
+        api = Messages
     headers = {"Retry-After": "1"} if refusal.status == 429 else None
-    body = json.dumps((Messages if theirs else Completion).error(refusal))
+    body = json.dumps(api.error(refusal))
     return Response(body, refusal.status, headers, "application/json")

@@ -7,8 +7,8 @@ from starlette.requests import Request
 
 from ..api.session import Session
 from ..errors import UsageError
+from .apis.protocol import Json
 from .guard import Refusal
-from .protocol import Json
 
 BODY_SECONDS = 30.0
 # Each of JSON's brackets, commas and colons stands for an object. Parsing one was measured at 32

@@ -60,6 +60,11 @@ class _Connection(H11Protocol):
 
 
 class _Uvicorn(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert isinstance(self.config.app, Server)
+        self.config.app.wait_for_idleness()
+        await super().startup(sockets)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         assert isinstance(self.config.app, Server)
         self.config.app.stop()

@@ -1,0 +1,228 @@
+"""Anthropic's messages."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from ...chat.messages import Message, call_entry, joined, text_of
+from ...chat.replies import Chunk, Reply
+from ...chat.tools import schema_of
+from ...errors import UsageError
+from ..guard import Refusal
+from .bodies import Block, CountBody, Document, MessagesBody, Thinking, ToolUse, Turn
+from .protocol import Adapter, Json, event, sealed, unsealed, without_hosted
+
+_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset")
+
+
+class Messages(Adapter):
+    keep_alive = event({"type": "ping"}, "ping")
+    body: CountBody
+    _index, _open, _thought = -1, "", ""  # Of the block that is being streamed.
+
+    def parse(self, body: Json) -> CountBody:
+        return MessagesBody.of(body)
+
+    def conversation(self) -> tuple[list[Message], Json]:
+        body, tools = self.body, self._tools()
+        system = text_of(body.system)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [message for turn in body.messages for message in _translate(turn, tools)]
+        shape = (body.output_config and body.output_config.format) or body.output_format
+        if shape and shape.value is None and shape.type:
+            raise UsageError("`output_config.format.schema` is required.")
+        choice, thinking = body.tool_choice, body.thinking
+        if choice and choice.type == "tool" and not choice.name:
+            raise UsageError("`tool_choice.name` is required.")
+        choices = {"any": "required", "tool": choice and choice.name}
+        options = {
+            "max_tokens": body.max_tokens,
+            "continue_last": True,
+            "stop": body.stop_sequences,
+            "tools": tools,
+            "tool_choice": choice and choices.get(choice.type or "", choice.type),
+            "parallel_tool_calls": not (choice and choice.disable_parallel_tool_use),
+            "thinking": self._thinks(),
+            "reasoning_budget": thinking and thinking.budget_tokens,
+            "reasoning_effort": body.output_config and body.output_config.effort,
+            "schema": shape and shape.value,
+        }
+        return messages, options
+
+    def response(self, reply: Reply) -> Json:
+        content: list[Json] = []
+        if reply.reasoning:
+            shown = reply.reasoning if self._shows_thinking else ""
+            signature = self._signature(reply.reasoning)
+            content.append({"type": "thinking", "thinking": shown, "signature": signature})
+        if reply.text:
+            content.append({"type": "text", "text": reply.text})
+        content += [
+            {"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments}
+            for c in reply.tool_calls
+        ]
+        return self._message(content, self._ending(reply), _usage(reply))
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
+        yield _event("message_start", message=message)
+
+    def events(self, chunk: Chunk) -> Iterator[str]:
+        if chunk.reasoning:
+            if self._open != "thinking":
+                yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
+            self._thought += chunk.reasoning
+            if self._shows_thinking:
+                yield self._delta("thinking", thinking=chunk.reasoning)
+        if chunk.text:
+            if self._open != "text":
+                yield from self._begin({"type": "text", "text": ""})
+            yield self._delta("text", text=chunk.text)
+        if call := chunk.call:
+            if call.first:
+                use = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+                yield from self._begin(use)
+            yield self._delta("input_json", partial_json=call.arguments)
+            if call.last:
+                yield from self._end()
+        if reply := chunk.reply:
+            yield from self._end()
+            yield _event("message_delta", delta=self._ending(reply), usage=_usage(reply))
+            yield _event("message_stop")
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        default = "api_error" if refusal.status >= 500 else "invalid_request_error"
+        message = str(refusal)
+        if long := refusal.too_long:  # Claude Code compacts its history at these words.
+            most = min(long.context, long.tokens - 1)
+            message = f"prompt is too long: {long.tokens} tokens > {most} maximum"
+        kind = _ERRORS.get(refusal.status, default)
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def error_event(self, refusal: Refusal) -> str:
+        return event(self.error(refusal), "error")
+
+    def _tools(self) -> list[Any]:
+        given = self.body.tools or []
+        tools = without_hosted(given, lambda kind: kind.startswith(_HOSTED))
+        if len(tools) == len(given):
+            return tools
+        # Anthropic's own search may have been the only way to find those that are deferred.
+        return [t | {"defer_loading": False} if isinstance(t, dict) else t for t in tools]
+
+    def _thinks(self) -> bool | None:
+        """In this API it is off unless somebody asks for it."""
+        if self.body.thinking and self.body.thinking.type:
+            return self.body.thinking.type != "disabled"
+        if (asked := self.body.options()["thinking"]) is not None:
+            return asked
+        defaults = self.site.defaults
+        return defaults.get("thinking", defaults.get("reasoning_effort", "none") != "none")
+
+    @property
+    def _shows_thinking(self) -> bool:
+        return not (self.body.thinking and self.body.thinking.display == "omitted")
+
+    def _signature(self, reasoning: str) -> str:
+        """Clients drop a thinking block that has none."""
+        return sealed("" if self._shows_thinking else reasoning)
+
+    def _ending(self, reply: Reply) -> Json:
+        reason = "stop_sequence" if reply.stop_sequence else "end_turn"
+        if reply.finish_reason == "tool_calls":
+            reason = "tool_use"
+        elif reply.finish_reason == "length":
+            full = reply.stats.generated_tokens < (self.body.max_tokens or 0)
+            reason = "model_context_window_exceeded" if full else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": reply.stop_sequence}
+
+    def _message(self, content: list[Json], ending: Json, usage: Json) -> Json:
+        head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
+        return {**head, "model": self.model, "content": content, **ending, "usage": usage}
+
+    def _begin(self, block: Json) -> Iterator[str]:
+        yield from self._end()
+        self._index, self._open = self._index + 1, block["type"]
+        yield _event("content_block_start", index=self._index, content_block=block)
+
+    def _delta(self, kind: str, **delta: str) -> str:
+        delta = {"type": f"{kind}_delta", **delta}
+        return _event("content_block_delta", index=self._index, delta=delta)
+
+    def _end(self) -> Iterator[str]:
+        if self._open == "thinking":
+            yield self._delta("signature", signature=self._signature(self._thought))
+        if self._open:
+            yield _event("content_block_stop", index=self._index)
+        self._open = self._thought = ""
+
+
+class MessagesCount(Messages):
+    def parse(self, body: Json) -> CountBody:
+        return CountBody.of(body)
+
+
+def _event(name: str, **data: Any) -> str:
+    return event({"type": name, **data}, name)
+
+
+def _translate(turn: Turn, tools: list[Any]) -> Iterator[Message]:
+    """Tool results are blocks of a user's turn there, and messages of their own here."""
+    if not isinstance(turn.content, list):
+        yield {"role": turn.role, "content": turn.content}
+        return
+    message: Message = {"role": turn.role, "content": []}
+    for block in turn.content:
+        kind = Block.of(block).type
+        if kind == "tool_result":
+            content = block.get("content")
+            content = [_part(p, tools) for p in content] if isinstance(content, list) else content
+            result = {"tool_call_id": block.get("tool_use_id"), "is_error": block.get("is_error")}
+            yield {"role": "tool", "content": content, **result}
+        elif kind == "tool_use":
+            use = ToolUse.of(block)
+            message.setdefault("tool_calls", []).append(call_entry(use.id, use.name, use.input))
+        elif kind == "thinking":
+            thought = Thinking.of(block)
+            text = thought.thinking or unsealed(thought.signature)
+            message["reasoning_content"] = joined(message.get("reasoning_content"), text)
+        elif kind != "redacted_thinking":
+            message["content"].append(_part(block, tools))
+    if message["content"] or "tool_calls" in message:
+        yield message
+
+
+def _part(block: Any, tools: list[Any]) -> Any:
+    """As a text part, if it is text in another shape."""
+    kind = Block.of(block).type
+    if kind == "tool_reference":
+        # A deferred tool is described here, so that the list at the prompt's start stays the same.
+        functions = (schema_of(tool)["function"] for tool in tools)
+        name = block.get("tool_name")
+        described = next((f for f in functions if f["name"] == name), {"name": name})
+        return {"text": f"You can now call this tool: {json.dumps(described, ensure_ascii=False)}"}
+    if kind in ("document", "search_result"):
+        document = Document.of(block)
+        if (text := document.text()) is not None:
+            return {"text": joined(document.title, document.context, text_of(text))}
+    return block
+
+
+def _usage(reply: Reply) -> Json:
+    stats = reply.stats
+    return {
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": stats.generated_tokens,
+    }
