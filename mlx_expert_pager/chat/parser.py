@@ -1,5 +1,7 @@
 """Sorting generated text into reasoning, answer and calls as it arrives."""
 
+from contextlib import suppress
+
 from .formats.base import Format, Job, State, Style
 from .formats.events import Events, Finished
 from .formats.reader import END, Parse
@@ -38,8 +40,6 @@ class Parser:
 
     def _read(self, format: Format) -> Parse[None]:
         job = self._job
-        try:
+        with suppress(Finished):
             yield from job.read_text() if job.state is State.PLAIN else format.read(job)
-        except Finished:
-            pass
         self.finished = True

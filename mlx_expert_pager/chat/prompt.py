@@ -65,6 +65,10 @@ class PromptBuilder:
     def model_sampling(self) -> dict[str, Any]:
         return self._template.sampling
 
+    @property
+    def reasons(self) -> bool:
+        return self._template.reasons
+
     def cost(self, messages: list[Message], request: Request) -> tuple[int, int]:
         """Bytes that building takes for a moment, and that the request holds until it ends."""
         tools, schema = _size(request.schemas), _size(grammar.enforced(request))

@@ -111,12 +111,15 @@ class ChatTemplate:
     def end_of_reasoning(self, answer_next: bool) -> list[int]:
         return self.encode(self.format.end_of_reasoning(self.style, answer_next))
 
+    @property
+    def reasons(self) -> bool:
+        """Some models have the markers in their vocabulary, and never use them."""
+        return bool(self.think_end) and (self.think_end in self._source or not self._source)
+
     def may_reason(self, prompt: str, request: Request) -> bool:
         """Whether it would be like the model to open reasoning after this prompt."""
         closed = self.think_end and prompt.rstrip().endswith(self.think_end)
-        return bool(self.think_end and self.think_end in self._source) and not (
-            closed or request.thinks is False
-        )
+        return self.reasons and not (closed or request.thinks is False)
 
     def _apply(
         self, messages: list[Message], tools: list[Json] | None, reply: bool = True, **more: Any

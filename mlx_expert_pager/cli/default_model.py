@@ -1,4 +1,4 @@
-"""Which model `mep chat` opens when none is named."""
+"""Which model `mep chat` or `mep launch` opens when none is named."""
 
 import contextlib
 import sys
@@ -23,16 +23,20 @@ SMALL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _REMEMBERED = ("bits", "revision", "disk_budget", "on_demand")
 
 
-def remember(model: str, options: dict[str, Any]) -> None:
+def remember(model: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Returns what it has noted, which `choose` can be given later."""
     name = parse_name(model)
     kept = {key: options[key] for key in _REMEMBERED if options.get(key)}
     state = {"version": 1, "model": str(name) if isinstance(name, Path) else model, "options": kept}
     with contextlib.suppress(OSError):  # A convenience, and not worth failing a chat for.
         write_json(data_home() / "last.json", state)
+    return state
 
 
-def choose(options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    last = read_state(data_home() / "last.json") or {}
+def choose(
+    options: dict[str, Any], last: dict[str, Any] | None = None
+) -> tuple[str, dict[str, Any]]:
+    last = last or read_state(data_home() / "last.json") or {}
     if isinstance(model := last.get("model"), str):
         if not Path(model).is_absolute() or Path(model).exists():
             report.inform(f"Using {model}, as last time.")
@@ -42,8 +46,10 @@ def choose(options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     report.warn(f"No model was named. {model} fits; it is a download of {report.size(download)}.")
     if download and not sys.stdin.isatty():
         bits = f" --bits {options['bits']}" if "bits" in options else ""
+        ctx = click.get_current_context()
+        command = " ".join(filter(None, (ctx.info_name, ctx.params.get("client"))))
         raise UsageError(
-            f"There is no terminal to ask on. To accept, run `mep chat {model}{bits}`."
+            f"There is no terminal to ask on. To accept, run `mep {command} {model}{bits}`."
         )
     if download:
         click.confirm("Download it?", default=True, abort=True, err=True)

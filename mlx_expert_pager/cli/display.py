@@ -2,10 +2,11 @@
 
 import json
 import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 from rich import box
@@ -15,8 +16,17 @@ from rich.table import Table
 
 from shard_tools.report import log, size
 
+if TYPE_CHECKING:
+    from .markdown import MarkdownStream
+
 QUIET_SECONDS = 10.0  # Between lines of progress, where there is no terminal to draw on.
 PATIENCE = 0.5  # A job that is over sooner gets no bar.
+# A terminal would obey these, so they are shown as Unicode's pictures of them.
+_HARMLESS = {
+    **{code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n"},
+    **dict.fromkeys(range(0x7F, 0xA0), 0xFFFD),
+    ord("\r"): None,
+}
 
 
 class Display(logging.Handler):
@@ -26,6 +36,7 @@ class Display(logging.Handler):
         super().__init__()
         self.console = Console(stderr=True, highlight=False, markup=False)
         self.mid_line = False
+        self._markdown: MarkdownStream | None = None
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
         self._began: dict[str, tuple[float, float]] = {}
@@ -38,17 +49,54 @@ class Display(logging.Handler):
             self.say(self.format(record), "yellow" if record.levelno > logging.INFO else "dim")
 
     def say(self, text: str, style: str = "dim") -> None:
-        self.console.print("\n" * self.mid_line + text, style=style, soft_wrap=True)
-        self.mid_line = False
+        if self._markdown:
+            self._markdown.erase()
+        text = "\n" * (self.mid_line and not self._markdown) + text.translate(_HARMLESS)
+        self.console.print(text, style=style, soft_wrap=True)
+        self.mid_line = bool(self._markdown)
 
-    def write(self, text: str, reasoning: bool = False) -> None:
-        """Part of a reply. Reasoning is not the result, so it goes to stderr."""
-        if text:
-            assert self.lock
-            with self.lock:
-                self.stop()
+    def write(self, text: str, reasoning: bool = False, markdown: bool = False) -> None:
+        """Part of a reply. Reasoning is not the result, so it goes to stderr. Only a terminal is
+        shown `markdown` drawn, and only a terminal needs guarding from control characters."""
+        if not text:
+            return
+        terminal = (sys.stderr if reasoning else sys.stdout).isatty()
+        text = text.translate(_HARMLESS) if terminal else text
+        assert self.lock
+        with self.lock:
+            self.stop()
+            if markdown and terminal and not reasoning:
+                from .markdown import MarkdownStream
+
+                self._markdown = self._markdown or MarkdownStream(Console(highlight=False))
+                self._markdown.write(text)
+                self.mid_line = True
+            else:
+                self._close_markdown()
                 click.secho(text, nl=False, dim=reasoning or None, err=reasoning)
                 self.mid_line = not text.endswith("\n")
+
+    def end_reply(self, reasoning: bool) -> None:
+        assert self.lock
+        with self.lock:
+            self.stop()
+            self._close_markdown()
+            self.write("\n" * self.mid_line, reasoning)
+
+    @contextmanager
+    def diverted(self, file: IO[str]) -> Iterator[None]:
+        """Notes and progress go to `file` meanwhile."""
+        self.stop()
+        console, self.console = self.console, Console(file=file, highlight=False, markup=False)
+        try:
+            yield
+        finally:
+            self.console = console
+
+    def _close_markdown(self) -> None:
+        if markdown := self._markdown:
+            self._markdown, self.mid_line = None, False
+            markdown.close()
 
     def stop(self) -> None:
         if self._bars:

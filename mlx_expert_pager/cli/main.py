@@ -13,7 +13,7 @@ import click
 
 from .. import __version__
 from ..errors import PagerError, translated
-from .commands import generate, measure, models, profiles
+from .commands import generate, measure, models, profiles, serve
 from .display import showing
 from .signals import unwinding
 
@@ -64,5 +64,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # A reply may hold what the locale can't show.
 
 
-for command in (*generate.COMMANDS, *models.COMMANDS, *profiles.COMMANDS, *measure.COMMANDS):
-    main.add_command(command)
+for module in (generate, serve, models, profiles, measure):
+    for command in module.COMMANDS:
+        main.add_command(command)

@@ -79,7 +79,7 @@ class Reader:
         return found
 
     def run(self, letters: re.Pattern[str]) -> Parse[str]:
-        """Passes what `letters` matches. It must match the empty text, and every start of a match."""
+        """Passes what `letters` matches. It must match every start of a match, even none."""
         while (end := letters.match(self.text, self.at).end()) == len(self.text):  # type: ignore[union-attr]
             yield
         start, self.at = self.at, end

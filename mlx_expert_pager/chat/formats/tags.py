@@ -1,4 +1,4 @@
-"""Formats that put each argument between tags, with no quotes, so only its schema gives its type."""
+"""Formats that put each argument between tags, unquoted, so only its schema gives its type."""
 
 import re
 

@@ -117,7 +117,7 @@ def converted(text: str, schema: Schema) -> str:
 
 
 def typed(text: str, schema: Schema, python: bool = False) -> str:
-    """The JSON for a value that stood with no quotes. With `python`, None is how null is spelled."""
+    """The JSON for a value that stood with no quotes. With `python`, null is spelled None."""
     word, textual = text.strip(), schema.allows("string")
     if textual and (word != text or schema.lists(text)):
         return quoted(text)

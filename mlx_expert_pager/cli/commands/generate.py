@@ -1,15 +1,13 @@
-"""chat, run and serve."""
+"""chat and run."""
 
 import sys
 from typing import Any
 
 import click
 
-from shard_tools import report
-
 from ... import texts
 from ...errors import ContextError, UsageError
-from .. import flags
+from .. import flags, sampling
 from ..display import display, show_json
 
 FIRST_READ = 2**18  # Characters of stdin that are read, and checked, before the model loads.
@@ -18,26 +16,28 @@ FIRST_READ = 2**18  # Characters of stdin that are read, and checked, before the
 @click.command()
 @click.argument("model", required=False)
 @flags.generating
-@flags.sampling
-def chat(model: str | None, **options: Any) -> None:
+@sampling.flags
+@click.option("-c", "--continue", "resume", is_flag=True, help="Resume the last conversation.")
+def chat(model: str | None, resume: bool, **options: Any) -> None:
     """Chat with a model. Without MODEL, the last one used, or one that fits."""
     from ...api.session import Session
     from .. import default_model
-    from ..repl import Chat
+    from ..repl import Chat, last_conversation
 
-    sampling, options = flags.take_sampling(options), flags.given(options)
+    request, options = sampling.take(options), {"sampling": "model"} | flags.given(options)
+    last = last_conversation() if resume else None
     if model is None:
-        model, options = default_model.choose(options)
+        model, options = default_model.choose(options, last)
     with Session(model, **options) as session:
-        default_model.remember(model, options)
-        Chat(session, sampling).run()
+        remembered = default_model.remember(model, options)
+        Chat(session, request, remembered).run(last["messages"] if last else [])
 
 
 @click.command()
 @click.argument("model")
 @click.argument("prompt")
 @flags.generating
-@flags.sampling
+@sampling.flags
 @flags.as_json
 def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
     """Print one reply. A PROMPT of - is read from stdin."""
@@ -49,7 +49,7 @@ def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
     from .. import default_model
     from ..repl import summary, write_reply
 
-    sampling, options = flags.take_sampling(options), flags.given(options)
+    request, options = sampling.take(options), flags.given(options)
     with Session(model, **options) as session:
         default_model.remember(model, options)
         if stdin:
@@ -62,40 +62,11 @@ def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
                 )
             prompt = prompt.removesuffix("\n")
         if as_json:
-            reply = session.chat(prompt, **sampling)
+            reply = session.chat(prompt, **request)
             ending = {"reasoning": reply.reasoning, "finish_reason": reply.finish_reason}
             show_json({"text": reply.text, "tokens": reply.tokens, **ending, **vars(reply.stats)})
         else:
-            display().say(summary(write_reply(session.stream(prompt, **sampling))))
+            display().say(summary(write_reply(session.stream(prompt, **request))))
 
 
-@click.command()
-@click.argument("model")
-@click.option("--host", default="127.0.0.1", help="Any other than loopback needs --api-key.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free one.")
-@click.option("--api-key", envvar="MEP_API_KEY", help="What clients must send. Also MEP_API_KEY.")
-@click.option(
-    "--max-queue", type=click.IntRange(0, 128), default=32, help="Requests that may wait."
-)
-@flags.generating
-def serve(
-    model: str, host: str, port: int, api_key: str | None, max_queue: int, **options: Any
-) -> None:
-    """Serve the OpenAI and Anthropic APIs."""
-    import signal
-
-    from ...api.session import Session
-    from ...server.app import Server
-    from ...server.guard import is_loopback
-    from ...server.listener import listen, make_server
-
-    # uvicorn raises the signal again once it has stopped; this way the profile is still saved.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with listen(host, port, api_key) as socket, Session(model, **flags.given(options)) as session:
-        server = make_server(Server(session, is_loopback(host), api_key, max_queue))
-        address = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}"
-        report.inform(f"Serving {session.name} at {address}, with a context of {session.context}.")
-        server.run([socket])
-
-
-COMMANDS = (chat, run, serve)
+COMMANDS = (chat, run)

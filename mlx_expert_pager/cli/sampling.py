@@ -1,0 +1,45 @@
+"""The flags that shape a reply. For a server they are defaults, which a request may override."""
+
+from typing import Any
+
+import click
+
+from ..texts import tidy
+from .flags import given, together
+
+_EFFORTS = click.Choice(["none", "minimal", "low", "medium", "high", "xhigh", "max"])
+
+defaults = together(
+    click.option("--max-tokens", type=int, help="The longest reply. [default: until it ends]"),
+    click.option(
+        "--temp", "--temperature", "temperature", type=float, help="0 is greedy. See --sampling."
+    ),
+    click.option("--top-p", type=float, help="Sample within this much probability."),
+    click.option("--top-k", type=int, help="Sample among this many tokens."),
+    click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest."),
+    click.option("--repetition-penalty", type=float, help="Above 1 discourages recent tokens."),
+    click.option("--presence-penalty", type=float, help="Above 0 discourages recent tokens."),
+    click.option(
+        "--thinking/--no-thinking", default=None, help="Let a reasoning model think first."
+    ),
+    click.option("--reasoning-effort", type=_EFFORTS, help="For templates that take one."),
+    click.option("--reasoning-budget", type=int, help="End the reasoning after this many tokens."),
+)
+flags = together(
+    click.option(
+        "--system", callback=lambda _, __, text: text and tidy(text), help="The system prompt."
+    ),
+    defaults,
+    click.option("--seed", type=int, help="Make sampling repeatable."),
+    click.option("--stop", multiple=True, help="End the reply at this text. May be repeated."),
+)
+
+
+def take(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from `options`, and checks them before anything slow happens."""
+    from ..chat.request import Request
+
+    names = options.keys() & Request.__dataclass_fields__.keys() - {"task"}  # That is the load's.
+    taken = given({name: options.pop(name) for name in names})
+    Request.of(**taken)
+    return taken
