@@ -58,6 +58,7 @@ class Session(Conversation):
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._lock = threading.Lock()
         self.name, self.task = engine.name, checked.task  # No task leaves it to the classifier.
+        self.sampling = checked.sampling  # What applies when a request gives no sampling options.
         plan = engine.runtime.plan
         self._prompts: PromptBuilder | None = PromptBuilder(
             engine.template, plan.context, not plan.shape.rewinds
@@ -114,6 +115,10 @@ class Session(Conversation):
         """Takes effect at the next token. Too small a budget is refused, and the old one holds."""
         self.engine.set_budget(budget)
 
+    def rest(self) -> None:
+        """Give the slots' memory back to the system, until the next request."""
+        self.engine.rest()
+
     def resume(self, path: str | os.PathLike[str]) -> Conversation:
         """The conversation that `save` wrote. Its cache is used if this is the same model."""
         with translated():
@@ -154,6 +159,10 @@ class Session(Conversation):
     @property
     def runtime(self) -> Runtime:
         return self.engine.runtime
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self.runtime.plan.options.adapters or ())
 
     def run(self, work: Callable[[], T]) -> T:
         return self.engine.run(work)

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from ..errors import UsageError
-from ..texts import tidy
 
 Decorator = Callable[[Any], Any]
 MODES = click.Choice(["auto", "on", "off"])
@@ -164,41 +163,3 @@ generating = together(
     distributed,
     _on_rank_0,
 )
-sampling = together(
-    click.option(
-        "--system", callback=lambda _, __, text: text and tidy(text), help="The system prompt."
-    ),
-    click.option("--max-tokens", type=int, help="The longest reply. [default: until it ends]"),
-    click.option(
-        "--temp", "--temperature", "temperature", type=float, default=0.0, help="0 is greedy."
-    ),
-    click.option("--top-p", type=float, help="Sample within this much probability."),
-    click.option("--top-k", type=int, help="Sample among this many tokens."),
-    click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest."),
-    click.option("--repetition-penalty", type=float, help="Above 1 discourages recent tokens."),
-    click.option("--seed", type=int, help="Make sampling repeatable."),
-    click.option("--stop", multiple=True, help="End the reply at this text. May be repeated."),
-    click.option(
-        "--thinking/--no-thinking", default=None, help="Let a reasoning model think first."
-    ),
-)
-SAMPLING = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "seed",
-    "stop",
-    "thinking",
-)
-
-
-def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from `options`, and checks them before anything slow happens."""
-    from ..chat.request import Request
-
-    taken = given({name: options.pop(name) for name in SAMPLING})
-    Request.of(**taken)
-    return taken

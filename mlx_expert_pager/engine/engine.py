@@ -107,6 +107,9 @@ class Engine:
         if not self._scheduler.busy:
             self._scheduler.call(lambda: self.runtime.expect(task))
 
+    def rest(self) -> None:
+        self.run(self.runtime.rest)
+
     def save(self, path: Path, messages: list[Message], tokens: list[int]) -> None:
         def write() -> None:
             cache = self._prefixes.find(tokens)
@@ -156,7 +159,7 @@ class Engine:
             self.runtime.quiesce()
         sequence.release()
 
-    def _constraint(self, compiled: str | None) -> grammar.Constraint | None:
+    def _constraint(self, compiled: grammar.Grammar | None) -> grammar.Constraint | None:
         if compiled is None:
             return None
         if self._vocabulary is None:
