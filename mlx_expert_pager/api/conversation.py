@@ -173,9 +173,10 @@ class Conversation:
             reply = self._session.generate(prompt, request, stream)
             calls += reply.tool_calls
             new = [_assistant_message(reply)]
-            again = remaining and reply.finish_reason == "tool_calls"
-            callers = {call.name for call in reply.tool_calls} & {*request.names} - functions.keys()
-            if again := again and functions and not callers:
+            # A call of a tool that was given as a schema is the caller's to run.
+            ours = not {c.name for c in reply.tool_calls} & ({*request.names} - functions.keys())
+            again = bool(remaining and functions and ours and reply.finish_reason == "tool_calls")
+            if again:
                 for call in reply.tool_calls:
                     call.result = tools.run(functions, call.name, call.arguments)
                     result = {"tool_call_id": call.id, "name": call.name, "content": call.result}

@@ -70,7 +70,8 @@ class Abilities:
         if not (think_start and think_end):
             return Style(python=self.python)
         found = re.search(rf"\[thought\](\s*){re.escape(think_end)}(\s*)", self.reasoned)
-        return Style(think_start, think_end, *found.groups() if found else ("\n", ""), self.python)
+        before, after = found.groups() if found else ("\n", "")
+        return Style(think_start, think_end, before, after, self.python)
 
 
 class History:

@@ -56,8 +56,8 @@ class _Group(click.Group):
 def main() -> None:
     """Run mixture-of-experts models within a memory budget.
 
-    MODEL is a hub repository (org/name) or a folder, stock or sharded. Sizes are written like 8GB,
-    7.5GiB, 512MB or 50%.
+    MODEL is a hub repository (org/name) or a folder, stock or sharded, or a GGUF file (FILE.gguf or
+    org/name:QUANT). Sizes are written like 8GB, 7.5GiB, 512MB or 50%.
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -18,6 +18,7 @@ from ..chat.messages import Message, check_messages
 from ..chat.replies import Reply
 from ..chat.request import EFFORTS
 from ..errors import PagerError, UsageError
+from ..options import NO_ADAPTER
 from ..placement.classifier import GENERAL
 from . import keyboard, markdown  # noqa: F401  A budget counts what is imported before the load.
 from .display import display, show_table
@@ -32,6 +33,7 @@ HELP = {
     "/stats": "counters since the model loaded",
     "/map": "which experts are hot, resident, on disk or remote",
     "/task [NAME]": "show or set the task; auto lets the classifier choose",
+    "/adapter [NAME|none]": "show or set the adapter; auto lets the task choose",
     "/budget [SIZE]": "show or change the budget",
     "/save FILE": "save the conversation with its cache",
     "/load FILE": "resume a saved conversation",
@@ -231,6 +233,13 @@ class Chat:
         if name:
             self.session.set_task(name)
         click.echo(f"Task: {self.session.task or 'auto'}")
+
+    def do_adapter(self, name: str) -> None:
+        if name and name not in (choices := [*self.session.adapters, NO_ADAPTER, "auto"]):
+            raise UsageError(f"/adapter takes {', '.join(choices)}. --adapter loads more.")
+        if name:
+            self.request["adapter"] = name if name in choices[:-1] else None
+        click.echo(f"Adapter: {self.request.get('adapter') or 'auto'}")
 
     def do_budget(self, budget: str) -> None:
         if budget:

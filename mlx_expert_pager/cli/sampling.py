@@ -43,3 +43,13 @@ def take(options: dict[str, Any]) -> dict[str, Any]:
     taken = given({name: options.pop(name) for name in names})
     Request.of(**taken)
     return taken
+
+
+def own_adapters(options: dict[str, Any]) -> list[str]:
+    """Those that would never apply unless they were chosen, since no task has their name."""
+    from ..placement.classifier import TASKS
+
+    names = list(options.get("adapters") or ())
+    if str(options.get("task")).lower() in map(str.lower, names):
+        return []
+    return [name for name in names if name.lower() not in TASKS]

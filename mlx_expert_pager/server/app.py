@@ -20,6 +20,7 @@ from ..api.session import Session
 from ..api.stream import Stream
 from ..chat.replies import Chunk, Reply
 from ..errors import BudgetError, ContextError, PagerError, UsageError
+from ..model.ranks.ring import join
 from . import guard
 from .apis.anthropic import Messages, MessagesCount
 from .apis.openai import ChatCompletion, Completion
@@ -55,6 +56,8 @@ class Server:
         allowed: Allowed | None = None,
         idle: float = 0,
     ):
+        if session.name in session.adapters:
+            raise UsageError(f"An adapter has the model's own name, {session.name}. Rename it.")
         self.session, self.local, self.api_key, self.queue = session, local, api_key, queue
         self.allowed, self.idle, self.started = allowed or Allowed(), idle, int(time.time())
         self.max_body = min(max(32 * session.context, 2**20), 8 * 2**20)
@@ -223,6 +226,8 @@ class Server:
         return JSONResponse(entries[name])
 
     async def _health(self, request: Request) -> Response:
+        if self.session.runtime.plan.options.distributed and (lost := join().reason):
+            raise Refusal(503, lost)
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:

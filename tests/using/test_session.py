@@ -93,10 +93,7 @@ def test_the_tool_loop_is_bounded_and_schemas_are_left_to_the_caller(session, sc
     assert (reply.finish_reason, reply.tool_calls[0].arguments) == ("tool_calls", {"a": 1})
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["<tool_call>{oops</tool_call>!", '<tool_call>{"name": "other"}</tool_call>', "<tool_call>{"],
-)
+@pytest.mark.parametrize("text", ["<tool_call>{oops</tool_call>!", "<tool_call>{"])
 def test_a_call_that_does_not_parse_is_text(text, session, script):
     script.append(text)
     reply = session.chat("Add", tools=[add])

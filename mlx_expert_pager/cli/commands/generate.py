@@ -25,6 +25,10 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
     from ..repl import Chat, last_conversation
 
     request, options = sampling.take(options), {"sampling": "model"} | flags.given(options)
+    if len(own := sampling.own_adapters(options)) == 1:
+        request["adapter"] = own[0]
+    elif own:
+        display().say(f"No adapter applies until /adapter chooses one of {', '.join(own)}.")
     last = last_conversation() if resume else None
     if model is None:
         model, options = default_model.choose(options, last)
@@ -41,6 +45,10 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
 @flags.as_json
 def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
     """Print one reply. A PROMPT of - is read from stdin."""
+    if prompt == "-" and options["distributed"]:
+        raise UsageError(
+            "mlx.launch does not pass on the end of stdin. Give the prompt as an argument."
+        )
     stdin = texts.TextReader(sys.stdin.buffer, "stdin") if prompt == "-" else None
     prompt = stdin.read(FIRST_READ) if stdin else texts.tidy(prompt)
     if not prompt.strip():
@@ -50,6 +58,9 @@ def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
     from ..repl import summary, write_reply
 
     request, options = sampling.take(options), flags.given(options)
+    if len(own := sampling.own_adapters(options)) > 1:
+        raise UsageError("A reply uses one adapter. Choose it with --task NAME, or give only one.")
+    request["adapter"] = own[0] if own else None
     with Session(model, **options) as session:
         default_model.remember(model, options)
         if stdin:

@@ -14,7 +14,7 @@ from ...errors import UsageError
 from .. import flags, sampling
 from ..clients import CLIENTS, Target
 
-LOADING = {"prompt_cache": "10GB", "parallel": 4, "sampling": "model"}
+LOADING: dict[str, Any] = {"prompt_cache": "10GB", "parallel": 4, "sampling": "model"}
 _serving = flags.together(
     click.option(
         "--api-key", envvar="MEP_API_KEY", help="What clients must send. Also MEP_API_KEY."
@@ -89,6 +89,11 @@ class _Launch(click.Command):
         """click would take the first word after `--` for a MODEL that was left out."""
         at = args.index("--") if "--" in args else len(args)
         rest = super().parse_args(ctx, args[:at])
+        if ctx.params.get("distributed"):
+            raise UsageError(
+                "launch can't be one of several ranks. Start `mep serve --distributed` with "
+                "mlx.launch, and then launch the agent against it."
+            )
         ctx.params["arguments"] = tuple(args[at + 1 :])
         return rest
 
@@ -164,12 +169,12 @@ def _among(running: list[Target], model: str | None, port: int) -> Target:
     from shard_tools.sources.hub import open_source
 
     by_name, target = {target.model: target for target in running}, running[0]
-    if model and not {model, Path(model).resolve().name} & by_name.keys():
-        if open_source(model).short_name != target.model:
-            raise UsageError(
-                f"The server on port {port} runs {target.model}. Leave out MODEL to use that, or "
-                "stop it, or choose another --port."
-            )
+    named = not model or {model, Path(model).resolve().name} & by_name.keys()
+    if model and not named and open_source(model).short_name != target.model:
+        raise UsageError(
+            f"The server on port {port} runs {target.model}. Leave out MODEL to use that, or "
+            "stop it, or choose another --port."
+        )
     target = by_name.get(model or "", target)
     report.inform(f"Using the server at {target.url}, which runs {target.model}.")
     if unused := [p.opts[0] for p in _given_flags()]:

@@ -92,7 +92,7 @@ class Responses(Adapter):
         if isinstance(choice, ToolChoice) and choice.namespace:
             choice = choice.model_copy(update={"name": flat_name(choice.name, choice.namespace)})
         options = choice_options([tool.function for tool in self._tools.values()], choice)
-        options |= format_options(body.text and body.text.format, "text.format")
+        options |= format_options(body.text.format if body.text else None, "text.format")
         return system + self._history, options | {
             "max_tokens": body.max_output_tokens,
             "parallel_tool_calls": body.parallel_tool_calls,
