@@ -1,13 +1,14 @@
 """Checks of the C++ that need a build of their own.
 
-    python scripts/check_native.py format tidy sanitize mac
+    python scripts/check_native.py format tidy address thread mac
 
-`sanitize` runs the kernels' tests under AddressSanitizer. `mac` compiles for Apple Silicon, and
-looks up each MLX symbol that the module needs in the Mac wheel; it runs nothing.
+`address` and `thread` run tests under those sanitizers. `mac` compiles for Apple Silicon, and looks
+up each symbol that the module needs of MLX and xxhash in their Mac wheels; it runs nothing.
 """
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from mlx_expert_pager.native import build
 
-TESTS = Path(__file__).parent.parent / "tests" / "computing" / "test_kernels.py"
+TESTS = Path(__file__).parent.parent / "tests" / "computing"
 
 
 def check_format(_: Path) -> None:
@@ -33,39 +34,62 @@ def tidy(_: Path) -> None:
         list(pool.map(subprocess.check_call, commands))
 
 
-def sanitize(out: Path) -> None:
-    module = build.compile_module(out, ["g++"], ["-fsanitize=address"])
+def address(out: Path) -> None:
+    _test(out, "address", "libasan.so", ["test_kernels.py", "test_gate.py"])
+
+
+def thread(out: Path) -> None:
+    _test(out, "thread", "libtsan.so", ["test_gate.py"])
+
+
+def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
+    module = build.compile_module(out, ["g++"], [f"-fsanitize={sanitizer}"])
     # Python has neither library, and the sanitizer must find the second to follow exceptions.
     preload = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        for name in (library, "libstdc++.so")
     ]
-    env = {"LD_PRELOAD": " ".join(preload), "ASAN_OPTIONS": "detect_leaks=0"}
-    env |= {"MEP_TEST_MODULE": str(module)}
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "--noconftest", str(TESTS)]
-    subprocess.run(command, env=os.environ | env, check=True)
+    env = {"LD_PRELOAD": " ".join(preload), "MEP_TEST_MODULE": str(module)}
+    env["ASAN_OPTIONS"] = "detect_leaks=0"
+    # MLX and Python are not built with it, so it can't see what orders their own accesses.
+    env["TSAN_OPTIONS"] = "halt_on_error=1 ignore_noninstrumented_modules=1"
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys"]
+    subprocess.run([*command, *(TESTS / name for name in files)], env=os.environ | env, check=True)
 
 
 def mac(out: Path) -> None:
-    import lief
-
-    wanted = ["--platform", "macosx_14_0_arm64", f"mlx-metal=={metadata.version('mlx')}"]
-    download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", str(out)]
-    subprocess.run([*download, *wanted], check=True)
-    with zipfile.ZipFile(next(out.glob("*.whl"))) as wheel:
-        library = Path(wheel.extract("mlx/lib/libmlx.dylib", out))
+    library = _from_mac_wheel(out, f"mlx-metal=={metadata.version('mlx')}", "libmlx.dylib")
     zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0", "-w"]
     module = build.compile_module(out, zig, [], "darwin", "arm64", library.parent)
-    ours, theirs = lief.parse(module), lief.parse(library)
-    assert isinstance(ours, lief.MachO.Binary) and isinstance(theirs, lief.MachO.Binary)
-    needed = {str(symbol.name) for symbol in ours.imported_symbols if "3mlx" in str(symbol.name)}
-    missing = needed - {str(symbol.name) for symbol in theirs.exported_symbols}
-    if missing or not needed:
-        sys.exit(f"The Mac's libmlx lacks {sorted(missing)}, of the {len(needed)} that are needed.")
-    print(f"The Mac's libmlx has all {len(needed)} symbols that the module needs of it.")
+    _require(library, {name for name in _symbols(module, "imported") if "3mlx" in name})
+    # These are looked up at run time.
+    names = re.findall(r'"(XXH3_\w+)"', (build.HERE / "pager" / "checksum.h").read_text())
+    needed = {f"_{name}" for name in names if not name.endswith("_dispatch")}
+    _require(_from_mac_wheel(out, "xxhash", "-darwin.so"), needed)
 
 
-CHECKS = {"format": check_format, "tidy": tidy, "sanitize": sanitize, "mac": mac}
+def _from_mac_wheel(out: Path, requirement: str, ending: str) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=out))
+    download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", str(folder)]
+    subprocess.run([*download, "--platform", "macosx_14_0_arm64", requirement], check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        return Path(wheel.extract(next(n for n in wheel.namelist() if n.endswith(ending)), folder))
+
+
+def _symbols(file: Path, kind: str) -> set[str]:
+    import lief
+
+    binary = lief.parse(file)  # Its symbols live only as long as it does.
+    return {str(symbol.name) for symbol in getattr(binary, f"{kind}_symbols")}
+
+
+def _require(library: Path, needed: set[str]) -> None:
+    if (missing := needed - _symbols(library, "exported")) or not needed:
+        sys.exit(f"The Mac's {library.name} lacks {sorted(missing)}, of {len(needed)} needed.")
+    print(f"The Mac's {library.name} has all {len(needed)} symbols that the module needs of it.")
+
+
+CHECKS = {"format": check_format, "tidy": tidy, "address": address, "thread": thread, "mac": mac}
 
 if __name__ == "__main__":
     if not sys.argv[1:] or set(sys.argv[1:]) - CHECKS.keys():

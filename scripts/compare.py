@@ -48,7 +48,12 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
     if "throttled" in who:
         work = replace(work, read_rate=parse_size(args.read_rate), read_latency=1e-4)
     if who.startswith("mep"):
-        options = Options(resident=fraction, paged_share=args.paged_share, kernels=args.kernels)
+        options = Options(
+            resident=1.0 if "resident" in who else fraction,
+            paged_share=args.paged_share,
+            kernels=args.kernels,
+            one_graph="off" if "Python" in who else None,
+        )
         run = bench.Bench(args.shards or args.model, options, work)
         if args.learn:
             run.runtime.use_rates(read(args.trace, args.learn)[1])
@@ -96,6 +101,7 @@ def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
     if backends.choose("mlx").name == "cuda":
         names += ["mlx-lm graphs"] + ["mep graphs"] * (fraction == 1)
     names += ["boyle"] * (fraction < 1 and not args.no_boyle) + ["mep throttled"] * throttle
+    names += ["mep resident", "mep Python"] * (args.own and fraction < 1)
     results = race(names, fraction)
     resident = min((results[who] for who in names if "mlx-lm" in who), key=lambda r: r["token"])
     base = resident["token"]
@@ -106,6 +112,9 @@ def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
         line += f"; boyle {1e3 * theirs:.2f} ms, so {theirs / token:.2f} x its speed"
         line += f" and {(token - base) / (theirs - base):.2f} x the time it adds"
     print(line)
+    for who in ("mep resident", "mep Python"):
+        if other := results.get(who, {}).get("token_seconds"):
+            print(f"{who}: {1e3 * other:.2f} ms, so mep has {other / token:.2f} x its speed")
     if slow := results.get("mep throttled"):
         ratios = bench.compare(slow, bench.Timing(**resident), parse_size(args.read_rate))
         token, ratio = slow["token_seconds"], ratios["time_against_limit"]
@@ -142,6 +151,9 @@ def main() -> None:
     parser.add_argument("--paged-share", type=float, help="as the option of a load")
     parser.add_argument(
         "--kernels", choices=("fast", "mlx"), help="on the CPU, for every contender"
+    )
+    parser.add_argument(
+        "--own", action="store_true", help="also mep wholly resident, and with its Python core"
     )
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)

@@ -71,6 +71,7 @@ class FastCpuBackend(CpuBackend):
     compiles_experts = False  # A compiled function would keep to MLX's kernels.
     casts_weights = False
     probe_rows = 4096
+    paged_share = 1.0  # A gate costs so little that no layer is worth the slots to make it whole.
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None):
         """Raises native.Unavailable."""

@@ -188,6 +188,7 @@ class Bench:
         # The loop runs one step ahead, so the counters cover as many steps as the clock.
         each = {k: (v - marks["warm-up"][k]) / work.tokens for k, v in marks["end"].items()}
         expert = self.catalog.expert_bytes / sum(1 for _ in self.catalog.experts())
+        prefill_read = marks["prefill"]["bytes_read"] - marks["start"]["bytes_read"]
         waits = each["routers"] + each["reads"]
         return {
             "hardware": self.backend.describe(),
@@ -206,8 +207,9 @@ class Bench:
             "foreseen_per_token": each["foreseen"],
             "bytes_read_per_token": each["bytes_read"],
             "missed_bytes_per_token": each["misses"] * expert,
-            "prefill_missed_bytes": (marks["prefill"]["misses"] - marks["start"]["misses"])
-            * expert,
+            "prefill_bytes_read": prefill_read,
+            # Each expert once, at most.
+            "prefill_missed_bytes": min(prefill_read, self.catalog.expert_bytes),
             "token_seconds": timing.token,
             "prefill_seconds": timing.prefill,
             "breakdown_seconds": {

@@ -30,6 +30,7 @@ def checks() -> Iterator[tuple[str, bool, str]]:
         "backend": _backend,
         "native": _native,
         "slot writes": _writes,
+        "one graph": _one_graph,
         "exactness": _exactness,
         "footprint": lambda: _memory("footprint"),
         "pressure": lambda: _memory("pressure"),
@@ -94,6 +95,28 @@ def _native() -> Result:
 def _writes() -> Result:
     name = _this_system().backend.slot_memory().name
     return True, name + (": the slow fallback, please report it" if name == "copied" else "")
+
+
+def _one_graph() -> Result:
+    from .. import native
+    from ..paging.mode import try_gate
+
+    backend = _this_system().backend
+    try:
+        layer, trip = try_gate(backend), try_gate(backend, bare=True)
+    except native.Unavailable as error:
+        return True, f"not in use, so layers wait for their routers. {error}"
+    if not layer.same:
+        return False, "its probe gives WRONG results, so it stays off. Please report it."
+    gate, waiting, bare_gate, bare_waiting = (
+        f"{1e6 * seconds:.0f} µs"
+        for verdict in (layer, trip)
+        for seconds in (verdict.gate_seconds, verdict.waiting_seconds)
+    )
+    return True, (
+        f"exact, and {'on' if layer.pays else 'off, as it is no faster'}: a test layer takes {gate} "
+        f"with a gate and {waiting} waiting; one round trip takes {bare_gate} and {bare_waiting}"
+    )
 
 
 def _memory(check: str) -> Result:

@@ -1,5 +1,6 @@
 """`mep plan`: where a budget goes, and how fast the model is likely to run."""
 
+import math
 import time
 from dataclasses import replace
 from typing import Any
@@ -8,18 +9,21 @@ import mlx.core as mx
 
 from ..backends import Backend
 from ..memory.ledger import Ledger
+from ..memory.lending import Chunk, lend
 from ..model.spec import ModelSpec
 from ..placement import curve
 from . import disk
 
 LAYER_WAIT = 0.0004  # Seconds that reading a router's choices back adds to a paged layer.
+PROMPTS = {"short": 50, "agent": 10_000}  # Tokens.
+WEIGHT_BYTES = 4.5 / 8  # As in the probe.
 BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # GB.
 
 
-def weight_rate(backend: Backend) -> float:
-    """Bytes of 4-bit weights that one token's products get through in a second."""
-    rows, width = backend.probe_rows, 4096
-    weight, x = mx.ones((rows, width // 8), mx.uint32), mx.ones((1, width), mx.bfloat16)
+def weight_rate(backend: Backend, tokens: int = 1) -> float:
+    """Bytes of 4-bit weights that products get through in a second, counted once for each token."""
+    rows, width = max(64, backend.probe_rows // min(tokens, 16)), 4096
+    weight, x = mx.ones((rows, width // 8), mx.uint32), mx.ones((tokens, width), mx.bfloat16)
     scales = mx.ones((rows, width // 64), mx.bfloat16)
     mx.eval(weight, scales)
     times = []
@@ -27,13 +31,13 @@ def weight_rate(backend: Backend) -> float:
         began = time.perf_counter()
         mx.eval(backend.run(lambda: mx.quantized_matmul(x, weight, scales, scales)))
         times.append(time.perf_counter() - began)
-    return (weight.nbytes + 2 * scales.nbytes) / min(times)
+    return tokens * (weight.nbytes + 2 * scales.nbytes) / min(times)
 
 
 def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
     ledger, catalog, backend = spec.ledger(), spec.catalog, spec.system.backend
     plan, local = ledger.plan, spec.checkpoint.local_files()
-    rates = weight_rate(backend), read_rate or disk.read_rate(local)
+    rates = weight_rate(backend), read_rate or disk.read_rate(local), weight_rate(backend, 32)
     profiled = bool(spec.profiles().rates())
     table = []
     for budget in (gigabytes * 10**9 for gigabytes in BUDGETS):
@@ -63,8 +67,11 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
     }
 
 
-def outlook(ledger: Ledger, profiled: bool, weights: float, reads: float) -> dict[str, Any]:
-    """With so many bytes of weights multiplied a second, and so many read."""
+def outlook(
+    ledger: Ledger, profiled: bool, weights: float, reads: float, batched: float = math.inf
+) -> dict[str, Any]:
+    """With so many bytes of weights multiplied a second, so many read, and so many multiplied in
+    prefill."""
     plan, slots = ledger.plan, ledger.slots()
     start, full = plan.fraction(slots), plan.fraction(ledger.slots(plan.conversation(plan.context)))
     layers = plan.catalog.layers
@@ -83,4 +90,32 @@ def outlook(ledger: Ledger, profiled: bool, weights: float, reads: float) -> dic
         "forecast_miss_rate": misses,
         # Nothing is assumed to overlap, so this errs on the slow side.
         "forecast_tps": 1 / (compute + misses * active / reads) if plan.fits else 0.0,
+        **{
+            f"forecast_{name}_prompt_seconds": first_token(ledger, tokens, reads, batched)
+            for name, tokens in PROMPTS.items()
+        },
     }
+
+
+def first_token(ledger: Ledger, tokens: int, reads: float, batched: float) -> float | None:
+    """Seconds for a prompt of which nothing is cached, with warm slots. None if it doesn't fit."""
+    plan, s = ledger.plan, ledger.plan.shape
+    if not plan.fits or tokens >= plan.context:
+        return None
+    catalog, kv = plan.catalog, plan.conversation(tokens)
+    chunks = [Chunk(count) for count in plan.chunks(0, tokens)]
+    position, read = 0, 0.0
+    while chunks:
+        loan = lend(plan, ledger.room(kv), position, chunks)
+        count = len(loan.chunks) if loan else 1
+        length, chunks = sum(chunk.tokens for chunk in chunks[:count]), chunks[count:]
+        lent = max(0, loan.nbytes - plan.workspace) if loan else 0
+        absent = 1 - plan.fraction(ledger.slots(kv + lent))
+        read += absent * (1 - (1 - s.top_k / catalog.shape[1]) ** length) * catalog.expert_bytes
+        position += length
+    # Prefill looks the embedding up and skips the output head. Attention is counted as weights are:
+    # a key and a value of the hidden size for each token that it looks back on.
+    trunk = max(0, catalog.trunk_bytes - 2 * s.vocabulary * s.hidden * WEIGHT_BYTES)
+    active = s.top_k * sum(layer.layout.nbytes for layer in catalog.layers)
+    seen = sum(min(layer.window or tokens, tokens / 2) for layer in s.cache)
+    return tokens * (trunk + active + 2 * seen * s.hidden * WEIGHT_BYTES) / batched + read / reads

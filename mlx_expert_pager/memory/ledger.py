@@ -73,9 +73,6 @@ class Ledger:
         self._make_plan(plan.catalog, plan.costs, plan.options, plan.budget)
         return self
 
-    def with_trunk(self, nbytes: int) -> "Ledger":
-        return self.with_charge("trunk", nbytes)
-
     @property
     def smallest_budget(self) -> int:
         """One that will also do for the next run."""

@@ -81,6 +81,7 @@ def bench(
     rows = [
         ("hardware", r["hardware"]),
         ("kernels", r["kernels"]),
+        ("paging", r["paging"]),
         ("routing", r["routing"]),
         ("lookahead", r["lookahead"]),
         ("page cache", cached),
@@ -88,6 +89,7 @@ def bench(
         ("resident", f"{r['resident_fraction']:.1%} of experts"),
         ("decode", f"{r['decode_tps']:.1f} tokens/s"),
         ("prefill", f"{r['prefill_tps']:.1f} tokens/s, from empty slots"),
+        ("read in prefill", size(r["prefill_bytes_read"])),
         ("first token", f"{r['first_token_seconds']:.2f} s"),
         ("peak memory", size(r["peak_memory_bytes"])),
         ("misses", f"{r['miss_rate']:.1%}; {size(r['bytes_read_per_token'])} read a token"),
