@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import pairwise
 from pathlib import Path
 
 import mlx.core as mx
@@ -303,7 +304,7 @@ def assert_same_in_chunks(model, reference, count, chunk):
     """One call that `model` cuts into chunks, and a decode step on the cache that it leaves."""
     ids, ours, theirs = tokens(count + 1), *map(mlxlm.cache.make_prompt_cache, (model, reference))
     ends = [*range(0, count, chunk), count]
-    wanted = [reference(ids[:, a:b], cache=theirs) for a, b in zip(ends, ends[1:])]
+    wanted = [reference(ids[:, a:b], cache=theirs) for a, b in pairwise(ends)]
     assert_close(model(ids[:, :count], cache=ours), mx.concatenate(wanted, axis=1))
     assert_close(model(ids[:, count:], cache=ours), reference(ids[:, count:], cache=theirs))
 

@@ -114,8 +114,9 @@ def _one_graph() -> Result:
         for seconds in (verdict.gate_seconds, verdict.waiting_seconds)
     )
     return True, (
-        f"exact, and {'on' if layer.pays else 'off, as it is no faster'}: a test layer takes {gate} "
-        f"with a gate and {waiting} waiting; one round trip takes {bare_gate} and {bare_waiting}"
+        f"exact, and {'on' if layer.pays else 'off, as it is no faster'}: a test layer takes "
+        f"{gate} with a gate and {waiting} waiting; one round trip takes {bare_gate} and "
+        f"{bare_waiting}"
     )
 
 

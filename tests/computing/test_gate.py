@@ -273,5 +273,5 @@ def test_without_the_native_module_on_is_refused(sharded, reference, monkeypatch
 
     monkeypatch.setattr(mode, "try_gate", missing)
     tiny.assert_same(mep.load(sharded, resident=0.5)[0], reference)
-    with pytest.raises(mep.PagerError, match="can't be on here. It was not built"):
+    with pytest.raises(mep.PagerError, match=r"can't be on here\. It was not built"):
         mep.load(sharded, resident=0.5, one_graph="on")

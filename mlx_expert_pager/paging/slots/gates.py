@@ -49,8 +49,8 @@ class Gates:
         compute: Callable[[mx.array], mx.array],
         read_seconds: float,
     ) -> mx.array:
-        """What `compute` gives for the slots of the experts `indices`, still lazy. If reads are slow,
-        one token's experts are computed in turns: the hits while the misses load."""
+        """What `compute` gives for the slots of the experts `indices`, still lazy. If reads are
+        slow, one token's experts are computed in turns: the hits while the misses load."""
         top_k, stream = indices.shape[-1], self._stream()
         credit = self._policy.credit(indices.size // top_k, top_k)
         staged = read_seconds >= SLOW_READ_SECONDS and indices.size == top_k > 1
