@@ -27,7 +27,7 @@ class Layerwise:
         self._twin = copy.deepcopy(cache)  # Copies of arrays share their memory.
         self._pairs = list(zip(kvcache.leaves(cache), kvcache.leaves(self._twin)))
         self._seen = [_fingerprint(twin) for _, twin in self._pairs]
-        self._stops: list[tuple[int, list[dict[str, Any]]]] = []
+        self._stops: list[tuple[int, bool, list[dict[str, Any]]]] = []
         self._stretch = runtime.new_stretch(self._watch)
         self._steps = self._all_steps()
         self._grown = 0  # Bytes of arrays that its steps have left behind.
@@ -50,15 +50,15 @@ class Layerwise:
             return False
         return True
 
-    def commit(self) -> Iterator[int]:
+    def commit(self) -> Iterator[tuple[int, bool]]:
         """Once it is `done`. Moves the cache to the end of each chunk that `stops`, and of the
-        last, and yields how many tokens it has gained by then."""
+        last, and yields how many tokens it has gained by then and whether that chunk stops."""
         self._runtime.end_stretch(self._stretch)
         while self._stops:
-            tokens, states = self._stops.pop(0)
+            tokens, stops, states = self._stops.pop(0)
             for (layer, _), state in zip(self._pairs, states):
                 vars(layer).update(state)
-            yield tokens
+            yield tokens, stops
 
     def close(self) -> None:
         self._steps.close()
@@ -81,7 +81,7 @@ class Layerwise:
             self._stretch.end_chunk()
             tokens += chunk.tokens
             if chunk.stops or index == len(self.chunks) - 1:
-                self._stops.append((tokens, [_at_stop(twin) for _, twin in self._pairs]))
+                self._stops.append((tokens, chunk.stops, [_at_stop(twin) for _, twin in self._pairs]))
             yield 0.0
         yield from self._stretch.steps(self._loan.together)
 

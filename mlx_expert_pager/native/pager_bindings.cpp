@@ -166,6 +166,10 @@ void bind_pager(nb::module_& module) {
           "finish", [](Self self) { return self.core->finish(); },
           nb::call_guard<nb::gil_scoped_release>())
       .def(
-          "close", [](Self self) { self.core->queue.close(); },
+          "close",
+          [](Self self) {
+            self.core->queue.close();
+            self.core->files.close();
+          },
           nb::call_guard<nb::gil_scoped_release>());
 }

@@ -95,6 +95,12 @@ class Files {
     return true;
   }
 
+  // Call it once no read is running.
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    for (File& file : files_) file.kept.reset();
+  }
+
  private:
   static constexpr std::size_t kMaxOpen = 32;  // Of macOS's 256. With more, none stays open.
   static constexpr Bytes kSamples = 32, kSampleBytes = 4096;  // As `sample` in shard_tools.
@@ -104,7 +110,7 @@ class Files {
     Descriptor(const Descriptor&) = delete;
     Descriptor& operator=(const Descriptor&) = delete;
     ~Descriptor() {
-      if (fd >= 0) close(fd);
+      if (fd >= 0) ::close(fd);
     }
     const int fd;
   };
