@@ -17,7 +17,7 @@ from ..chat.replies import Reply
 from ..chat.request import Request, check_messages
 from ..counters import Stats
 from ..engine.engine import Engine
-from ..engine.saved import Saved
+from ..engine.prefixes.saved import Saved
 from ..engine.sequence import Sequence
 from ..errors import PagerError, translated
 from ..memory.admission import Admission
@@ -33,7 +33,8 @@ _CLOSED = "This session is closed. Open a new one."
 
 
 class Session(Conversation):
-    """It is also a conversation itself. Requests run one at a time, in the order they came.
+    """It is also a conversation itself. Requests start in the order they came, and up to
+    `parallel` of them run together.
 
     It owns the engine, and closes it when it is closed or dropped. Any thread may call it.
     """

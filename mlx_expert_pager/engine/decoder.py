@@ -1,144 +1,113 @@
-"""A sequence's forward passes: chunks of prefill, then steps that may check a draft."""
+"""Decode steps: a token for each of several sequences, or a draft for one that runs alone."""
 
 import time
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from shard_tools import report
 
 from ..chat.prompt import shared_length
 from ..model import kvcache
-from ..model.forward import plain_call
 from ..model.runtime import Runtime
 from ..paging.layer import Phase
+from .passes import Passes
+from .prompt_cache import SPACING
 from .sequence import Sequence
 from .speculation import DraftModel, Pacer
-
-SHORT = 32  # Tokens that cost less to read again than a pass of their own does.
-SMALL_GAP = 0.04  # A checkpoint this near the last, as a share of the prompt, isn't worth a pass.
 
 
 class Decoder:
     """Owns what speculation has learned about this machine. Only the engine's thread uses it."""
 
-    def __init__(self, model: nn.Module, runtime: Runtime, draft: DraftModel | None):
-        self._model, self._call, self._runtime, self._draft = (
-            model,
-            plain_call(model),
-            runtime,
-            draft,
-        )
+    def __init__(self, passes: Passes, runtime: Runtime, draft: DraftModel | None):
+        self._passes, self._runtime, self._draft = passes, runtime, draft
         mode, parallel = runtime.plan.options.setting("speculation"), runtime.backend.parallel_rows
         self._pacer = None if mode == "off" else Pacer(mode == "auto")
         self._must_draft = mode == "on" or draft is not None
         # Where a batch costs as much as its tokens would, a draft can save only reads.
         self._needs_slow_reads = not parallel and mode == "auto"
-        # A GPU is allowed to round a batch differently; the CPU is not.
-        self._may_batch: bool | None = True if parallel else None
-
-    def plan_prefill(self, sequence: Sequence) -> None:
-        """It covers all but the last token, and pauses at the marks that are worth a checkpoint."""
-        cache, marks = sequence.cache, sequence.prompt.marks
-        last, end = len(cache.tokens), len(sequence.history) - 1
-        cache.checkpoint(marks)
-        for mark in marks:
-            gap = 0 if mark == marks[-1] else SMALL_GAP * end
-            if max(last + gap, SHORT) < mark < end:
-                sequence.prefill_ends.append(last := mark)
-        sequence.prefill_ends += [end] if len(cache.tokens) < end else []
-
-    def prefill(self, sequence: Sequence) -> None:
-        """The next chunk."""
-        cache, ends, first = sequence.cache, sequence.prefill_ends, sequence.cached_tokens
-        done = len(cache.tokens)
-        report.progress("Reading the prompt", done - first, ends[-1] - first, "tokens")
-        count = self._runtime.plan.next_chunk(done, ends[0] - done)
-        self._feed(sequence, sequence.history[done : done + count], Phase.PREFILL)
-        mx.eval(kvcache.arrays(cache.layers))
-        cache.checkpoint(sequence.prompt.marks)
-        if len(cache.tokens) == ends[0]:
-            del ends[0]
-        if not ends:
-            report.progress("Reading the prompt", 1, 1)
-            # The policy infers the task from routing, and the template's tokens route like no task.
-            # So it is told the task again for the reply.
-            self._runtime.expect(sequence.prompt.task, sequence.fixed_task)
+        self._inexact: set[str | None] = set()  # Adapters with which drafts would round otherwise.
 
     def decode(self, sequence: Sequence) -> list[int]:
-        """The next token, or several if a draft was right."""
-        began = time.perf_counter()
-        if sequence.next_token is None and (draft := self._propose(sequence)):
+        """The next token of one that runs alone, or several if a draft was right."""
+        began, ahead, draft = time.perf_counter(), sequence.next_token is not None, []
+        if self._must_draft or not self._runtime.all_resident:
+            draft = self._propose(sequence)
+        if draft and not ahead:
             new = self._verify(sequence, draft)
             sequence.accepted_drafts += len(new) - 1
             assert self._pacer
             self._pacer.drafted(len(draft), len(new) - 1, time.perf_counter() - began)
             return new
-        token = self._plain_step(sequence)
-        if self._pacer:
+        # A draft can't follow a step that was built ahead, so while there are any, none is.
+        tokens = self.decode_together([sequence], may_go_ahead=not (draft or self._must_draft))
+        if self._pacer and ahead == (sequence.next_token is not None):  # It took one pass.
             self._pacer.plain_step(time.perf_counter() - began)
-        return [token]
+        return tokens
 
-    def probe(self, tokens: list[int]) -> None:
-        self._model(mx.array([tokens]))
+    def decode_together(self, sequences: list[Sequence], may_go_ahead: bool = True) -> list[int]:
+        """The next token of each."""
+        if behind := [sequence for sequence in sequences if sequence.next_token is None]:
+            fed = [sequence.history[len(sequence.cache.tokens) :] for sequence in behind]
+            for sequence, tokens, token in zip(behind, fed, self._step(behind, mx.array(fed))):
+                sequence.cache.extend(tokens)
+                sequence.next_token = token
+        pending: dict[Sequence, mx.array] = {
+            sequence: sequence.next_token for sequence in sequences
+        }
+        mx.async_eval(list(pending.values()))
+        following = {}
+        if may_go_ahead and (ahead := self._ahead(sequences)):
+            ids = mx.stack([pending[sequence] for sequence in ahead])
+            following = dict(zip(ahead, self._step(ahead, ids)))
+            mx.async_eval(list(following.values()))
+        new = [token.item() for token in pending.values()]
+        for sequence, token in zip(sequences, new):
+            sequence.next_token = following.get(sequence)
+            if sequence in following:
+                sequence.cache.extend([token])
+        return new
 
-    def _plain_step(self, sequence: Sequence) -> int:
-        cache, history, sample = sequence.cache, sequence.history, sequence.sampler
-        token, sequence.next_token = sequence.next_token, None
-        if token is None:
-            token = sample(self._feed(sequence, history[len(cache.tokens) :])[:, -1], history)
-        independent = not (sample.needs_history or self._must_draft)
-        if sequence.tokens_left > 1 and independent and self._runtime.all_resident:
-            # No layer waits on the host, so the next step is built while this one runs.
-            mx.async_eval(token)
-            sequence.next_token = sample(self._pass(sequence, token[None])[:, -1], history)
-            mx.async_eval(sequence.next_token)
-            cache.extend([token.item()])
-        return token.item()
+    def _step(self, sequences: list[Sequence], ids: mx.array) -> list[mx.array]:
+        """One pass, and each sequence's token from it, still lazy."""
+        logits = self._passes.run(sequences, ids, Phase.DECODE)
+        return [s.sampler(logits[i : i + 1, -1], s.history) for i, s in enumerate(sequences)]
 
-    def _feed(self, sequence: Sequence, tokens: list[int], phase: Phase = Phase.DECODE) -> mx.array:
-        logits = self._pass(sequence, mx.array([tokens]), phase)
-        sequence.cache.extend(tokens)
-        if len(tokens) > 1:
-            kvcache.compact(sequence.cache.layers)
-        return logits
-
-    def _pass(self, sequence: Sequence, ids: mx.array, phase: Phase = Phase.DECODE) -> mx.array:
-        layers = sequence.cache.layers
-        return self._runtime.run_pass(
-            phase, ids.size, lambda: self._call(ids, cache=layers), sequence.cancelled
-        )
+    def _ahead(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those whose next step is built while this one runs, if no layer waits on the host. One
+        that is due a checkpoint stays behind for it, and a first token waits for no second."""
+        if not self._runtime.builds_ahead or any(
+            s.sampler.needs_history or len(s.history) == len(s.prompt.tokens) for s in sequences
+        ):
+            return []
+        return [s for s in sequences if s.tokens_left > 1 and len(s.cache.tokens) % SPACING]
 
     def _propose(self, sequence: Sequence) -> list[int]:
-        if not self._pacer or sequence.sampler.constrained or self._may_batch is False:
+        if not self._pacer or sequence.sampler.constrained:
             return []
         history, seconds = sequence.history, self._runtime.seconds()
-        wanted = min(self._pacer.length(), sequence.tokens_left - 1)
+        # It stops short of the next checkpoint.
+        wanted = min(self._pacer.length(), sequence.tokens_left - 1, -len(history) % SPACING)
         count = self._runtime.plan.next_chunk(len(history), wanted + 1) - 1
         if count < 1 or (self._needs_slow_reads and seconds["reads"] <= seconds["routers"] / 4):
             return []
+        if sequence.cache.adapter in self._inexact:
+            return []
         draft = (self._draft or sequence.ngrams).propose(history, count)
-        if draft and self._may_batch is None:
-            self._may_batch = self._batches_exactly(history)
-            if not self._may_batch:
-                report.inform(
-                    "Speculation is off: on the CPU it would change this model's rounding."
-                )
-        return draft if self._may_batch else []
-
-    def _batches_exactly(self, history: list[int]) -> bool:
-        """Float32 BLAS, latent attention and Mamba scans all round a batch differently."""
-        ids = mx.array([(history * 4)[-4:]])
-        together, apart = kvcache.make(self._model), kvcache.make(self._model)
-        singles = [self._model(ids[:, i : i + 1], cache=apart) for i in range(4)]
-        return mx.array_equal(self._model(ids, cache=together), mx.concatenate(singles, 1)).item()
+        if draft and not self._passes.may_regroup(sequence):
+            self._inexact.add(sequence.cache.adapter)
+            report.inform("Speculation is off: on the CPU it would change this model's rounding.")
+            return []
+        return draft
 
     def _verify(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """Each token is sampled from the model as ever; the draft only decides how far one pass
         can be believed. So the distribution is the model's, and a seed gives the same text."""
         cache, history = sequence.cache, sequence.history
+        self._passes.leave(sequence)
         length, before = len(cache.tokens), cache.snapshot()
-        logits = self._feed(sequence, history[length:] + draft)[:, -len(draft) - 1 :]
+        logits = self._passes.feed(sequence, history[length:] + draft, Phase.DECODE)
+        logits = logits[:, -len(draft) - 1 :]
         new: list[int] = []
         while len(new) == shared_length(new, draft) and not (
             new and new[-1] in sequence.end_tokens
@@ -150,6 +119,6 @@ class Decoder:
             else:
                 # Recurrent state can't be cut in the middle. Its experts are still in their slots.
                 cache.restore(before, length)
-                self._feed(sequence, (history + new)[length:-1])
+                self._passes.feed(sequence, (history + new)[length:-1], Phase.DECODE)
                 mx.eval(kvcache.arrays(cache.layers))
         return new

@@ -1,6 +1,7 @@
 """A loaded model that answers sequences, a step at a time."""
 
 from collections.abc import Callable
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,22 +9,28 @@ from shard_tools import report
 from shard_tools.errors import ShardError
 
 from ..chat import grammar
-from ..chat.replies import Reply
 from ..chat.request import Message
 from ..chat.template import ChatTemplate
-from ..errors import Cancelled
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec
-from . import saved
+from ..storage.prompts import prompts_home
+from .batch import Batch
 from .decoder import Decoder
-from .prefix_cache import PrefixCache
+from .passes import Passes
+from .prefill import Prefiller
+from .prefixes import saved
+from .prefixes.cache import PrefixCache
+from .prefixes.disk import DiskPrefixes
+from .prompt_cache import PromptCache
 from .sampler import Sampler
 from .scheduler import Scheduler
 from .sequence import Sequence
 from .speculation import DraftModel
+from .turns import Turns
 
 T = TypeVar("T")
+PACKAGES = ("mlx", "mlx-lm", "mlx-expert-pager")  # Whose versions may change what is computed.
 
 
 class Engine:
@@ -48,36 +55,38 @@ class Engine:
         except BaseException:
             self.runtime.close()
             raise
-        self._prefixes = PrefixCache(model, self.runtime)
-        self._decoder = Decoder(model, self.runtime, draft)
+        runtime = self.runtime
+        self._prefixes = PrefixCache(model, runtime, self._open_disk(spec))
+        self._passes = Passes(model, runtime)
+        self._prefiller = Prefiller(self._passes, runtime, self._prefixes)
+        self._decoder = Decoder(self._passes, runtime, draft)
+        self._batch = Batch(runtime, self._prefixes, self._passes, self._start)
+        self._turns = Turns(self._passes.may_share, lambda: runtime.seconds()["reads"])
         self._vocabulary: Any = None
-        self._scheduler = Scheduler(self.step)
+        self._scheduler = Scheduler(lambda sequence: self._batch.accept(sequence), self.step)
 
-    def step(self, sequence: Sequence) -> Reply | None:
-        """One chunk of prefill, or one decode step. Returns the reply once it has ended."""
-        try:
-            if not sequence.started:
-                self._start(sequence)
-            if sequence.cancelled.is_set():
-                raise Cancelled
-            self._prefixes.reserve(len(sequence.history))
-            if sequence.prefill_ends:
-                self._decoder.prefill(sequence)
+    def step(self) -> bool:
+        """One chunk of a prompt, or one decode step. Returns whether there is more to do."""
+        batch, writing = self._batch, False
+        with batch.failing(batch.running):
+            batch.update()
+        with batch.failing(running := batch.running):
+            if running:
+                self._advance(self._turns.next(running), alone=len(running) == 1)
+                self._turns.done()
+            writing = self._prefixes.write_behind()
+        return writing or not batch.empty
+
+    def _advance(self, sequences: list[Sequence], alone: bool) -> None:
+        batch, first = self._batch, sequences[0]
+        with batch.failing(sequences):
+            if first.prefill_ends:
+                self._prefiller.prefill(first, alone)
+            elif alone:
+                batch.deliver(first, self._decoder.decode(first))
             else:
-                for token in self._decoder.decode(sequence):
-                    if not sequence.finish_reason:
-                        sequence.append(token)
-        except Cancelled:
-            sequence.finish_reason = "cancelled"
-            self._end(sequence, broke_off=True)
-        except BaseException:
-            self._end(sequence, broke_off=True)
-            raise
-        else:
-            if not sequence.finish_reason:
-                return None
-            self._end(sequence, broke_off=False)
-        return sequence.reply(self.runtime.stats())
+                for sequence, token in zip(sequences, self._decoder.decode_together(sequences)):
+                    batch.deliver(sequence, [token])
 
     def add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
@@ -92,7 +101,7 @@ class Engine:
 
     def probe(self, tokens: list[int]) -> None:
         """One pass over a few tokens with no cache, for observers to watch."""
-        self.run(lambda: self._decoder.probe(tokens))
+        self.run(lambda: self._passes.probe(tokens))
 
     def charge(self, name: str, nbytes: int) -> None:
         """Slots have made room when this returns. Raises BudgetError if they can't."""
@@ -108,7 +117,11 @@ class Engine:
             self._scheduler.call(lambda: self.runtime.expect(task))
 
     def rest(self) -> None:
-        self.run(self.runtime.rest)
+        def rest() -> None:
+            self._prefixes.rest()
+            self.runtime.rest()
+
+        self.run(rest)
 
     def save(self, path: Path, messages: list[Message], tokens: list[int]) -> None:
         def write() -> None:
@@ -141,23 +154,22 @@ class Engine:
         except (ShardError, ValueError, LookupError, TypeError) as error:
             raise _Unusable from error
 
-    def _start(self, sequence: Sequence) -> None:
-        runtime, prompt = self.runtime, sequence.prompt
-        sampler = Sampler(sequence.request, self._constraint(prompt.grammar))
-        before, cache = runtime.stats(), self._prefixes.take(prompt.tokens)
-        sequence.start(cache, sampler, self.template, runtime.plan.context, before)
-        sequence.interrupt_with(runtime.interrupt)
-        runtime.expect(prompt.task, sequence.fixed_task)
-        self._decoder.plan_prefill(sequence)
+    def _open_disk(self, spec: ModelSpec) -> DiskPrefixes | None:
+        if not (limit := spec.options.prompt_cache_bytes):
+            return None
+        report.inform(
+            f"Up to {report.size(limit)} of prompts and replies are kept in {prompts_home()}, for "
+            "you alone to read. `mep cache remove --prompts` deletes them."
+        )
+        backend = self.runtime.backend
+        code = [found.version for name in PACKAGES for found in distributions(name=name)]
+        kernels = [type(backend).__name__, backend.describe()]
+        return DiskPrefixes(spec.name, [self._identity, kernels, code], limit)
 
-    def _end(self, sequence: Sequence, broke_off: bool) -> None:
-        sequence.interrupt_with(None)
-        report.progress("Reading the prompt", 1, 1)
-        if broke_off and sequence.started:
-            sequence.cache.recover()
-        if sequence.cancelled.is_set():
-            self.runtime.quiesce()
-        sequence.release()
+    def _start(self, sequence: Sequence, cache: PromptCache) -> None:
+        sampler = Sampler(sequence.request, self._constraint(sequence.prompt.grammar))
+        runtime = self.runtime
+        sequence.start(cache, sampler, self.template, runtime.plan.context, runtime.stats())
 
     def _constraint(self, compiled: grammar.Grammar | None) -> grammar.Constraint | None:
         if compiled is None:
@@ -173,10 +185,14 @@ class Engine:
 
     def _free(self) -> None:
         try:
-            self.runtime.close()
+            self._prefixes.flush()
         finally:
-            del self._prefixes, self._decoder, self._vocabulary
-            self.runtime.return_freed_memory()
+            try:
+                self.runtime.close()
+            finally:
+                del self._prefixes, self._passes, self._prefiller, self._decoder
+                del self._batch, self._turns, self._vocabulary
+                self.runtime.return_freed_memory()
 
 
 class _Unusable(Exception):

@@ -8,8 +8,10 @@ import mlx.core as mx
 
 from ..chat.prompt import shared_length
 from ..memory.costs import checkpoints
-from ..model import kvcache
+from ..model import kvcache, kvslices
 
+SPACING = 512  # Tokens between checkpoints, and so the most that a prompt loses of what it shares.
+SHORT = 32  # Tokens that cost less to read again than a pass or a file of their own does.
 Snapshot = dict[int, Any]  # The state of each layer that can't be rewound.
 
 
@@ -19,15 +21,31 @@ class PromptCache:
     It owns its layers and knows which tokens they hold. Only the engine's thread uses it.
     """
 
-    def __init__(self, layers: list[Any]):
-        self.layers, self.tokens = layers, list[int]()
+    def __init__(self, layers: list[Any], adapter: str | None = None):
+        """`adapter` is the identity of the one that its tokens are computed with."""
+        self.layers, self.tokens, self.adapter = layers, list[int](), adapter
+        self.settled = 0  # Tokens that no step will take back, so that others may copy them.
+        self.stored = 0  # Tokens that were handed to the disk.
+        self.resumed = False  # From a saved conversation, which other kernels may have computed.
         self._leaves = list(kvcache.leaves(layers))
         self.rewinds = all(map(kvcache.rewindable, self._leaves))
         self._checkpoints: dict[int, Snapshot] = {0: self.snapshot()}
 
+    @property
+    def rewindable_layers(self) -> list[Any]:
+        return list(filter(kvcache.rewindable, self._leaves))
+
     def extend(self, tokens: list[int]) -> None:
         """The model has just put these in the layers."""
         self.tokens += tokens
+
+    def append(self, tokens: list[int], segments: list[list[Any]], snapshot: Snapshot) -> None:
+        """Tokens that were computed earlier. Each segment has a span for each rewindable layer, and
+        is emptied layer by layer, so that only one layer is ever held twice."""
+        for layer in reversed(self.rewindable_layers):
+            kvslices.append(layer, [segment.pop() for segment in segments], len(tokens))
+        self.extend(tokens)
+        self.restore(snapshot, len(self.tokens))
 
     def snapshot(self) -> Snapshot:
         """Copies of arrays share their memory until one of them is written."""
@@ -43,18 +61,33 @@ class PromptCache:
             else:
                 layer.trim(max(0, layer.offset - length))
         del self.tokens[length:]
+        self.settled, self.stored = min(self.settled, length), min(self.stored, length)
         self._checkpoints = {n: s for n, s in self._checkpoints.items() if n <= length}
 
-    def checkpoint(self, marks: Sequence[int] = ()) -> None:
-        """The oldest makes way, unless it is the nearest before one of `marks`."""
+    def checkpoint(self, marks: Sequence[int] = (), extra: int = 0) -> None:
+        """Settle all the tokens, and make this a place that it can go back to."""
+        self.settled = len(self.tokens)
         if self.rewinds or not self.tokens:
             return
+        kvcache.compact(self.layers)
+        for layer in self._leaves:
+            kvslices.trim_window(layer)
         self._checkpoints[len(self.tokens)] = snapshot = self.snapshot()
         mx.eval(kvcache.arrays_in(snapshot))
-        while len(self._checkpoints) > checkpoints(len(self.tokens)) + 1:
-            kept = {max(n for n in self._checkpoints if n <= mark) for mark in marks}
-            older = sorted(self._checkpoints)[1:-1]
-            del self._checkpoints[min(older, key=lambda n: (n in kept, n))]
+        self.thin(marks, extra)
+
+    def thin(self, marks: Sequence[int] = (), extra: int = 0) -> None:
+        """Keep the checkpoints that the plan has room for, and so many `extra`.
+
+        Those go whose loss would cost the fewest tokens, if the next prompt is as likely to part at
+        each of `marks` as anywhere else at all. That spreads them out. The newest always stays.
+        """
+        while len(self._checkpoints) > 1 + checkpoints(len(self.tokens)) + extra:
+            at, costs = sorted(self._checkpoints), {}
+            for before, this, after in zip(at, at[1:], at[2:]):
+                chance = (after - this) / at[-1] + sum(this <= mark < after for mark in marks)
+                costs[this] = (this - before) * chance
+            del self._checkpoints[min(costs, key=costs.__getitem__)]
 
     def reusable(self, prompt: list[int]) -> int:
         """The last token always runs again, for its logits."""
@@ -76,7 +109,7 @@ class PromptCache:
 
     def shrink(self) -> None:
         """Drop what rewinding left unused, so that the cache weighs what its length says."""
-        for layer in filter(kvcache.rewindable, self._leaves):
+        for layer in self.rewindable_layers:
             kvcache.cut_to_offset(layer)
 
     def fork(self, length: int) -> "PromptCache":
@@ -95,12 +128,13 @@ class PromptCache:
         self.shrink()
         points = [[n, list(s.items())] for n, s in self._checkpoints.items() if n]
         layers = [kvcache.state_of(layer) for layer in self._leaves]
-        return {"tokens": self.tokens, "layers": layers, "checkpoints": points}
+        state = {"tokens": self.tokens, "layers": layers, "checkpoints": points}
+        return state | {"adapter": self.adapter}
 
     def adopt(self, state: dict[str, Any]) -> None:
         """What `export` gave, now or in an earlier version."""
         for layer, saved in zip(self._leaves, state["layers"], strict=True):
             kvcache.set_state(layer, kvcache.migrated(layer, saved))
-        self.tokens = list(state["tokens"])
+        self.tokens, self.adapter, self.resumed = list(state["tokens"]), state.get("adapter"), True
         for length, pairs in state["checkpoints"]:
             self._checkpoints[length] = {i: kvcache.migrated(self._leaves[i], s) for i, s in pairs}

@@ -1,6 +1,7 @@
-"""The engine's thread, and whose turn it is. Only the thread that made a lazy array computes it."""
+"""The engine's thread, and its queue. Only the thread that made a lazy array computes it."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,7 +9,6 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ..chat.replies import Reply
 from ..errors import PagerError, translated
 from .sequence import Sequence
 
@@ -19,14 +19,16 @@ _spare_streams: list[mx.Stream] = []
 
 
 class Scheduler:
-    """Owns the queue. Sequences and jobs run one at a time, in the order they came, and urgent jobs
-    run between two steps. Any thread may call it."""
+    """Owns the queue. Sequences are handed on in the order they came. A job waits until those
+    before it have ended, and an urgent job runs between two steps. Any thread may call it."""
 
-    def __init__(self, step: Callable[[Sequence], Reply | None]):
-        self._step = step
+    def __init__(self, accept: Callable[[Sequence], None], step: Callable[[], bool]):
+        """`step` is called until it returns False, and must end every sequence's future."""
+        self._accept, self._step = accept, step
         self._waiting: deque[Sequence | Job] = deque()
         self._urgent: deque[Job] = deque()
-        self._running: Sequence | None = None
+        self._accepted: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        self._stepping = False
         self._changed, self._closed = threading.Condition(), False
         # A daemon, unlike an executor's threads, so that Ctrl-C never waits for a download.
         self._thread = threading.Thread(target=self._serve, name="mep-session", daemon=True)
@@ -34,7 +36,8 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return self._running is not None
+        with self._changed:
+            return not all(sequence.future.done() for sequence in self._accepted)
 
     def add(self, sequence: Sequence) -> None:
         self._enqueue(self._waiting, sequence)
@@ -54,7 +57,7 @@ class Scheduler:
                 self._closed, self._ending = True, Future[None]()
                 self._waiting.append((last, self._ending))
                 self._changed.notify()
-            sequences = [s for s in (self._running, *self._waiting) if isinstance(s, Sequence)]
+            sequences = [s for s in (*self._accepted, *self._waiting) if isinstance(s, Sequence)]
         for sequence in sequences:
             sequence.cancel()
         self._thread.join()
@@ -81,31 +84,30 @@ class Scheduler:
 
     def _take_turn(self) -> bool:
         with self._changed:
-            while not (self._urgent or self._running or self._waiting):
-                if self._closed:
-                    return False
-                self._changed.wait()
-            item = (
-                self._urgent.popleft() if self._urgent else self._running or self._waiting.popleft()
-            )
-            if isinstance(item, Sequence) and item is not self._running:
-                if not item.future.set_running_or_notify_cancel():
-                    return True
-                self._running = item
-        self._advance(item) if isinstance(item, Sequence) else _run(item)
+            if self._closed and not (self._urgent or self._waiting):
+                return False
+            self._changed.wait_for(lambda: self._urgent or self._waiting or self._stepping)
+            job = self._urgent.popleft() if self._urgent else self._next_job()
+        if job:
+            _run(job)
+        else:
+            self._stepping = self._step()
         return True
 
-    def _advance(self, sequence: Sequence) -> None:
-        try:
-            with translated():
-                reply = self._step(sequence)
-        except BaseException as error:
-            self._running = None
-            sequence.future.set_exception(error)
-        else:
-            if reply:
-                self._running = None
-                sequence.future.set_result(reply)
+    def _next_job(self) -> Job | None:
+        """Hands on the sequences that came before it."""
+        while self._waiting:
+            item = self._waiting[0]
+            if not isinstance(item, Sequence):
+                if self.busy:
+                    break
+                self._waiting.popleft()
+                return item
+            self._waiting.popleft()
+            self._accepted.add(item)
+            self._accept(item)
+            self._stepping = True
+        return None
 
 
 def _run(job: Job) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shard_tools.files import cache_home, data_home, folder_size
+from shard_tools.sources.gguf.choice import stem
 
 from .fetched import FetchedStore
+from .prompts import prompts_home, remove_prompts
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Item:
 
     def belongs_to(self, model: str) -> bool:
         model = Path(model).resolve().name if Path(model).is_dir() else model
+        model = stem(model) if Path(model).is_file() else model
         wanted = model.replace("/", "--").lower()
         name = self.name.replace("/", "--").lower()
         return wanted in (name, name.split("@")[0]) or (
@@ -32,6 +35,8 @@ class Item:
     def remove(self) -> None:
         if self.path is None:
             FetchedStore().remove(self.name)
+        elif self.kind == "prompts":
+            remove_prompts(self.path)
         elif self.path.is_dir():
             # First, so that a removal that is cut short doesn't look like a whole model.
             for marker in ("mep.json", "config.json"):
@@ -48,11 +53,13 @@ def _stem(name: str, kind: str) -> str:
 def items() -> list[Item]:
     found = [Item("fetched", name, size, None) for name, size in FetchedStore().usage().items()]
     for kind, folder in (
-        ("shards", "shards"),
-        ("hub metadata", "hub"),
-        ("random weights", "random"),
+        ("shards", cache_home() / "shards"),
+        ("hub metadata", cache_home() / "hub"),
+        ("GGUF tokenizer", cache_home() / "gguf"),
+        ("random weights", cache_home() / "random"),
+        ("prompts", prompts_home()),
     ):
-        for path in sorted((cache_home() / folder).glob("[!.]*")):
+        for path in sorted(folder.glob("[!.]*")):
             found.append(Item(kind, path.name.replace("--", "/", 1), folder_size(path), path))
     for kind, pattern in (("profile", "profiles/*.npz"), ("tuning", "tuned/*.json")):
         for path in sorted(data_home().glob(pattern)):

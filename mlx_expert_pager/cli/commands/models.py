@@ -183,17 +183,22 @@ def list_cache(as_json: bool) -> None:
 @click.argument("names", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Every model's.")
 @click.option("--profiles", is_flag=True, help="Also what was learned: profiles and tuning.")
-def remove(names: tuple[str, ...], everything: bool, profiles: bool) -> None:
+@click.option("--prompts", is_flag=True, help="Only the prompt cache: every model's, or NAMES'.")
+def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bool) -> None:
     """Remove what is stored for the models or entries called NAMES."""
     from ...storage.inventory import items
 
+    if prompts and profiles:
+        raise UsageError("--prompts removes nothing else. Drop it, or drop --profiles.")
+    everything = everything or (prompts and not names)
     if not names and not everything:
         raise UsageError("Name what to remove, as `mep cache` lists it, or pass --all.")
-    found = [item for item in items() if profiles or not item.learned]
+    found = [i for i in items() if (i.kind == "prompts" if prompts else profiles or not i.learned)]
     for name in names:
         if not any(item.belongs_to(name) for item in found):
-            hint = "" if profiles else " Profiles go only with --profiles."
-            raise UsageError(f"Nothing is stored for {name}. `mep cache` lists what is.{hint}")
+            hint = "" if profiles or prompts else " Profiles go only with --profiles."
+            what = "No prompts are" if prompts else "Nothing is"
+            raise UsageError(f"{what} stored for {name}. `mep cache` lists what is.{hint}")
     chosen = [item for item in found if everything or any(map(item.belongs_to, names))]
     for item in chosen:
         item.remove()

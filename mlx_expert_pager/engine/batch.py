@@ -1,0 +1,166 @@
+"""Which sequences are running: they join, pause and leave between steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from shard_tools import report
+
+from ..chat.formats.base import State
+from ..chat.prompt import shared_length
+from ..errors import Cancelled, translated
+from ..model.runtime import Runtime
+from .passes import Passes
+from .prefill import PROGRESS, pauses
+from .prefixes.cache import PrefixCache
+from .prompt_cache import SPACING, PromptCache
+from .sequence import Sequence
+
+WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read.
+
+
+class Batch:
+    """Owns the sequences from when their turn in the queue has come, and ends their futures. Only
+    the engine's thread uses it."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        prefixes: PrefixCache,
+        passes: Passes,
+        start: Callable[[Sequence, PromptCache], None],
+    ):
+        self._runtime, self._prefixes, self._passes, self._start = runtime, prefixes, passes, start
+        self._places = runtime.plan.options.parallel or 1
+        self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
+        self._waiting: list[Sequence] = []
+        self._may_admit = False  # Something has happened that a sequence may have been waiting for.
+
+    @property
+    def running(self) -> list[Sequence]:
+        return list(self._running)
+
+    @property
+    def empty(self) -> bool:
+        return not (self._running or self._waiting)
+
+    def accept(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+        self._may_admit = True
+        with self.failing([sequence]):
+            self._passes.adapter_of(sequence)  # One that isn't loaded is refused without a wait.
+
+    def update(self) -> None:
+        """Let the cancelled go and others in, and give each of them memory for its next step."""
+        for sequence in [*self._running, *self._waiting]:
+            if sequence.cancelled.is_set():
+                self._end(sequence, Cancelled())
+        for sequence in self.running:
+            while sequence in self._running and not self._reserve(sequence):
+                self._pause(self.running[-1])
+        if self._may_admit:
+            self._admit()
+            self._may_admit = any(sequence.prefill_ends for sequence in self._running)
+
+    def deliver(self, sequence: Sequence, tokens: list[int]) -> None:
+        """A reply's next tokens. What goes wrong with them is no other reply's concern."""
+        with self.failing([sequence]):
+            for token in tokens:
+                if not sequence.finish_reason:
+                    sequence.append(token)
+            if sequence.next_token is None and len(sequence.cache.tokens) % SPACING == 0:
+                self._prefixes.checkpoint(sequence.cache)
+            if sequence.finish_reason:
+                self._end(sequence)
+
+    @contextmanager
+    def failing(self, sequences: list[Sequence]) -> Iterator[None]:
+        """An error in here ends these sequences, and may have left their caches half written."""
+        try:
+            with translated():
+                yield
+        except BaseException as error:
+            ended = [s for s in sequences if s in self._running or s in self._waiting]
+            if isinstance(error, Cancelled):  # A pass stops only if all who are in it are.
+                ended = [s for s in ended if s.cancelled.is_set()] or ended
+            if not ended:
+                report.warn(f"Something failed between two replies: {error}")
+            for sequence in ended:
+                self._end(sequence, error, broke_off=True)
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        return self._prefixes.reserve(sequence.cache, len(sequence.history))
+
+    def _admit(self) -> None:
+        for sequence in list(self._waiting):
+            if len(self._running) >= self._places:
+                return
+            if any(self._follows(sequence, earlier) for earlier in self._before(sequence)):
+                continue
+            if not self._prefixes.has_room(len(sequence.history)):
+                return  # Shorter ones that came later might keep it out for good.
+            if sequence.started or sequence.future.set_running_or_notify_cancel():
+                with self.failing([sequence]):
+                    self._run(sequence)
+
+    def _before(self, sequence: Sequence) -> list[Sequence]:
+        return [*self._running, *self._waiting[: self._waiting.index(sequence)]]
+
+    def _follows(self, sequence: Sequence, earlier: Sequence) -> bool:
+        """Whether it is a later turn of that conversation, or can soon copy much of its cache."""
+        ours, theirs = sequence.prompt, earlier.prompt
+        shared = shared_length(ours.tokens, theirs.tokens)
+        if shared == len(theirs.tokens) < len(ours.tokens) and ours.state is not State.PLAIN:
+            return True
+        cache = self._running.get(earlier)
+        if cache is None or not earlier.prefill_ends:
+            return False
+        alike = cache.adapter == self._passes.adapter_of(sequence)
+        return alike and shared - cache.settled >= WORTH_WAITING
+
+    def _run(self, sequence: Sequence) -> None:
+        adapter = self._passes.adapter_of(sequence)
+        cache = self._prefixes.take(sequence.history, sequence.prompt.marks, adapter)
+        self._waiting.remove(sequence)
+        self._running[sequence] = sequence.cache = cache
+        if not sequence.started:
+            self._start(sequence, cache)
+        sequence.prefill_ends = pauses(sequence)
+
+    def _pause(self, sequence: Sequence) -> None:
+        """For want of memory. It goes on when another has ended, from what is left of its cache."""
+        self._leave(sequence, broke_off=False)
+        del sequence.cache
+        self._waiting.insert(0, sequence)
+        self._may_admit = not self._running
+
+    def _leave(self, sequence: Sequence, broke_off: bool) -> None:
+        cache = self._running.pop(sequence)
+        if sequence.prefill_ends:
+            report.progress(PROGRESS, 1, 1)
+        try:
+            self._passes.leave(sequence)
+        finally:
+            if broke_off:
+                cache.recover()
+            self._prefixes.release(cache)
+
+    def _end(
+        self, sequence: Sequence, error: BaseException | None = None, broke_off: bool = False
+    ) -> None:
+        self._may_admit, future = True, sequence.future
+        try:
+            with translated():
+                if sequence in self._running:
+                    self._leave(sequence, broke_off)
+                else:
+                    self._waiting.remove(sequence)
+                if isinstance(error, Cancelled):
+                    sequence.finish_reason, error = "cancelled", None
+                    if sequence.started and not self._running:
+                        self._runtime.quiesce()  # Experts may still be on their way for it.
+                sequence.release()
+                reply = None if error else sequence.reply(self._runtime.stats())
+        except BaseException as later:
+            error, reply = error or later, None
+        if future.running() or future.set_running_or_notify_cancel():
+            future.set_result(reply) if reply else future.set_exception(error)

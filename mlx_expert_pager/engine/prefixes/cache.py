@@ -1,0 +1,210 @@
+"""The KV caches of running and recent replies, so that only a prompt's new tokens are prefilled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.nn as nn
+
+from ...chat.prompt import shared_length
+from ...memory.costs import CACHE_STEP
+from ...model import kvcache
+from ...model.runtime import Runtime
+from ..prompt_cache import PromptCache
+from ..speculation import MAX_DRAFT
+from .disk import DiskPrefixes
+from .room import Room
+
+MAX_IDLE = 8
+WORTH_KEEPING = 64  # Tokens. A shorter tail is overwritten, not kept beside the new one.
+
+
+@dataclass
+class _Lease:
+    """What a running cache has room for."""
+
+    tokens: int
+    extra_checkpoints: int = 0
+    marks: Sequence[int] = field(default_factory=list)
+
+
+class PrefixCache:
+    """Owns the caches, and tells the ledger what they take. Idle ones stay while all of them
+    together hold no more than one full context would. Only the engine's thread uses it."""
+
+    def __init__(self, model: nn.Module, runtime: Runtime, disk: DiskPrefixes | None):
+        self._model, self._runtime, self._disk, self._room = model, runtime, disk, Room(runtime)
+        self._running: dict[PromptCache, _Lease] = {}
+        self._idle: list[PromptCache] = []  # Least recently used first.
+        self._unsaved: dict[PromptCache, None] = {}  # Those that the disk may lack, in order.
+        self._chunk = runtime.plan.chunk
+
+    # A running cache's life.
+
+    def has_room(self, length: int) -> bool:
+        """For one more running cache. The first always has."""
+        lengths = [*(lease.tokens for lease in self._running.values()), self._with_spare(length)]
+        return self._room.needed(lengths) <= self._room.limit(len(lengths))
+
+    def take(self, prompt: list[int], marks: Sequence[int], adapter: str | None) -> PromptCache:
+        """A cache with as much of `prompt` as is known, until `release`. `marks` are where the next
+        prompt is likely to part from this one."""
+        lease = _Lease(self._with_spare(len(prompt)), marks=marks)
+        cache = self._from_memory(prompt, adapter, lease)
+        cache.stored, self._running[cache] = 0, lease
+        try:
+            self._fit()
+            if self._disk and not cache.resumed:
+                self._disk.load(cache, prompt[:-1])
+            self.checkpoint(cache)
+        except BaseException:
+            del self._running[cache]
+            self._unsaved.pop(cache, None)
+            raise
+        return cache
+
+    def reserve(self, cache: PromptCache, length: int) -> bool:
+        """Make room for one more step from `length` tokens. False if other caches have it."""
+        plan, lease = self._runtime.plan, self._running[cache]
+        before = lease.tokens
+        if min(length + MAX_DRAFT + 1, plan.context) > before:
+            lease.tokens = self._with_spare(length)
+        elif plan.chunk == self._chunk:  # Sliding windows hold a chunk, which follows the budget.
+            return True
+        if not (fits := self._fit()):
+            lease.tokens = before
+        return fits
+
+    def checkpoint(self, cache: PromptCache) -> None:
+        """Call it only when all that the cache holds is computed, and known to be right."""
+        lease = self._running[cache]
+        cache.checkpoint(lease.marks, lease.extra_checkpoints)
+        if self._disk and not cache.resumed:
+            self._disk.write_state(cache)
+            self._unsaved[cache] = None
+
+    def release(self, cache: PromptCache) -> None:
+        del self._running[cache]
+        cache.settled = len(cache.tokens)
+        self._idle.append(cache)
+        if self._disk and not cache.resumed:
+            self._unsaved[cache] = None
+        # Otherwise its room stays held, since the next request is likely to want as much.
+        if self._running or self._room.charged:
+            self._fit()
+
+    # The disk.
+
+    def write_behind(self) -> bool:
+        """Start the next write, without holding up a running reply. False if there are no more."""
+        if self._disk and self._unsaved and not (self._running and self._disk.busy):
+            self._write_next(next(iter(self._unsaved)))
+        return bool(self._unsaved)
+
+    def rest(self) -> None:
+        """Drop the idle caches, if the disk can have them."""
+        if self._disk:
+            self.flush()
+            self._idle = [cache for cache in self._idle if cache.resumed]
+
+    def flush(self) -> None:
+        """Write all that is left to write, on this thread."""
+        if self._disk:
+            self._disk.wait()
+            self._disk.in_background = False  # No thread can start while the interpreter exits.
+            while self._unsaved:
+                self._write_next(next(iter(self._unsaved)))
+
+    def _write_next(self, cache: PromptCache) -> None:
+        del self._unsaved[cache]
+        if self._disk and self._disk.write_next(cache, finished=cache not in self._running):
+            self._unsaved[cache] = None
+
+    def _save(self, cache: PromptCache) -> None:
+        while cache in self._unsaved:
+            self._write_next(cache)
+
+    # Saved conversations.
+
+    def find(self, tokens: list[int]) -> PromptCache | None:
+        """The longest that holds only a start of `tokens`: no other conversation's text."""
+        ours = [c for c in self._idle if c.tokens and c.tokens == tokens[: len(c.tokens)]]
+        return max(reversed(ours), key=lambda cache: len(cache.tokens), default=None)
+
+    def adopt(self, length: int, read: Callable[[], dict[str, Any]]) -> list[int]:
+        """Make room for `length` tokens, then take in the cache that `read` returns."""
+        cache = PromptCache(kvcache.make(self._model))
+        self._running[cache] = _Lease(self._with_spare(length))
+        try:
+            self._fit()
+            cache.adopt(read())
+        except BaseException:
+            del self._running[cache]
+            raise
+        self.release(cache)
+        return list(cache.tokens)
+
+    # Memory.
+
+    def _from_memory(self, prompt: list[int], adapter: str | None, lease: _Lease) -> PromptCache:
+        def reusable(cache: PromptCache) -> int:
+            return cache.reusable(prompt[: cache.settled + 1] if cache in self._running else prompt)
+
+        ours = [c for c in (*reversed(self._idle), *self._running) if c.adapter == adapter]
+        best = max(ours, key=reusable, default=None)
+        reused = reusable(best) if best else 0
+        for cache in list(self._unsaved):
+            # The disk has checkpoints that memory has not, and they need their segments.
+            if not cache.rewinds and shared_length(cache.tokens, prompt) > reused:
+                self._save(cache)
+        if best is None or not reused:
+            return PromptCache(kvcache.make(self._model), adapter)
+        if best not in self._running:
+            self._idle.remove(best)
+            tail = len(best.tokens) - shared_length(best.tokens, prompt)
+            lengths = [other.tokens for other in (*self._running.values(), lease)]
+            if (
+                tail < WORTH_KEEPING
+                or best.nbytes + self._room.needed(lengths) > self._room.planned
+            ):
+                self._save(best)
+                best.rewind(reused)
+                if tail >= WORTH_KEEPING:
+                    best.shrink()
+                return best
+            self._idle.append(best)
+        self._fit(lease)
+        return best.fork(reused)
+
+    def _with_spare(self, length: int) -> int:
+        return min(length + CACHE_STEP // 2, self._runtime.plan.context)
+
+    def _fit(self, *coming: _Lease) -> bool:
+        """Share out the room: to running caches, then to the copy that lets a write go on in the
+        background, to further checkpoints, and to idle caches. False if the first don't fit."""
+        room, leases = self._room, [*self._running.values(), *coming]
+        lengths, limit = [lease.tokens for lease in leases], room.limit(len(leases))
+        chunk, self._chunk = self._runtime.plan.chunk, 0  # Until it fits, every step tries again.
+        if (total := room.needed(lengths)) > limit:
+            return False
+        copy = room.for_writing(max(lengths)) if self._disk and lengths else 0
+        in_background = 0 < copy <= limit - total
+        total += copy if in_background else 0
+        if self._disk and not (in_background and self._disk.in_background):
+            self._disk.wait()
+            self._disk.in_background = False  # Until its room is held.
+        for lease in leases:
+            lease.extra_checkpoints = room.extra_checkpoints(lease.tokens, room.planned - total)
+            total += lease.extra_checkpoints * room.checkpoint_bytes(lease.tokens)
+        for cache, lease in self._running.items():
+            cache.thin(lease.marks, lease.extra_checkpoints)
+        sizes = [cache.nbytes for cache in self._idle]
+        while sizes and (total + sum(sizes) > room.planned or len(sizes) > MAX_IDLE):
+            self._save(self._idle[0])
+            del self._idle[0], sizes[0]
+        if not room.hold(total + sum(sizes)):
+            return False
+        self._chunk = chunk
+        if self._disk:
+            self._disk.in_background = in_background
+        return True

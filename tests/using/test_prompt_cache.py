@@ -1,0 +1,277 @@
+"""Prefixes that last: how little a parting prompt loses, and the files that outlive a process."""
+
+import json
+import os
+import random
+import signal
+import stat
+import subprocess
+import sys
+import threading
+
+import lora
+import pytest
+import tiny
+from waiting import wait_until
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.engine.prefixes import entry, room
+from mlx_expert_pager.engine.prompt_cache import SPACING
+from mlx_expert_pager.storage import prompts
+
+KINDS = ["stock", "hybrid", "windowed"]
+TEXT = "".join(random.Random(0).choices("abcdefghij ", k=5000))  # A token for each letter.
+
+
+def session_on(folder, prompt_cache="100MB", **options):
+    return mep.Session(folder, resident=0.5, prompt_cache=prompt_cache, learn=False, **options)
+
+
+def answer(session, text, **options):
+    return session.complete(text, **{"max_tokens": 4, **options}).result()
+
+
+def once(folder, text, *args, **options):
+    with session_on(folder, *args, **options) as session:
+        return answer(session, text)
+
+
+def assert_same(reply, wanted):
+    assert reply.tokens == wanted.tokens or not tiny.ON_CPU  # A GPU rounds by its chunks.
+
+
+def files(pattern="*"):
+    return sorted(prompts.prompts_home().glob(f"*/{pattern}"))
+
+
+def size():
+    return sum(path.stat().st_size for path in files())
+
+
+@pytest.fixture
+def few_checkpoints(monkeypatch):
+    """As with a real model, whose checkpoints are tens of megabytes each."""
+    monkeypatch.setattr(room, "EXTRA_CHECKPOINT_BYTES", 0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_that_parts_anywhere_loses_little(kind, request, few_checkpoints):
+    folder = request.getfixturevalue(kind)
+    texts = [TEXT[:3200], TEXT[:1100] + "X", TEXT[:600] + "Y" * 50]
+    with session_on(folder) as session:
+        replies = [answer(session, text) for text in texts]
+    texts += [TEXT[:1600] + "Z", texts[2] + "and on"]
+    with session_on(folder) as session:  # After a restart.
+        replies += [answer(session, text) for text in texts[3:]]
+    for shared, reply in zip((0, 1100, 600, 1600, 650), replies):
+        assert 0 <= shared - reply.stats.cached_tokens < (1 if kind == "stock" else SPACING)
+    assert replies[4].stats.cached_tokens >= 649
+    with session_on(folder, "off") as session:
+        for text, reply in reversed(list(zip(texts, replies))[1:]):
+            assert_same(reply, answer(session, text))
+
+
+def test_without_a_disk_checkpoints_are_spread_over_the_prompt(hybrid, few_checkpoints):
+    with session_on(hybrid, "off") as session:
+        answer(session, TEXT[:4200])
+        for shared in (4000, 3000, 2000):
+            cached = answer(session, TEXT[:shared] + "X").stats.cached_tokens
+            assert 0 <= shared - cached <= 4200 / 3
+    assert not prompts.prompts_home().exists()
+
+
+@pytest.mark.parametrize("speculation", ["off", "on"])
+def test_a_prompt_may_part_in_the_middle_of_a_reply(speculation, windowed):
+    with mep.Session(windowed, resident=1, speculation=speculation) as session:
+        schema = {"const": "a" * 40} if speculation == "off" else None
+        reply = answer(session, TEXT[:490], max_tokens=40, schema=schema)
+        prompt = tiny.encode(TEXT[:490]) + reply.tokens[:30] + [7, 7]
+        session.engine.template.encode = lambda *_, **__: prompt
+        assert answer(session, "?").stats.cached_tokens == SPACING
+
+
+def test_nothing_is_written_twice_or_on_the_engines_thread(hybrid, monkeypatch):
+    writes, write = [], entry.NewEntry.write
+
+    def watched(self, file):
+        writes.append((self.name, threading.current_thread().name))
+        write(self, file)
+
+    monkeypatch.setattr(entry.NewEntry, "write", watched)
+    with session_on(hybrid) as session:
+        for text in (TEXT[:700], TEXT[:900], TEXT[:800] + "X" * 100):
+            answer(session, text, max_tokens=1)
+        wait_until(
+            lambda: sum(len(entry.Entry.open(f).index["tokens"]) for f in files("*.kv")) == 1000
+        )
+        assert {thread for _, thread in writes} == {"mep-prompt-cache"}
+    count = len(writes)
+    assert count == len(dict(writes)) == len(files())
+    with session_on(hybrid) as session:
+        assert answer(session, TEXT[:900], max_tokens=1).stats.cached_tokens == 899
+    assert len(writes) == count
+
+
+def test_with_no_memory_to_spare_the_engine_writes_for_itself(stock, steady):
+    with pytest.raises(mep.BudgetError) as refusal:
+        mep.Session(stock, 1, context=512)
+    for cached in (0, 499):
+        with mep.Session(
+            stock, refusal.value.min_budget_bytes, context=512, prompt_cache="9MB"
+        ) as s:
+            assert answer(s, TEXT[:500]).stats.cached_tokens == cached
+            assert sum(s.runtime.statement().values()) <= s.budget
+
+
+def test_what_changes_a_cache_is_in_its_key(stock, tmp_path):
+    tiny.need_quantized_cache(4)
+    text, adapters = TEXT[:100], {"a": lora.make(tmp_path / "a", stock)}
+    twin = tiny.make(tmp_path / stock.name, num_experts=16, seed=1)
+    loads = [(stock, {}), (twin, {}), (stock, {"kv_bits": 4}), (stock, {"kv_bits": 8})]
+    loads += [(stock, {"kernels": "mlx"})] * tiny.ON_CPU
+    first = [once(folder, text, **options) for folder, options in loads]
+    assert [reply.stats.cached_tokens for reply in first] == [0] * len(loads)
+    for (folder, options), wanted in zip(loads, first):
+        reply = once(folder, text, **options)
+        assert reply.stats.cached_tokens == 99
+        assert_same(reply, wanted)
+    for cached in (0, 99):
+        with session_on(stock, adapters=adapters) as session:
+            assert answer(session, text).stats.cached_tokens == 99
+            assert answer(session, text, adapter="a").stats.cached_tokens == cached
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("pattern", ["*.kv", "*.state"])
+def test_a_damaged_file_is_a_miss_and_is_mended(pattern, hybrid):
+    text = TEXT[:200]
+    with session_on(hybrid) as session:
+        wanted = answer(session, text)
+        for damage in (
+            lambda path: flip(path, 100),
+            lambda path: flip(path, -60),  # In the index.
+            lambda path: flip(path, -18),  # In its length.
+            lambda path: path.write_bytes(path.read_bytes()[:-1]),
+            lambda path: path.write_bytes(b""),
+            lambda path: path.write_bytes(
+                next(f for f in files() if f.suffix != path.suffix).read_bytes()
+            ),
+        ):
+            session.rest()  # Only the disk has it now.
+            for path in files(pattern):
+                damage(path)
+            for cached in (0, 199):
+                reply = answer(session, text)
+                assert reply.stats.cached_tokens == cached
+                assert_same(reply, wanted)
+                session.rest()
+
+
+def test_the_least_recently_used_make_way(stock):
+    a, b, c = (letter + TEXT[:600] for letter in "ABC")
+    once(stock, a)
+    limit = int(2.3 * size())
+    with session_on(stock, limit) as session:
+        for text in (b, a, c):
+            answer(session, text)
+            session.rest()
+            assert size() <= limit
+        assert [answer(session, text).stats.cached_tokens for text in (a, c, b)] == [600, 600, 0]
+    # Of a prompt that is larger than the whole cache, the start is kept.
+    for cached in (0, SPACING):
+        assert once(stock, "D" + TEXT[:1100], limit // 2).stats.cached_tokens == cached
+        assert 0 < size() <= limit // 2
+
+
+KILLED_WHILE_WRITING = """
+import os, sys, mlx_expert_pager as mep
+from mlx_expert_pager.engine.prefixes.entry import NewEntry
+write, written = NewEntry.write, []
+def dying(self, file):
+    if written:
+        file.write(b"half")
+        file.flush()
+        os.kill(os.getpid(), 9)
+    written.append(write(self, file))
+NewEntry.write = dying
+with mep.Session(sys.argv[1], resident=0.5, prompt_cache="100MB") as session:
+    session.complete(sys.argv[2], max_tokens=4).result()
+"""
+
+
+def test_a_kill_loses_only_the_file_being_written(stock):
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, stock, TEXT[:800]])
+    assert killed.returncode == -signal.SIGKILL and files(".*partial")
+    reply = once(stock, TEXT[:800])
+    assert reply.stats.cached_tokens == SPACING and not files(".*partial")
+    assert_same(reply, once(stock, TEXT[:800], "off"))
+
+
+def test_two_sessions_share_a_cache_that_is_too_small_for_them(hybrid):
+    """Each has its own lock file handle, as two processes would."""
+    texts = [letter + TEXT[:length] for letter in "AB" for length in (60, 120, 180)]
+    with session_on(hybrid, "off") as session:
+        wanted = [answer(session, text) for text in texts]
+    limit, replies, sizes = 400_000 * tiny.WIDTH // 64, [], []
+
+    def use(session, seed):
+        for index in random.Random(seed).choices(range(len(texts)), k=12):
+            replies.append((answer(session, texts[index]), wanted[index]))
+            session.rest()
+            with prompts._locked(prompts.prompts_home()):
+                sizes.append(size())
+
+    with session_on(hybrid, limit) as one, session_on(hybrid, limit) as two:
+        threads = [threading.Thread(target=use, args=pair) for pair in ((one, 1), (two, 2))]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+    assert len(replies) == 24 and limit / 2 < max(sizes) <= limit
+    assert any(reply.stats.cached_tokens for reply, _ in replies)
+    for pair in replies:
+        assert_same(*pair)
+
+
+def test_they_are_private_and_can_be_listed_and_removed(stock, hybrid, cli):
+    before = os.umask(0)
+    try:
+        for folder in (stock, hybrid):
+            args = ("--prompt-cache", "1GB", "--resident", 0.5, "--max-tokens", 2)
+            said = cli("run", folder, TEXT[:100], *args).stderr
+            assert said.count(str(prompts.prompts_home())) == 1
+    finally:
+        os.umask(before)
+    for path in (prompts.prompts_home(), *prompts.prompts_home().rglob("*")):
+        assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
+
+    def listed(kind):
+        return [item for item in json.loads(cli("cache", "--json").stdout) if item["kind"] == kind]
+
+    assert sum(item["bytes"] for item in listed("prompts")) == size() > 0
+    cli("cache", "remove", "--prompts", hybrid)
+    assert [item["name"].split("@")[0] for item in listed("prompts")] == [stock.name]
+    cli("cache", "remove", "--prompts", hybrid, fails="No prompts are stored")
+    with session_on(stock) as session:  # A server that is running carries on.
+        cli("cache", "remove", "--prompts")
+        assert not files() and listed("profile")
+        answer(session, TEXT[:100])
+    assert files()
+
+
+@pytest.mark.parametrize("trouble", ["no folder", "full disk", "locked"])
+def test_a_cache_that_cannot_be_written_is_said_once(trouble, stock, home, monkeypatch, caplog):
+    held = prompts._locked(prompts.prompts_home())
+    if trouble == "no folder":
+        home.touch()
+    elif trouble == "full disk":
+        monkeypatch.setattr(prompts, "SPARE_DISK", 10**18)
+    else:
+        monkeypatch.setattr(prompts, "LOCK_SECONDS", 0.01)
+        held.__enter__()
+    with session_on(stock) as session:
+        assert [len(answer(session, letter + TEXT[:100]).tokens) for letter in "AB"] == [4, 4]
+    assert caplog.text.count("The prompt cache can't be saved") == 1 and not files()
