@@ -5,6 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from shard_tools.formats.arrays import clear_cache
 from shard_tools.report import size
 
 from ..api.session import Session
@@ -28,7 +29,7 @@ def footprint(system: System) -> Result:
     gained = system.footprint() - before
     del array
     mx.synchronize()
-    mx.clear_cache()
+    clear_cache()
     began, allowed = system.now(), 2 * system.linger_seconds + 0.1
     while (
         held := system.footprint() - before > 0.1 * PROBE_BYTES

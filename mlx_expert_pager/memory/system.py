@@ -16,6 +16,8 @@ from pathlib import Path
 import mlx.core as mx
 import psutil
 
+from shard_tools.formats.arrays import clear_cache
+
 from ..backends import Backend
 
 
@@ -89,7 +91,7 @@ class System:
     def return_freed_memory(self) -> None:
         """Make what is freed leave the footprint, now and from here on."""
         gc.collect()
-        mx.clear_cache()
+        clear_cache()
         with contextlib.suppress(OSError, AttributeError):  # Only glibc has these.
             libc = ctypes.CDLL(None)
             # It would raise this threshold to 32 MB and keep such blocks in a fragmenting heap.

@@ -2,6 +2,7 @@
 
 import atexit
 import io
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,15 @@ _NAMES = {getattr(mx, mlx_name): name for name, (mlx_name, _) in reversed(DTYPES
 # One of MLX's threads lets go of the last file that `filled` gave it a moment after the read. That
 # needs the GIL, and aborts the process if the interpreter is going down by then.
 atexit.register(time.sleep, 0.02)
+# `mx.clear_cache` keeps the GIL while it waits for every CPU stream, and a stream that is in
+# `filled` waits for the GIL. On two threads at once they would wait for good.
+_filling = threading.RLock()
+
+
+def clear_cache() -> None:
+    """In place of `mx.clear_cache`, which is not safe beside `filled`."""
+    with _filling:
+        mx.clear_cache()
 
 
 def dtype_of(spec: Spec) -> mx.Dtype:
@@ -73,8 +83,9 @@ def filled(spec: Spec, fill: Callable[[memoryview], object] | memoryview = len) 
     if not spec.nbytes:
         return placeholder(spec)
     file = _ArrayFile(spec, _copier(fill) if isinstance(fill, memoryview) else fill)
-    array = mx.load(file, format="npy").view(dtype_of(spec))
-    mx.eval(array)
+    with _filling:
+        array = mx.load(file, format="npy").view(dtype_of(spec))
+        mx.eval(array)
     if file.error:
         raise file.error
     return array

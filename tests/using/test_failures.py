@@ -161,3 +161,20 @@ def test_the_docs_send_nobody_to_catch_what_is_never_raised(stock):
         (stream := session.stream("Hi", max_tokens=5000)).cancel()
         assert stream.result().finish_reason == "cancelled"
     assert "A Session never raises `Cancelled`" in (tiny.ROOT / "docs/python.md").read_text()
+
+
+RESTING_TOGETHER = """
+import sys, threading, mlx_expert_pager as mep
+def use(session):
+    for _ in range(15):
+        session.rest()
+        session.complete("Hi", max_tokens=1).result()
+sessions = [mep.Session(sys.argv[1], resident=0.5) for _ in range(2)]
+threads = [threading.Thread(target=use, args=[session]) for session in sessions]
+[thread.start() for thread in threads]
+[thread.join() for thread in threads]
+"""
+
+
+def test_two_sessions_may_free_and_allocate_slots_at_once(stock):
+    subprocess.run([sys.executable, "-c", RESTING_TOGETHER, stock], check=True, timeout=120)

@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from shard_tools.formats.arrays import clear_cache
 from shard_tools.formats.catalog import Layout
 
 from ...backends import Backend
@@ -32,7 +33,7 @@ class Pool:
         """Free, then allocate: the old and the new slots never coexist."""
         self.free()
         self.slots = slots
-        mx.clear_cache()
+        clear_cache()
         if once_freed:
             once_freed()
         self._memory = self._backend.slot_memory()(self.layout, slots)
