@@ -10,7 +10,7 @@ from ..chat.prompt import shared_length
 from ..errors import Cancelled, translated
 from ..model.runtime import Runtime
 from .passes import Passes
-from .prefill import PROGRESS, pauses
+from .prefill import Prefiller, pauses
 from .prefixes.cache import PrefixCache
 from .prompt_cache import SPACING, PromptCache
 from .sequence import Sequence
@@ -27,9 +27,11 @@ class Batch:
         runtime: Runtime,
         prefixes: PrefixCache,
         passes: Passes,
+        prefiller: Prefiller,
         start: Callable[[Sequence, PromptCache], None],
     ):
         self._runtime, self._prefixes, self._passes, self._start = runtime, prefixes, passes, start
+        self._prefiller = prefiller
         self._places = runtime.plan.options.parallel or 1
         self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
         self._waiting: list[Sequence] = []
@@ -135,9 +137,8 @@ class Batch:
 
     def _leave(self, sequence: Sequence, broke_off: bool) -> None:
         cache = self._running.pop(sequence)
-        if sequence.prefill_ends:
-            report.progress(PROGRESS, 1, 1)
         try:
+            self._prefiller.drop(sequence)
             self._passes.leave(sequence)
         finally:
             if broke_off:

@@ -60,7 +60,7 @@ class Engine:
         self._passes = Passes(model, runtime)
         self._prefiller = Prefiller(self._passes, runtime, self._prefixes)
         self._decoder = Decoder(self._passes, runtime, draft)
-        self._batch = Batch(runtime, self._prefixes, self._passes, self._start)
+        self._batch = Batch(runtime, self._prefixes, self._passes, self._prefiller, self._start)
         self._turns = Turns(self._passes.may_share, lambda: runtime.seconds()["reads"])
         self._vocabulary: Any = None
         self._scheduler = Scheduler(lambda sequence: self._batch.accept(sequence), self.step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -51,13 +52,17 @@ class Passes:
         else:
             joined = self._join(sequences)
             layers, written, cancelled = joined.layers, joined.written, None
-        with self._serving(sequences, phase):
+        with self.serving(sequences, phase):
             logits = self._runtime.run_pass(
                 phase, ids.size, lambda: self._call(ids, cache=layers), cancelled, cache=written
             )
         if len(sequences) > 1:
             joined.hand_back()
         return logits
+
+    def build(self, ids: mx.array, layers: list[Any]) -> mx.array:
+        """The model's own call, within a step of a stretch that the Runtime is running."""
+        return self._call(ids, cache=layers)
 
     def leave(self, sequence: Sequence) -> None:
         """Its cache is about to be used on its own."""
@@ -81,7 +86,7 @@ class Passes:
         if (adapter := sequence.cache.adapter) not in self._chunks_alike:
             ids = mx.array([(sequence.history * 4)[-4:]])
             together, apart = kvcache.make(self._model), kvcache.make(self._model)
-            with self._serving([sequence], Phase.DECODE):
+            with self.serving([sequence], Phase.DECODE):
                 singles = [self._model(ids[:, i : i + 1], cache=apart) for i in range(4)]
                 whole = self._model(ids, cache=together)
             self._chunks_alike[adapter] = mx.array_equal(whole, mx.concatenate(singles, 1)).item()
@@ -134,7 +139,7 @@ class Passes:
         return self._joined
 
     @contextmanager
-    def _serving(self, sequences: list[Sequence], phase: Phase) -> Iterator[None]:
+    def serving(self, sequences: list[Sequence], phase: Phase) -> Iterator[None]:
         """Tell the runtime whom a pass is for, and let them end its wait for the hub."""
         runtime, tasks = self._runtime, {sequence.prompt.task for sequence in sequences}
         self._adapters.use(self._adapter_name(sequences[0]))

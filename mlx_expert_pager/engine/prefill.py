@@ -63,6 +63,11 @@ class Prefiller:
         if not ends:
             report.progress(PROGRESS, 1, 1)
 
+    def drop(self, sequence: Sequence) -> None:
+        """It leaves, and may be in the middle of its prompt."""
+        if sequence.prefill_ends:
+            report.progress(PROGRESS, 1, 1)
+
     def _pace(self, tokens: int, seconds: float, waited: float) -> None:
         """A shorter chunk reads nearly as many experts, so each computes as long as it waits."""
         if tokens >= MIN_CHUNK:

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.nn as nn
 
 from ...chat.prompt import shared_length
-from ...memory.costs import CACHE_STEP
+from ...memory.costs import CACHE_STEP, checkpoints
 from ...model import kvcache
 from ...model.runtime import Runtime
 from ..prompt_cache import PromptCache
@@ -82,6 +82,13 @@ class PrefixCache:
         if self._disk and not cache.resumed:
             self._disk.write_state(cache)
             self._unsaved[cache] = None
+
+    def most_checkpoints(self, cache: PromptCache) -> int | None:
+        """How many of a running cache's memory will keep. None if the disk takes them all."""
+        lease = self._running[cache]
+        if self._disk and not cache.resumed:
+            return None
+        return checkpoints(lease.tokens) + lease.extra_checkpoints
 
     def release(self, cache: PromptCache) -> None:
         del self._running[cache]
