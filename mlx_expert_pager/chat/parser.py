@@ -16,12 +16,18 @@ class Parser:
         most = 0 if request.tool_choice == "none" else None if request.parallel_tool_calls else 1
         self.found = Events(most)
         self.finished = False  # By a stop string, an end marker or the last call that may be made.
-        self._job = Job(request, style, state, self.found)
-        self._parse = self._read(format)
+        self._format, self._job = format, Job(request, style, state, self.found)
+        self._parse = self._read()
 
     @property
     def is_reasoning(self) -> bool:
         return self._job.state is State.REASONING
+
+    @property
+    def at_a_parting(self) -> bool:
+        """Whether the next round's prompt is likely to share the reply just this far."""
+        job = self._job
+        return bool(job.request.names) and self._format.may_be_rewritten_after(job.reader.text)
 
     @property
     def stopped_by(self) -> str | None:
@@ -38,8 +44,8 @@ class Parser:
         self._job.reader.cut = cut
         return self.feed(END)
 
-    def _read(self, format: Format) -> Parse[None]:
+    def _read(self) -> Parse[None]:
         job = self._job
         with suppress(Finished):
-            yield from job.read_text() if job.state is State.PLAIN else format.read(job)
+            yield from job.read_text() if job.state is State.PLAIN else self._format.read(job)
         self.finished = True

@@ -2,7 +2,7 @@
 
 import bisect
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -173,26 +173,27 @@ class PromptBuilder:
             raise PromptTooLong(length, self._context, bool(tokens) or length <= enough)
 
     def _marks(self, messages: list[Message], request: Request, tokens: list[int]) -> list[int]:
-        """Where the system prompt and the last message end, and where the last question starts.
+        """Where it parts from the prompts that may come next: another conversation's, the next
+        round of tools' or else the same with the question changed, and the next question's.
 
-        In a round of tools it is where that question ends, since most templates drop the
-        reasoning after it once there is another.
+        Most templates write a turn otherwise once a question follows it.
         """
-        other = {"role": "user", "content": "\u2603"}  # Unlike the start of any real message.
+        # Unlike the start of any real message.
+        question, answer = ({"role": role, "content": "\u2603"} for role in ("user", "assistant"))
         systems = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
-        asked, marks = _last_question(messages), []
+        asked, marks = _last_question(messages), set()
         in_round = any("tool_calls" in message for message in messages[asked:])
-        for variant, reply in (
-            ([*messages[:systems], other], True),
-            (messages[: asked + 1], False) if in_round else ([*messages[:asked], other], True),
-            (messages, False),
+        for variant in (
+            [*messages[:systems], question],
+            [*messages, answer] if in_round else [*messages[:asked], question],
+            [*messages, answer, question],
         ):
             try:
-                text = self._template.render(variant, request, reply)
+                text = self._template.render(variant, replace(request, continue_last=False))
             except UsageError:
                 continue
-            marks.append(shared_length(tokens, self._template.encode(text)))
-        return sorted(set(marks))
+            marks.add(shared_length(tokens, self._template.encode(text)))
+        return sorted(mark for mark in marks if mark < len(tokens))
 
 
 def _last_question(messages: list[Message]) -> int:

@@ -85,8 +85,8 @@ class ChatTemplate:
     def parser(self, request: Request, state: State) -> Parser:
         return Parser(self.format, self.style, request, state)
 
-    def render(self, messages: list[Message], request: Request, reply: bool = True) -> str:
-        """With `reply`, up to where the model's answer starts."""
+    def render(self, messages: list[Message], request: Request) -> str:
+        """Up to where the model's answer starts."""
         if continues(messages, request):
             begun, reasoning = messages[-1]["content"], messages[-1].get("reasoning_content", "")
             plain = replace(request, continue_last=False)
@@ -99,7 +99,7 @@ class ChatTemplate:
         history = History(self._can, self.format, self.style)
         fitted, arguments = history.messages(messages, request), self._arguments(request)
         try:
-            return history.mend(self._apply(fitted, history.tools(request), reply, **arguments))
+            return history.mend(self._apply(fitted, history.tools(request), **arguments))
         except Exception as error:  # Templates raise what they like.
             raise UsageError(
                 f"The model's chat template refuses these messages: {error}"
@@ -121,14 +121,12 @@ class ChatTemplate:
         closed = self.think_end and prompt.rstrip().endswith(self.think_end)
         return self.reasons and not (closed or request.thinks is False)
 
-    def _apply(
-        self, messages: list[Message], tools: list[Json] | None, reply: bool = True, **more: Any
-    ) -> str:
+    def _apply(self, messages: list[Message], tools: list[Json] | None, /, **more: Any) -> str:
         if not self.tokenizer.has_chat_template:
             lines = [f"{m['role']}: {m['content']}\n" for m in messages]
-            return (self.tokenizer.bos_token or "") + "".join(lines) + "assistant:" * reply
+            return (self.tokenizer.bos_token or "") + "".join(lines) + "assistant:"
         return self._renderer.apply_chat_template(
-            messages, tools=tools, add_generation_prompt=reply, tokenize=False, **more
+            messages, tools=tools, add_generation_prompt=True, tokenize=False, **more
         )
 
     def _arguments(self, request: Request) -> dict[str, Any]:
@@ -136,7 +134,7 @@ class ChatTemplate:
         if taken := given.keys() & self._reserved:
             raise UsageError(f"chat_template_kwargs can't set {min(taken)}. Leave it out.")
         arguments = self.format.template_arguments(request)
-        if request.reasoning_effort in EFFORTS and request.thinks and self._efforts:
+        if request.reasoning_effort in EFFORTS and self._efforts:
             # The nearest that the template knows, and the higher of two that are as near.
             wanted = EFFORTS.index(request.reasoning_effort) + 0.1
             nearest = min(self._efforts, key=lambda effort: abs(EFFORTS.index(effort) - wanted))
@@ -147,7 +145,7 @@ class ChatTemplate:
     def _reserved(self) -> set[str]:
         """The names that steer the tokenizer, and not the template."""
         names = inspect.signature(self.tokenizer._tokenizer.apply_chat_template).parameters
-        return {*names, "messages", "reply", "self", "conversations"} - {"documents"}
+        return {*names, "messages", "self", "conversations"} - {"documents"}
 
     @cached_property
     def _efforts(self) -> tuple[str, ...]:

@@ -36,6 +36,7 @@ class Sequence:
         self.started, self.finish_reason = False, ""
         self.history = list(prompt.tokens)  # The prompt, and then the reply so far.
         self.prefill_ends: list[int] = []  # Of the stretches that are yet to be prefilled.
+        self.mark = -1  # A length in the reply at which its cache is worth a checkpoint.
         self.next_token: mx.array | None = None  # Of a step that was built ahead.
         self.ngrams, self.accepted_drafts, self.cached_tokens = Ngrams(), 0, 0
         self._first_token = self._last_token = 0.0
@@ -100,6 +101,7 @@ class Sequence:
             if piece := self._detokenizer.last_segment:  # None in the middle of a character.
                 self._pass_on(self._parser.feed(piece))
                 self._limit_reasoning()
+                self.mark = len(self.history) if self._parser.at_a_parting else self.mark
         if token in self.end_tokens or complete or self._parser.finished:
             self.finish_reason = "stop"
         elif not self.tokens_left:

@@ -81,7 +81,9 @@ class Layerwise:
             self._stretch.end_chunk()
             tokens += chunk.tokens
             if chunk.stops or index == len(self.chunks) - 1:
-                self._stops.append((tokens, chunk.stops, [_at_stop(twin) for _, twin in self._pairs]))
+                self._stops.append(
+                    (tokens, chunk.stops, [_at_stop(twin) for _, twin in self._pairs])
+                )
             yield 0.0
         yield from self._stretch.steps(self._loan.together)
 

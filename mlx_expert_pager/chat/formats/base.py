@@ -164,7 +164,8 @@ class Format:
         if job.request.schema is not None and not (yield from reader.sees(*starts)):
             yield from job.read_text()  # A marker in JSON is part of a string.
             return
-        ends = tuple(("", ender) for ender in self.enders)
+        # An ender that is one token never comes as text, but the whitespace before it does.
+        ends = tuple(("", ender) for ender in (*self.enders, END) if self.enders)
         while (found := (yield from job.read_text(*starts, *ends, *self.noise))) not in (
             END,
             *ends,
@@ -191,6 +192,11 @@ class Format:
     def state_after(self, prompt: str, style: Style) -> State:
         thinks = style.think_start and prompt.rstrip().endswith(style.think_start)
         return State.REASONING if thinks else State.OPEN
+
+    def may_be_rewritten_after(self, reply: str) -> bool:
+        """Whether the template may write what comes next otherwise than the model does: a call's
+        arguments in another order, say. The next prompt would then part from the reply here."""
+        return reply.endswith(self.openers)
 
     def end_of_reasoning(self, style: Style, answer_next: bool) -> str:
         """Without `answer_next`, a call may follow it too."""

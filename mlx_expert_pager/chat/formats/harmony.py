@@ -76,6 +76,10 @@ class Harmony(Format):
     def state_after(self, prompt: str, style: Style) -> State:
         return State.REASONING if prompt.endswith(ANALYSIS) else State.OPEN
 
+    def may_be_rewritten_after(self, reply: str) -> bool:
+        """The template names a call's tool before its channel, and the model after it."""
+        return reply.endswith(START)
+
     def end_of_reasoning(self, style: Style, answer_next: bool) -> str:
         return BREAK + START + (FINAL if answer_next else "")
 

@@ -65,8 +65,11 @@ class Adapter:
         given = {name: value for name, value in given.items() if value is not None}
         if type(given.get("max_tokens")) is int and given["max_tokens"] == 0:
             given |= {"max_tokens": None, "prefill_only": True}
-        if "reasoning_effort" in given:  # So that the server's default can't contradict it.
+        # So that the server's default for one of these can't contradict the request's other.
+        if "reasoning_effort" in given:
             given.setdefault("thinking", None)
+        elif given.get("thinking") is False:
+            given["reasoning_effort"] = None
         return self.site.defaults | given
 
     def finish(self, reply: Reply) -> None:

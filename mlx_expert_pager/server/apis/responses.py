@@ -191,11 +191,11 @@ class Responses(Adapter):
         empty = dict.fromkeys(("error", "incomplete_details", "usage"))
         return {**self._head, "status": status, "output": self._output, **empty, **fields}
 
-    def _event(self, name: str, **data: Any) -> str:
+    def _event(self, name: str, /, **data: Any) -> str:
         name = f"response.{name}"
         return event({"type": name, "sequence_number": next(self._numbers), **data}, name)
 
-    def _item_event(self, name: str, **data: Any) -> str:
+    def _item_event(self, name: str, /, **data: Any) -> str:
         return self._event(name, item_id=self._item["id"], output_index=len(self._output), **data)
 
     def _layout(self) -> tuple[str, str, str, str]:

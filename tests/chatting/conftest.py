@@ -1,0 +1,45 @@
+import functools
+import gc
+from contextlib import ExitStack
+
+import dialects
+import pytest
+from scripted import Script
+from serving import serving
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Nothing here drops a model, so there is no garbage to collect after each test."""
+    monkeypatch.setenv("MEP_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model, by its template's name."""
+    return functools.cache(lambda name: dialects.make(tmp_path_factory.mktemp("t") / name, name))
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    """Its server, by the same name."""
+    with ExitStack() as stack:
+        yield functools.cache(lambda name: stack.enter_context(serving(model(name))))
+    gc.collect()
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return Script(monkeypatch)
+
+
+@pytest.fixture
+def say(script):
+    """Adds a reply to the script, as the model with this template would write it."""
+
+    def add(name, *parts, **named):
+        write = dialects.DIALECTS[name].write
+        script.replies.append(lambda prompt: write(prompt, *parts, **named))
+
+    return add
