@@ -18,6 +18,7 @@ FIT_MARGIN = 1.5  # The Governor may leave a pool a third below its fair share.
 class Chunk(NamedTuple):
     tokens: int
     stops: bool = False  # The cache is wanted as it is at the end of this one.
+    has_logits: bool = False  # They are kept lazy, with the last layer's outputs that they need.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | No
 
 
 def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, limit: int) -> Loan:
-    costs, end, layers = plan.costs, position, len(plan.catalog.layers)
+    costs, s, end, layers = plan.costs, plan.shape, position, len(plan.catalog.layers)
     loan = Loan([], together, 0, 0, plan.budget)
     waiting = work = 0
     for count, chunk in enumerate(chunks, 1):
@@ -59,14 +60,13 @@ def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, lim
         state = costs.snapshot(end, chunk.tokens)
         waiting += costs.waiting(chunk.tokens, end, layers) + chunk.stops * state
         waiting += together * costs.experts_work(chunk.tokens)
+        waiting += chunk.has_logits * chunk.tokens * s.top_k * s.hidden * s.itemsize
         work = max(work, costs.work(chunk.tokens, end))
         # Beside its own state, the one that it may go back to and the one between two chunks.
         nbytes = work + waiting + 2 * state
         if nbytes > plan.workspace + limit:
             break
-        gained = costs.shape.cache_bytes(end) - sum(
-            layer.token_bytes * position for layer in costs.shape.cache if layer.rewinds
-        )
+        gained = s.cache_bytes(end) - position * sum(x.token_bytes for x in s.cache if x.rewinds)
         growth = math.inf if plan.budget is None else nbytes + gained
         loan = Loan(chunks[:count], together, nbytes, growth, plan.budget)
     return loan

@@ -97,7 +97,7 @@ class _Caller:
                     mx.eval(kvcache.arrays(cache or []))
                 left = tokens - done
                 counts = [left] if fits else runtime.plan.chunks(position + done, left, batch)
-                chunks = [Chunk(count) for count in counts if batch == 1]
+                chunks = [Chunk(count, has_logits=True) for count in counts if batch == 1]
                 if cache and not fits and (loan := runtime.lend(position + done, chunks)):
                     logits += self._layer_by_layer(loan, cache, feed, done)
                     continue

@@ -1,13 +1,19 @@
 """A long prompt is read layer by layer: the same logits, and each expert read once."""
 
 import logging
+import math
 
 import mlx.core as mx
 import pytest
 import tiny
+from waiting import wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.engine import turns
+from mlx_expert_pager.measure import forecast
 from mlx_expert_pager.model.forward import runtime_of
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging import prefill
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from shard_tools import mlxlm
@@ -100,3 +106,79 @@ def test_ctrl_c_leaves_the_cache_as_it_was(kind, request):
         model(ids[:, CHUNK:], cache=ours)
     runtime_of(model).stop_observing(interrupt)
     tiny.assert_close(model(ids[:, :5], cache=ours), reference(ids[:, :5], cache=theirs))
+
+
+def long_prompt(tokens):
+    return "".join(chr(97 + n % 26) for n in tiny.tokens(tokens)[0].tolist())
+
+
+@pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
+@pytest.mark.parametrize("kv_bits", [None, 4])
+def test_a_session_reads_once_and_keeps_its_checkpoints(kind, kv_bits, request, monkeypatch):
+    if kv_bits and (kind == "windowed" or not tiny.ON_CPU):
+        pytest.skip("its attention can't use a quantised cache")
+    folder, text = request.getfixturevalue(kind), long_prompt(1100)
+    replies = []
+    for resident in (0.25, 1.0):
+        options = {"resident": resident, "prefill_chunk": 32, "kv_bits": kv_bits, "learn": False}
+        with mep.Session(folder, **options) as session:
+            first = session.complete(text, max_tokens=1).result()
+            share = first.stats.bytes_read / session.runtime.plan.catalog.expert_bytes
+            assert share <= 1.3  # The decode step reads a quarter.
+            parted = session.complete(text[:1050] + "?", max_tokens=8).result()
+            assert parted.stats.cached_tokens >= 1024
+            assert session.runtime.statement()["prefill"] == session.runtime.plan.workspace
+            replies.append((first.tokens, parted.tokens))
+    assert replies[0] == replies[1] or not tiny.EXACT
+
+
+@pytest.mark.parametrize("how", ["cancel", "budget"])
+def test_a_stretch_that_is_given_up_costs_no_answer(how, roomy, steady):
+    text, options = long_prompt(400), {"context": 512, "prefill_chunk": 16}
+    least = ModelSpec(roomy, Options("1GB", **options)).ledger().smallest_budget
+    with mep.Session(roomy, least + 50 * 10**6, **options) as session:
+        runtime, streams, lent = session.runtime, [], []
+        before = runtime.statement()
+
+        class Meddler(Observer):
+            def computed(self, layer, indices, output):
+                if layer == 1 and not lent:
+                    lent.append(runtime.statement())
+                    wait_until(lambda: streams)
+                    streams[0].cancel() if how == "cancel" else runtime.set_budget(least)
+
+        runtime.observe(Meddler())
+        streams.append(session.complete(text, max_tokens=4))
+        assert streams[0].result().finish_reason == ("cancelled" if how == "cancel" else "length")
+        tokens = session.complete(text, max_tokens=4).result().tokens
+        assert lent[0]["prefill"] > before["prefill"] and lent[0]["slots"] < before["slots"]
+        assert runtime.statement()["prefill"] == runtime.plan.workspace
+        tiny.assert_greedy(tokens, tiny.resident(roomy), tiny.encode(text), runtime.backend)
+
+
+def test_a_reply_goes_on_during_a_stretch(stock):
+    order = []
+
+    class Watcher(Observer):
+        def computed(self, layer, indices, output):
+            order.append("prompt" if indices.size > 2 * 2 else "reply")
+
+    with mep.Session(stock, resident=0.5, prefill_chunk=16, parallel=2) as session:
+        short = session.complete("a", max_tokens=3000)
+        next(chunks := iter(short))  # Kept, since dropping it would cancel the reply.
+        session.runtime.observe(Watcher())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(turns, "SLICE_SECONDS", 0)
+            tokens = session.complete(text := long_prompt(161), max_tokens=4).result().tokens
+        chunks.close()
+        tiny.assert_greedy(tokens, tiny.resident(stock), tiny.encode(text), session.runtime.backend)
+    during = order[order.index("prompt") : len(order) - order[::-1].index("prompt")]
+    assert during.count("prompt") == 10 * 4 and during.count("reply") >= 3 * 4
+
+
+def test_the_forecast_counts_one_reading_for_an_agents_prompt(stock):
+    ledger = ModelSpec(stock, Options(resident=0.25, context=16384)).ledger()
+    seconds = forecast.first_token(ledger, 10_000, ledger.plan.catalog.expert_bytes, math.inf)
+    assert seconds == pytest.approx(0.75)
+    assert forecast.first_token(ledger, 1, ledger.plan.catalog.expert_bytes, math.inf) < 0.1
+    assert forecast.first_token(ledger, 20_000, 1, 1) is None

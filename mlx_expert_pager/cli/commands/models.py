@@ -47,6 +47,7 @@ def shard(
 @click.command()
 @click.argument("model")
 @flags.loading
+@flags.adapters
 @click.option(
     "--read-rate", metavar="SIZE", help="Forecast for a disk that reads so much a second."
 )
@@ -54,7 +55,7 @@ def shard(
 def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> None:
     """Show what fits and how fast it may run. Only headers are read."""
     # What a chat would have loaded, so that the interpreter is measured at its real size.
-    from ...measure.forecast import describe
+    from ...measure.forecast import PROMPTS, describe
     from ...model.spec import ModelSpec
     from ...options import Options
     from ...sizes import parse_size, spell_up
@@ -90,10 +91,17 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
             f"{r['resident_fraction']:.0%}",
             f"{r['forecast_miss_rate']:.1%}",
             f"{r['forecast_tps']:.1f}",
+            *(_seconds(r[f"forecast_{name}_prompt_seconds"]) for name in PROMPTS),
         )
         for r in result["budgets"]
     ]
-    show_table(("budget", "context", "resident", "misses", "tokens/s"), rows)
+    waits = (f"wait for {tokens:,}" for tokens in PROMPTS.values())
+    show_table(("budget", "context", "resident", "misses", "tokens/s", *waits), rows)
+    click.echo("A wait is until the first token, for a new prompt of so many tokens.")
+
+
+def _seconds(seconds: float | None) -> str:
+    return "needs --context" if seconds is None else f"{seconds:.{int(seconds < 10)}f} s"
 
 
 @click.command()
