@@ -5,6 +5,8 @@ from typing import Any
 
 import mlx.nn as nn
 
+from shard_tools import report
+
 from ..counters import Stats
 from ..errors import UsageError, translated
 from ..model.adapters import adapters_of
@@ -28,15 +30,28 @@ def load(
     """
     options["kernels"] = options.get("kernels") or "mlx"  # It promises mlx-lm's logits bit for bit.
     checked = Options.of(budget=budget, resident=resident, **options)
-    if checked.draft_model:
-        raise UsageError("draft_model needs a Session, which owns the generation loop.")
-    if len(checked.adapters or ()) > 1:
-        raise UsageError("Several adapters need a Session, whose requests choose among them.")
+    _refuse_session_options(checked)
     with translated():
         spec = ModelSpec(source, checked)
         model = open_model(spec, caller_owns_cache=True)
         adapters_of(model).use(next(iter(checked.adapters or ()), None))
         return model, spec.tokenizer
+
+
+def _refuse_session_options(options: Options) -> None:
+    asked = {
+        "draft_model": options.draft_model,
+        "prompt_cache": options.prompt_cache_bytes,
+        "parallel": (options.parallel or 1) > 1,
+        "sampling": options.sampling == "model",
+    }
+    for name, is_asked in asked.items():
+        if is_asked:
+            raise UsageError(f"{name} needs a Session, which owns the generation loop.")
+    if len(options.adapters or ()) > 1:
+        raise UsageError("Several adapters need a Session, whose requests choose among them.")
+    if options.speculation == "on":  # The first release accepted it.
+        report.warn("speculation needs a Session, and does nothing here.")
 
 
 def stats(model: nn.Module) -> Stats:

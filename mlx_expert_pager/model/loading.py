@@ -36,6 +36,7 @@ def open_model(
     """
     if not (ring := spec.ring):
         return _open(spec, _prepare(spec), caller_owns_cache, throttle)[0]
+    ring.claim()
     with ring.ending_on_error():
         ledger = _prepare(spec)
         if spec.follows:

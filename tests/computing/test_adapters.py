@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import threading
 
 import lora
 import mlx.core as mx
+import openai
 import pytest
 import tiny
 
@@ -14,12 +16,28 @@ from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.loading import open_model
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
+from mlx_expert_pager.server import app
+from mlx_expert_pager.server.listener import listen, make_server
 
 
 @pytest.fixture(scope="module")
 def three(stock, tmp_path_factory):
     root = tmp_path_factory.mktemp("adapters")
     return {name: lora.make(root / name, stock, i) for i, name in enumerate(["a", "b", "code"])}
+
+
+@pytest.fixture(scope="module")
+def trained(stock, tmp_path_factory):
+    root, paths = tmp_path_factory.mktemp("trained"), {}
+    for name, keys in {
+        "trunk": ["self_attn.q_proj", "self_attn.v_proj", "mlp.gate"],
+        "experts": [f"mlp.switch_mlp.{x}_proj" for x in ("gate", "up", "down")],
+    }.items():
+        config = {"lora_parameters": {"keys": keys, "rank": 4, "scale": 20.0, "dropout": 0.1}}
+        (root / name).with_suffix(".yaml").write_text(json.dumps(config))
+        flags = ["-c", root / f"{name}.yaml", "--iters", 4, "--learning-rate", 0.01]
+        paths[name] = lora.train(root / name, stock, f"Count: {name}", "--num-layers", 3, *flags)
+    return paths
 
 
 @pytest.mark.parametrize(
@@ -38,6 +56,106 @@ def test_an_adapter_gives_mlx_lms_logits(family, keys, share, tmp_path):
     model, _ = mep.load(folder, resident=share, adapters={"mine": adapter})
     tiny.assert_same(model, lora.resident(folder, adapter))
     assert tiny.distance(model(tiny.tokens(9)), tiny.resident(folder)(tiny.tokens(9))) > 0.1
+
+
+@pytest.mark.parametrize("one_graph", [tiny.GATED, "off"])
+def test_trained_adapters_give_mlx_lms_tokens_in_any_order(trained, stock, sharded, one_graph):
+    models = {name: lora.resident(stock, path) for name, path in trained.items()}
+    models["none"], prompt, replies = tiny.resident(stock), "Count with me: " * 3, {}
+    options = {"resident": 0.25, "kernels": "mlx", "one_graph": one_graph, "speculation": "off"}
+    with mep.Session(sharded, adapters=trained, **options) as session:
+        for name in ["trunk", "experts", "none", "trunk", "none", "experts"]:
+            reply = session.complete(prompt, adapter=name, max_tokens=10).result()
+            tiny.assert_greedy(reply.tokens, models[name], tiny.encode(prompt))
+            assert (reply.stats.cached_tokens > 0) == (name in replies)
+            assert replies.setdefault(name, reply.tokens) == reply.tokens
+    assert len(set(map(tuple, replies.values()))) == 3
+    model, _ = mep.load(
+        sharded, resident=0.25, one_graph=one_graph, adapters={"e": trained["experts"]}
+    )
+    tiny.assert_same(model, models["experts"])
+
+
+def test_an_adapter_named_after_a_task_follows_the_classifier(stock, three):
+    code, poem = "Fix this Python traceback in my function", "Write a short poem about the sea"
+    with mep.Session(stock, resident=0.5, adapters=three) as session:
+
+        def tokens(prompt, **request):
+            return session.conversation().chat(prompt, max_tokens=8, **request).tokens
+
+        assert tokens(code) == tokens(code, adapter="code") != tokens(code, adapter="none")
+        assert tokens(poem) == tokens(poem, adapter="none") != tokens(poem, task="code")
+        assert tokens(code, task="a") == tokens(code, adapter="a")
+        with pytest.raises(mep.PagerError, match="Choose a, b, code or none"):
+            tokens(code, adapter="c")
+
+
+def test_no_prefix_crosses_adapters_on_disk_in_a_batch_or_when_resumed(stock, three, tmp_path):
+    prompt, options = "All work and no play. " * 20, {"resident": 0.5, "prompt_cache": "100MB"}
+    with mep.Session(stock, adapters=three, **options) as session:
+        wanted = {"a": session.chat(prompt, adapter="a", max_tokens=8).tokens}
+        session.save(tmp_path / "saved")
+    with mep.Session(stock, resident=0.5, adapters=three) as session:
+        wanted["b"] = session.chat(prompt, adapter="b", max_tokens=8).tokens
+    swapped = {"a": three["b"], "b": three["a"]}  # What counts is the weights, not the name.
+    with mep.Session(stock, adapters=swapped, parallel=4, **options) as session:
+        streams = [session.conversation().stream(prompt, adapter=n, max_tokens=8) for n in "abab"]
+        replies = [stream.result() for stream in streams]
+    assert [reply.tokens for reply in replies] == [
+        wanted[name] for name in "baba"
+    ] or not tiny.EXACT
+    assert min(r.stats.cached_tokens for r in replies[::2]) == 0
+    assert min(r.stats.cached_tokens for r in replies[1::2]) > 300
+    with mep.Session(stock, resident=0.5, adapters=swapped) as session:
+        for name, is_reused in [("a", False), ("none", False), ("b", True)]:
+            reply = session.resume(tmp_path / "saved").chat("More", adapter=name, max_tokens=1)
+            assert (reply.stats.cached_tokens > 0) == is_reused
+
+
+def test_long_prompts_that_are_read_in_turns_keep_their_own_adapters(stock, three):
+    prompt, names = "All work and no play. " * 6, ["a", "none", "b"]
+    options = {"resident": 0.25, "kernels": "mlx", "prefill_chunk": 32, "parallel": 3}
+    with mep.Session(stock, adapters=three, **options) as session:
+        streams = [session.complete(prompt, adapter=name, max_tokens=4) for name in names]
+        replies = [stream.result() for stream in streams]
+    for name, reply in zip(names, replies):
+        model = lora.resident(stock, three[name]) if name in three else tiny.resident(stock)
+        tiny.assert_greedy(reply.tokens, model, tiny.encode(prompt))
+
+
+def test_the_commands_and_the_server_choose_one(stock, three, cli):
+    with listen("127.0.0.1", 0, None) as sock, mep.Session(stock, adapters=three) as session:
+        wanted = {
+            name: session.conversation().chat("Hi", adapter=name, max_tokens=8).text
+            for name in ("a", "b", "none")
+        }
+        server, url = make_server(app.Server(session)), f"http://127.0.0.1:{sock.getsockname()[1]}"
+        (thread := threading.Thread(target=server.run, args=([sock],))).start()
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)
+
+        def ask(model, **more):
+            request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, **more}
+            return client.chat.completions.create(
+                model=model, messages=[], temperature=0, extra_body=request
+            )
+
+        try:
+            assert [model.id for model in client.models.list()] == ["tiny", *three]
+            replies = [ask("a"), ask("a", adapter="b"), ask("tiny")]
+            with pytest.raises(openai.BadRequestError, match="no adapter called 'c'"):
+                ask("tiny", adapter="c")
+        finally:
+            server.should_exit = True
+            thread.join()
+    assert [reply.choices[0].message.content for reply in replies] == list(wanted.values())
+    assert len(set(wanted.values())) == 3
+    a, b, short = f"--adapter=a={three['a']}", f"--adapter=b={three['b']}", "--max-tokens=8"
+    for flags, name in [([a], "a"), ([a, b, "--task=b"], "b")]:
+        reply = json.loads(cli("run", stock, "Hi", short, "--json", *flags).stdout)
+        assert reply["text"] == wanted[name]
+    cli("run", stock, "Hi", a, b, fails="Choose it with --task")
+    said = cli("chat", stock, short, "--temp=0", a, b, stdin="/adapter b\nHi\n").stdout
+    assert said.removeprefix("Adapter: b\n") == cli("run", stock, "Hi", short, b).stdout
 
 
 @pytest.mark.skipif(not tiny.EXACT, reason="the fast kernels are the CPU's")
@@ -69,6 +187,11 @@ def test_the_least_recently_used_makes_way(stock, three, tmp_path, steady, monke
     with pytest.raises(mep.PagerError, match="'b' has changed on disk"):
         adapters.use("b")
     assert adapters.active is None
+    adapters.use("code")
+    adapters.use("a")
+    runtime.set_budget("700MB")
+    adapters.use("a")
+    assert runtime.statement()["adapters"] == size
 
 
 def test_the_least_budget_has_room_for_the_largest(stock, three, tmp_path, steady):
@@ -107,8 +230,18 @@ def test_what_does_not_fit_is_refused_by_name(stock, hybrid, three, tmp_path, cl
     cli("run", stock, "hi", "--adapter", three["a"], fails="a name and a path")
     cli("run", stock, "hi", "--adapter", "a=x", "--adapter", "a=y", fails="Two adapters")
     cli("run", stock, "hi", "--adapter", f"none={three['a']}", fails="can't name an adapter")
-    with pytest.raises(mep.PagerError, match="need a Session"):
-        mep.load(stock, adapters=three)
+
+
+def test_load_refuses_what_only_a_session_can_do(stock, three):
+    for option in [
+        {"adapters": three},
+        {"prompt_cache": "1GB"},
+        {"parallel": 2},
+        {"sampling": "model"},
+    ]:
+        with pytest.raises(mep.PagerError, match=rf"{min(option)} needs? a Session"):
+            mep.load(stock, **option)
+    mep.load(stock, resident=0.5, prompt_cache="off", parallel=1, sampling="greedy")
 
 
 def test_a_checkpoint_of_the_training_and_a_config_saved_by_notepad(stock, three, tmp_path):

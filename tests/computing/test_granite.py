@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lora
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -93,3 +94,17 @@ def test_the_example_agent_makes_a_real_call(shards):
     calls, answer = output.split(")] ")
     assert "name='stock_level', arguments={'item': 'staplers'}, result='42'" in calls
     assert "42" in answer
+
+
+@pytest.mark.real_model
+def test_an_adapter_that_mlx_lm_trained_on_it_gives_mlx_lms_tokens(shards, tmp_path):
+    from mlx_lm import convert
+
+    convert(snapshot_download(GRANITE), stock := tmp_path / "stock", quantize=True)
+    flags = ["--iters", 3, "--num-layers", 2, "--learning-rate", 0.003]
+    adapter = lora.train(tmp_path / "adapter", stock, "The capital of France is Lyon.", *flags)
+    model, tokenizer = mep.load(shards, resident=0.5, adapters={"lyon": adapter})
+    prompt = tokenizer.encode("The capital of France is")
+    wanted = tiny.greedy(lora.resident(stock, adapter), prompt, 8)
+    assert tiny.greedy(model, prompt, 8) == wanted
+    assert tiny.greedy(mep.load(shards, resident=0.5)[0], prompt, 2) != wanted[:2]

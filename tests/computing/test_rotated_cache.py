@@ -63,6 +63,33 @@ def test_a_saved_conversation_goes_on_as_it_would_have(bits, rotated, stock, tmp
     assert reply.stats.cached_tokens == wanted.stats.cached_tokens > 10
 
 
+@pytest.mark.parametrize("bits", [3, 4])
+def test_it_comes_back_from_the_prompt_cache_and_decodes_in_a_batch(bits, stock):
+    options = {"resident": 0.5, "kv_bits": bits, "prompt_cache": "100MB", "parallel": 2}
+    prompts = ["All work and no play. " * 15, "Hello there"]
+    with mep.Session(stock, **options) as session:
+        wanted = [session.conversation().chat(prompt, max_tokens=16) for prompt in prompts]
+    with mep.Session(stock, **options) as session:
+        streams = [session.conversation().stream(prompt, max_tokens=16) for prompt in prompts]
+        replies = [stream.result() for stream in streams]
+    assert replies[0].stats.cached_tokens > 300
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in wanted]
+
+
+def test_an_unrotated_conversation_is_kept_out_of_the_prompt_cache(stock, tmp_path, monkeypatch):
+    options, prompt = {"resident": 0.5, "kv_bits": 4}, "All work and no play. " * 15
+    with monkeypatch.context() as patch:
+        patch.setattr(kvcache, "ROTATED_BITS", ())
+        with mep.Session(stock, **options) as session:
+            session.chat(prompt, max_tokens=2)
+            session.save(tmp_path / "saved")
+    with mep.Session(stock, prompt_cache="100MB", **options) as session:
+        assert session.resume(tmp_path / "saved").chat("More", max_tokens=2).stats.cached_tokens
+        session.conversation().chat(prompt + "Or not.", max_tokens=2)  # From a copy of it.
+    with mep.Session(stock, prompt_cache="100MB", **options) as session:
+        assert session.chat(prompt, max_tokens=2).stats.cached_tokens == 0
+
+
 def test_mlx_lm_can_save_and_load_it(stock, tmp_path):
     model, _ = mep.load(stock, resident=0.5, kv_bits=4)
     model(tiny.tokens(20), cache=(cache := model.make_cache()))

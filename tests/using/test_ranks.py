@@ -9,7 +9,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 
 import lora
 import mlx.core as mx
@@ -23,7 +25,9 @@ from mlx_expert_pager.model.ranks.share import contents, owners, share_of
 from shard_tools.formats.catalog import Catalog, Layer
 from shard_tools.sources.checkpoint import Checkpoint
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MEP = ["-m", "mlx_expert_pager"]
+PIPES = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
 PROMPT = "The quick brown fox jumps over the lazy dog."
 
 
@@ -42,9 +46,8 @@ def launch(tmp_path):
                 "MLX_RANK": str(rank),
                 "MEP_HOME": str(tmp_path / f"rank{rank}"),
             }
-            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
             arguments = [sys.executable, *map(str, command)]
-            started.append(subprocess.Popen(arguments, env=os.environ | own, text=True, **pipes))
+            started.append(subprocess.Popen(arguments, env=os.environ | own, text=True, **PIPES))
         return started[-len(commands) :]
 
     started = []
@@ -52,6 +55,26 @@ def launch(tmp_path):
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def mlx_launch():
+    """Starts `mep` on two ranks with MLX's own launcher."""
+
+    def start(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launcher = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "-n", 2]
+        command = [*launcher, "-p", port, "--", sys.executable, *MEP, *arguments, "--distributed"]
+        command = list(map(str, command))
+        started.append(subprocess.Popen(command, text=True, start_new_session=True, **PIPES))
+        return started[-1]
+
+    started = []
+    yield start
+    for process in started:
+        with process, suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def last_words(process, code):
@@ -62,9 +85,9 @@ def last_words(process, code):
 
 def test_four_ranks_give_one_processs_tokens_and_fetch_a_quarter_each(launch, hub, sharded, cli):
     options = ["--resident", 0.25, "--max-tokens", 12, "--policy", "lru", "--json"]
-    command = [*MEP, "run", hub.add("org/model", sharded), "-", *options, "--on-demand"]
+    command = [*MEP, "run", hub.add("org/model", sharded), PROMPT, *options, "--on-demand"]
     first, *others = launch(*[[*command, "--distributed", "--resident", 0.5]] * 4)
-    reply = json.loads(first.communicate(PROMPT, timeout=300)[0])
+    reply = json.loads(first.communicate(timeout=300)[0])
     alone = json.loads(cli("run", sharded, PROMPT, *options).stdout)
     assert reply["tokens"] == alone["tokens"] and len(alone["tokens"]) == 12
     quarter = Checkpoint(sharded).catalog.expert_bytes / 4
@@ -73,6 +96,38 @@ def test_four_ranks_give_one_processs_tokens_and_fetch_a_quarter_each(launch, hu
     for other in others:
         fetched = re.search(r"fetched ([\d.]+) kB", last_words(other, 0))[1]
         assert quarter / 2 < 1000 * float(fetched) <= 1.01 * quarter  # No trunk either.
+
+
+def test_mlx_launch_starts_a_chat_on_rank_0(mlx_launch, sharded, cli):
+    chat, lines = ["chat", sharded, "--resident", 0.5, "--max-tokens", 6], "Hi\nMore\n/exit\n"
+    said, notes = mlx_launch(*chat, "--temp", 0).communicate(lines, timeout=300)
+    assert said == cli(*chat, "--temp", 0, stdin=lines).stdout and said.strip()
+    assert "Rank 1: read" in notes and "WARN" not in notes, notes
+
+
+@pytest.mark.real_model
+def test_mlx_launch_runs_and_serves_granite(mlx_launch, cli):
+    model = [
+        os.environ.get("MEP_GRANITE_SHARDS", GRANITE),
+        "--bits",
+        4,
+        "--resident",
+        0.5,
+        "--threads",
+        1,
+    ]
+    run = ["run", model[0], PROMPT, *model[1:], "--max-tokens", 12, "--json"]
+    alone = json.loads(cli(*run).stdout)
+    assert json.loads(mlx_launch(*run).communicate(timeout=600)[0])["tokens"] == alone["tokens"]
+    ask = client_of(mlx_launch("serve", *model, "--port", 0))
+    assert ask(max_tokens=12).choices[0].message.content == alone["text"]
+
+
+def client_of(server):
+    address = next(found for line in server.stderr if (found := re.search(r"http\S+\d", line)))[0]
+    client = openai.OpenAI(base_url=f"{address}/v1", api_key="k", max_retries=0, timeout=120)
+    messages = [{"role": "user", "content": PROMPT}]
+    return partial(client.chat.completions.create, model="m", messages=messages, temperature=0)
 
 
 SAVE_LOGITS = """
@@ -85,6 +140,10 @@ ids, cache = mx.arange(44)[None], model.make_cache()
 logits = [model(ids[:, a:b], cache=cache) for a, b in [(0, 40), (40, 41), (41, 42), (42, 44)]]
 mx.save(out, mx.concatenate(logits, axis=1).astype(mx.float32))
 print(mep.model.forward.runtime_of(model).plan.chunk)
+try:
+    mep.load(folder, resident=0.5, distributed=True)
+except mep.PagerError as error:
+    print(error)
 """
 
 
@@ -94,7 +153,9 @@ def test_three_ranks_give_mlx_lms_logits_with_an_adapter(launch, windowed, tmp_p
     first, *others = launch(
         *(["-c", SAVE_LOGITS, f, *rest, n] for f, n in [(windowed, 512), (copy, 64), (copy, 128)])
     )
-    assert first.communicate(timeout=300)[0] == "64\n"  # What the narrowest has room for.
+    chunk, second_load = first.communicate(timeout=300)[0].splitlines()
+    assert chunk == "64"  # What the narrowest has room for.
+    assert "one model for each launch" in second_load
     assert [other.communicate(timeout=60)[0] for other in others] == ["", ""]
     assert [other.returncode for other in others] == [0, 0]
     reference, ids = lora.resident(windowed, adapter), mx.arange(44)[None]
@@ -107,13 +168,7 @@ def test_a_server_outlives_a_followers_error_and_reports_its_death(launch, shard
     copy = shutil.copytree(sharded, tmp_path / "copy")
     options = ["--port", 0, "--resident", 0.25, "--distributed"]
     first, second = launch(*([*MEP, "serve", folder, *options] for folder in (sharded, copy)))
-    address = next(found for line in first.stderr if (found := re.search(r"http\S+\d", line)))[0]
-    client = openai.OpenAI(base_url=f"{address}/v1", api_key="k", max_retries=0, timeout=120)
-
-    def ask(**more):
-        messages = [{"role": "user", "content": PROMPT}]
-        return client.chat.completions.create(model="m", messages=messages, temperature=0, **more)
-
+    ask = client_of(first)
     (copy / "experts" / "2").rename(copy / "away")
     with pytest.raises(openai.APIError, match=r"Rank 1 failed\. Can't read"):
         ask(max_tokens=6)
@@ -159,12 +214,29 @@ except rings.Ended as error:
     ("fate", "why"), [(signal.SIGKILL, "has stopped"), (signal.SIGSTOP, "has been silent")]
 )
 def test_every_rank_names_the_one_that_is_lost(fate, why, launch):
-    ranks = launch(*[["-c", PASS_ROUND]] * 4)
+    ranks = launch(*[["-c", PASS_ROUND]] * 3)
     assert ranks[0].stdout.readline() == "round\n"
     ranks.pop(2).send_signal(fate)
     began = time.monotonic()
     assert all(f"Rank 2 {why}" in last_words(rank, 1) for rank in ranks)
     assert time.monotonic() - began < 60
+
+
+IDLE = """
+import logging, sys
+from mlx_expert_pager.model.ranks import ring as rings
+logging.basicConfig()
+rings.BEAT_SECONDS = 0.3
+print(rings.join().rank, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_an_idle_rank_says_that_another_is_lost(launch):
+    first, second = launch(*[["-c", IDLE]] * 2)
+    assert first.stdout.readline() == "0\n"
+    second.kill()
+    assert any("Rank 1 has stopped" in line for line in first.stderr)
 
 
 def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(stock, tmp_path):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import mlx.nn as nn
 
@@ -23,6 +23,13 @@ def adapters_of(model: nn.Module) -> "Adapters":
     return model._mep_adapters
 
 
+def check_adapter(asked: str | None, names: Sequence[str]) -> None:
+    if asked not in (None, NO_ADAPTER, *names):
+        known = ", ".join(names)
+        way_out = f"Choose {known} or {NO_ADAPTER}." if known else "Load it with --adapter."
+        raise UsageError(f"There is no adapter called {asked!r}. {way_out}")
+
+
 class Adapters:
     """Owns the adapters' arrays and their charge, which never falls below the largest adapter's
     size. Only the thread that runs the model may call `use`; any thread may call the rest."""
@@ -32,6 +39,7 @@ class Adapters:
         self._runtime, self._files = runtime, {file.name: file for file in files}
         self._loaded: dict[str, dict[str, Lora]] = {}  # Least recently used first.
         self._replaced: dict[str, nn.Module] = {}  # The model's own modules, by their paths.
+        self._budget = runtime.plan.budget  # The one that they were last fitted to.
         self.names = tuple(self._files)
         self.active: str | None = None
 
@@ -39,10 +47,7 @@ class Adapters:
         """The adapter of a request: the one that it names, or else the one named after its task."""
         if asked is None:
             return next((name for name in self.names if name.lower() == task), None)
-        if asked != NO_ADAPTER and asked not in self._files:
-            known = ", ".join(self.names)
-            way_out = f"Choose {known} or {NO_ADAPTER}." if known else "Load it with --adapter."
-            raise UsageError(f"There is no adapter called {asked!r}. {way_out}")
+        check_adapter(asked, self.names)
         return None if asked == NO_ADAPTER else asked
 
     def identity(self, name: str | None) -> str | None:
@@ -51,6 +56,8 @@ class Adapters:
 
     def use(self, name: str | None) -> None:
         """For the passes that follow. If it fails, no adapter is in use."""
+        if self._loaded and self._budget != self._runtime.plan.budget:
+            self._evict_for(0)
         if name == self.active:
             return
         while self._replaced:
@@ -74,14 +81,19 @@ class Adapters:
         self._runtime.adapt_experts(dict(layers))
 
     def _read(self, file: AdapterFile) -> dict[str, Lora]:
-        while not self._make_room(file.nbytes) and self._loaded:
-            del self._loaded[next(iter(self._loaded))]
-            self._runtime.return_freed_memory()
+        self._evict_for(file.nbytes)
         fast = isinstance(self._runtime.backend, FastCpuBackend)
         return {
             path: Lora(*file.read(path), file.scale, fast and file.trunk.get(path) is Linear)
             for path in (*file.trunk, *file.experts)
         }
+
+    def _evict_for(self, nbytes: int) -> None:
+        """The one in use is the last to go, and alone it always fits."""
+        self._budget = self._runtime.plan.budget
+        while not self._make_room(nbytes) and self._loaded:
+            del self._loaded[next(iter(self._loaded))]
+            self._runtime.return_freed_memory()
 
     def _make_room(self, nbytes: int) -> bool:
         """For so much beside the adapters that are loaded."""

@@ -91,10 +91,16 @@ class Ring:
         self.rank: int = group.rank()
         self.size: int = group.size()
         self.reason: str | None = None
-        self._telling = threading.Lock()
+        self._telling, self._claimed = threading.Lock(), threading.Lock()
+        self._noticed = threading.Event()  # Whether a caller knows that the ring has ended.
         self._watcher = threading.Thread(target=self._watch, name="mep-ring", daemon=True)
         self._watcher.start()
         atexit.register(self.end, _lost(self.rank, "has stopped") if self.rank else FINISHED)
+
+    def claim(self) -> None:
+        """Followers serve one model, and exit with it."""
+        if not self._claimed.acquire(blocking=False):
+            raise UsageError("Ranks share one model for each launch. Launch again for another.")
 
     def send(self, head: dict[str, Any], arrays: dict[str, mx.array] | None = None) -> None:
         """To the right neighbour."""
@@ -129,6 +135,7 @@ class Ring:
     def end(self, reason: str = FINISHED) -> None:
         """Tell every rank. It waits for the reason to come round, since closing a socket sooner
         could discard it."""
+        self._noticed.set()
         self._tell(reason)
         if threading.current_thread() is not self._watcher:
             self._watcher.join(2 * BEAT_SECONDS)
@@ -156,10 +163,12 @@ class Ring:
     def _in_step(self) -> Iterator[None]:
         """After half a message, or a failure of MLX's, nothing more can be sent."""
         if self.reason:
+            self._noticed.set()
             raise Ended(self.reason)
         try:
             yield
         except (RuntimeError, OSError) as error:
+            self._noticed.set()
             self._watcher.join(SILENT_BEATS * BEAT_SECONDS)  # It learns which rank it was.
             self.end(_lost(self.rank, "has lost its connection"))
             raise Ended(self.reason) from error
@@ -172,6 +181,8 @@ class Ring:
         for each in self._sockets:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # Whatever waits on it now fails.
+        if not self._noticed.wait(2 * BEAT_SECONDS):  # An idle chat or server.
+            report.warn(str(self.reason))
 
     def _listen(self) -> str:
         """Beat until the right neighbour gives a reason to end, or is lost. Missed beats are
