@@ -129,6 +129,13 @@ class Chat:
         self.slots = [slots if i == pool else n for i, n in enumerate(self.slots)]
         self.resizes.append((self.mac.time, self.tokens))
 
+    def carry(self, pool, slots):
+        cost = self.ledger.plan.slot_costs[pool]
+        self.mac.allocate(slots * cost)
+        self.mac.free(self.slots[pool] * cost)
+        self.slots = [slots if i == pool else n for i, n in enumerate(self.slots)]
+        self.resizes.append((self.mac.time, self.tokens))
+
     def wait(self, seconds):
         for _ in range(int(seconds)):
             self.mac.sleep(1)

@@ -96,6 +96,11 @@ class Backend:
         direct: Any = self._direct_memory()
         return _or_copied(direct)
 
+    @property
+    def copies_slots(self) -> bool:
+        """Whether the host can copy experts from one pool to another."""
+        return self.slot_memory() is SlotMemory
+
     @staticmethod
     def gate_stream() -> mx.Stream:
         """On the CPU it is the model's own. On Metal the model has another, so the gates have this

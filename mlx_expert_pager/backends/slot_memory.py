@@ -1,6 +1,7 @@
 """The arrays that hold a pool's slots, and how bytes get into them."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Callable
@@ -8,12 +9,13 @@ from collections.abc import Callable
 import mlx.core as mx
 import numpy as np
 
-from shard_tools.formats.arrays import filled, placeholder
+from shard_tools.formats.arrays import clear_cache, filled, placeholder
 from shard_tools.formats.catalog import Layout
 from shard_tools.formats.tensorfile import Spec
 
 Fill = Callable[[list[memoryview]], object]
 HUGE_PAGE = 2 * 2**20
+FREES_AS_IT_COPIES = sys.platform == "linux"  # It can give back part of an array at once.
 
 
 class SlotMemory:
@@ -34,20 +36,21 @@ class SlotMemory:
 
     def _attach(self, layout: Layout) -> None:
         self._views = [memoryview(array).cast("B") for array in self.arrays.values()]
-        for (address, _), view in zip(self.stacks(), self._views):
-            if sys.platform == "linux" and len(view) >= 8 * HUGE_PAGE:
-                # Products and reads both sweep whole experts, and gain from fewer, larger pages.
-                span = (
-                    ctypes.c_void_p(address - address % mmap.PAGESIZE),
-                    ctypes.c_size_t(len(view)),
-                )
-                ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
-                self.touched_early += HUGE_PAGE
+        self.touched_early = HUGE_PAGE * sum(map(_use_huge_pages, self._views))
+
+    def carry(self, layout: Layout, slots: int, moves: list[tuple[int, int]]) -> None:
+        """Become so many slots, and copy each of `moves` from its old slot to its new. Each array
+        is freed before the next is copied, if nothing else holds it."""
+        for spec, size in zip(layout.tensors, self.sizes):
+            copy = functools.partial(_move_slots, self._views.pop(0), size, moves)
+            self.arrays[spec.name] = filled(Spec(spec.name, spec.dtype, (slots, *spec.shape)), copy)
+            del copy
+            clear_cache()
+        self._attach(layout)
 
     def stacks(self) -> list[tuple[int, int]]:
         """Each array's address and a slot's bytes of it, for the native core."""
-        addresses = (np.frombuffer(view, np.uint8).ctypes.data for view in self._views)
-        return list(zip(addresses, self.sizes))
+        return list(zip(map(_address, self._views), self.sizes))
 
     def write(self, slot: int, fill: Fill) -> None:
         """Have `fill` write one expert's tensors. Any thread may call this."""
@@ -55,6 +58,35 @@ class SlotMemory:
 
     def commit(self, slot: int) -> None:
         """Called after `write` and before the slot is used, by the thread that has the Pager."""
+
+
+def _address(view: memoryview) -> int:
+    return np.frombuffer(view, np.uint8).ctypes.data
+
+
+def _advise(view: memoryview, advice: int) -> None:
+    """For the pages that lie wholly in `view`."""
+    start = -(-_address(view) // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = max(0, _address(view) + len(view) - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)
+
+
+def _use_huge_pages(view: memoryview) -> bool:
+    """Products and reads both sweep whole experts, and gain from fewer, larger pages."""
+    if sys.platform == "linux" and len(view) >= 8 * HUGE_PAGE:
+        _advise(view, mmap.MADV_HUGEPAGE)
+        return True
+    return False
+
+
+def _move_slots(old: memoryview, size: int, moves: list[tuple[int, int]], new: memoryview) -> None:
+    _use_huge_pages(new)
+    freed = 0
+    for source, target in sorted(moves):
+        if FREES_AS_IT_COPIES and source * size - freed >= HUGE_PAGE:
+            _advise(old[freed : source * size], mmap.MADV_DONTNEED)
+            freed = source * size
+        new[target * size : (target + 1) * size] = old[source * size : (source + 1) * size]
 
 
 class CopiedMemory(SlotMemory):

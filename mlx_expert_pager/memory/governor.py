@@ -7,7 +7,8 @@ from typing import Protocol
 
 from shard_tools import report
 
-from .ledger import Ledger
+from ..backends.slot_memory import FREES_AS_IT_COPIES
+from .ledger import HEADROOM, Ledger
 from .system import Pressure, System
 
 CHECK_SECONDS = 1.0
@@ -29,6 +30,8 @@ class Pools(Protocol):
     def unwritten_bytes(self) -> int: ...
 
     def resize(self, pool: int, slots: int, once_freed: Callable[[], None]) -> None: ...
+
+    def carry(self, pool: int, slots: int) -> None: ...
 
 
 class Governor:
@@ -112,7 +115,7 @@ class Governor:
             self._cap, self._cut = max(CRITICAL_CUT * held, LEAST_SHARE * room), now
 
     def _fit(self, eager: bool = False) -> None:
-        """A resize empties its pool, so it goes a step further than it must; small gains wait."""
+        """A resize copies or empties its pool, so it goes a step further than it must; small gains wait."""
         plan = self._ledger.plan
         everything = plan.catalog.expert_bytes
         room = int(min(self._ledger.room(), everything, self._cap))
@@ -147,19 +150,39 @@ class Governor:
         self._resize_all(new)
 
     def _resize_all(self, new: list[int]) -> None:
-        old, costs = self._pools.slots, self._ledger.plan.slot_costs
+        old = self._pools.slots
         for i in sorted(range(len(old)), key=lambda i: new[i] - old[i]):
             if new[i] != old[i]:
-                self._resize(i, new[i], old[i] * costs[i])
+                self._resize(i, new[i])
 
-    def _resize(self, pool: int, slots: int, freed: int) -> None:
-        """The new pool is allocated only once the old one has left the footprint."""
+    def _resize(self, pool: int, slots: int) -> None:
+        """Without room to copy it, the new pool is allocated only once the old one has left the
+        footprint."""
+        system, cost = self._system, self._ledger.plan.slot_costs[pool]
+        goal = system.footprint() - 0.9 * self._pools.slots[pool] * cost
+        if self._can_copy(pool, slots):
+            self._pools.carry(pool, slots)
+            self._wait_for(goal + slots * cost)
+        else:
+            self._pools.resize(pool, slots, lambda: self._wait_for(goal))
+
+    def _can_copy(self, pool: int, slots: int) -> bool:
+        """In what the budget has idle between two passes."""
+        plan, old = self._ledger.plan, self._pools.slots[pool]
+        backend, layout = plan.costs.backend, plan.costs.layouts[plan.groups[pool].kind]
+        if plan.budget is None or self._cap < math.inf or not backend.copies_slots:
+            return False
+        if FREES_AS_IT_COPIES and backend.maps_lazily and slots < len(plan.groups[pool].members):
+            return True
+        # Arrays are copied one at a time, but where freed ones linger, all are held twice.
+        twice = layout.nbytes if backend.frees_late else max(x.nbytes for x in layout.tensors)
+        needed = max(0, slots - old) * layout.nbytes + min(slots, old) * twice
+        idle = self._ledger.room() + self._ledger.statement()["prefill"]
+        idle -= plan.slot_bytes(self._pools.slots)
+        return needed <= min(idle, plan.budget - self._system.footprint() - HEADROOM)
+
+    def _wait_for(self, footprint: float) -> None:
         system = self._system
-        goal = system.footprint() - 0.9 * freed
-
-        def wait() -> None:
-            deadline = system.now() + 2 * system.linger_seconds
-            while system.now() < deadline and system.footprint() > goal:
-                system.sleep(0.02)
-
-        self._pools.resize(pool, slots, wait)
+        deadline = system.now() + 2 * system.linger_seconds
+        while system.now() < deadline and system.footprint() > footprint:
+            system.sleep(0.02)

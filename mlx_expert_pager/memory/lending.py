@@ -8,7 +8,7 @@ import numpy as np
 
 from .plan import Plan
 
-# Of the slots. A pool is emptied to shrink and again to grow, but each further stretch would read
+# Of the slots. What they held is read again afterwards, but each further stretch would read
 # every cold expert again.
 LENT_SHARE = 0.4
 WITHOUT_BUDGET = 2 * 10**9  # With a fixed resident fraction, slots lend nothing: this is extra.
@@ -46,7 +46,7 @@ def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | No
     loans = [_longest(plan, position, chunks, *limit) for limit in limits]
     best = max(loans, key=lambda loan: len(loan.chunks))
     later = sum(chunk.tokens for chunk in best.chunks[1:])
-    # A few tokens more read few experts, and are not worth a pool's being emptied.
+    # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
     return best if later and worthwhile else None
 

@@ -275,15 +275,25 @@ class Pager:
 
     def resize(self, pool: int, slots: int, once_freed: Callable[[], None] | None = None) -> None:
         """It empties the pool, and `prefetch` then reads the best of its experts again."""
-        self.quiesce()
-        keys = self._pools[pool].table.key_in()
-        keys = keys[keys != EMPTY]
-        held = keys[np.argsort(-self._policy.worth[keys])][:slots].tolist()
+        held = self._best(pool, slots)
         self._unfinished = True
         self._pools[pool].allocate(slots, once_freed)
         self._unfinished = False
         # Twice in the list, an expert would get two slots.
         self._lost = list(dict.fromkeys(self._lost + held))
+
+    def carry(self, pool: int, slots: int) -> None:
+        """Resize it by copying the best of its experts. Only for slots that the host can read."""
+        held = self._best(pool, slots)
+        self._unfinished = True
+        self._pools[pool].carry(slots, held)
+        self._unfinished = False
+
+    def _best(self, pool: int, count: int) -> list[int]:
+        self.quiesce()
+        keys = self._pools[pool].table.key_in()
+        keys = keys[keys != EMPTY]
+        return keys[np.argsort(-self._policy.worth[keys])][:count].tolist()
 
     def go_native(self) -> None:
         """Hand the slots to the native core, now that every expert is on this machine."""

@@ -305,6 +305,24 @@ def test_a_growth_that_fails_falls_back_and_two_resizes_lose_each_expert_once(ba
     assert paging.counters.prefetched == 2
 
 
+@pytest.mark.parametrize("one_graph", ["auto", "off"])
+@pytest.mark.skipif(mx.cuda.is_available(), reason="the host can't read its slots")
+def test_a_pool_with_room_to_be_copied_keeps_its_experts(one_graph, roomy, steady):
+    least = ModelSpec(roomy, Options("1GB", context=256)).ledger().smallest_budget
+    model, _ = mep.load(roomy, least + 40 * 10**6, context=256, learn=False, one_graph=one_graph)
+    runtime, resident = runtime_of(model), tiny.resident(roomy)
+    mx.eval(tiny.steps(model, 0, 3))
+    runtime.quiesce()
+    held, read, sizes = runtime.expert_map(), mep.stats(model).bytes_read, {sum(runtime.slots)}
+    for change in (lambda: runtime.charge("test", 3 * 10**6), lambda: runtime.set_budget("2GB")):
+        change()
+        runtime.apply_budget()
+        sizes.add(sum(runtime.slots))
+        assert np.array_equal(runtime.expert_map(), held) and mep.stats(model).bytes_read == read
+    assert len(sizes) == 3
+    tiny.assert_same(model, resident)
+
+
 def test_a_resize_that_breaks_off_is_finished_later(bare):
     paging, _, store = bare
     use(paging, 0, [1, 2])

@@ -213,7 +213,7 @@ def test_fetched_experts_bypass_the_page_cache_too(hub, sharded, cli, monkeypatc
     cli("pull", name := hub.add("org/model", sharded))
     dropped = []
     monkeypatch.setattr(os, "posix_fadvise", lambda fd, at, length, _: dropped.append(length))
-    model, _ = mep.load(name, resident=0.5, bypass_cache=True, lookahead="off")
+    model, _ = mep.load(name, resident=0.5, bypass_cache=True, lookahead="off", one_graph="off")
     dropped.clear()
     mx.eval(model(tiny.tokens(1)))
     assert len(dropped) == mep.stats(model).misses > 0

@@ -40,6 +40,19 @@ class Pool:
         self.in_place, self._last_size = self._memory.in_place, slots
         self.table = self._core.new_table(self.members, self._memory, [EMPTY] * slots)
 
+    def carry(self, slots: int, keys: list[int]) -> None:
+        """Resize, and keep these of its experts. Call `rebuild` first."""
+        # In their old order, so that the new arrays fill as the old ones empty.
+        keys = [key for _, key in sorted(zip(self.table.slots_of(keys), keys))]
+        memory, old = self._memory, self.table.slots_of(keys)
+        self.free()
+        self.slots, contents = slots, np.full(slots, EMPTY)
+        new = np.searchsorted(self.members, keys).tolist() if self.whole else range(len(keys))
+        memory.carry(self.layout, slots, list(zip(old, new)))
+        contents[list(new)] = keys
+        self._memory, self._last_size = memory, slots
+        self.table = self._core.new_table(self.members, memory, contents.tolist())
+
     def free(self) -> None:
         self._experts: dict[tuple[int, bool], Experts] = {}
         self.filled = False  # It holds every member, for good.
