@@ -17,6 +17,7 @@ from ..chat.prompt import Prompt
 from ..chat.replies import Chunk, Reply
 from ..chat.request import Request
 from ..errors import UsageError, translated
+from .line import Line
 from .stream import Stream
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ _answering: ContextVar["Conversation"] = ContextVar("answering")
 class Conversation:
     """A string continues it. A list of messages is a whole conversation, and leaves it alone.
 
-    It owns its history, which changes only under `_turn`, so any thread may call it.
+    Turns are taken in the order of their calls. It owns its history, which changes only in a turn,
+    so any thread may call it.
     """
 
     def __init__(self, session: "Session", system: str | None = None):
@@ -39,7 +41,7 @@ class Conversation:
             self.messages = check_messages([{"role": "system", "content": system}])
         self._last_task: str | None = None
         self._tokens: list[int] = []
-        self._turn = threading.Lock()
+        self._line = Line()
 
     @staticmethod
     def _resumed(session: "Session", messages: list[Message], tokens: list[int]) -> "Conversation":
@@ -51,7 +53,12 @@ class Conversation:
         return self.stream(prompt, **options).result()
 
     async def achat(self, prompt: Input, **options: Any) -> Reply:
-        starting = asyncio.ensure_future(asyncio.to_thread(self.stream, prompt, **options))
+        ticket = self._ticket(prompt)
+        starting = asyncio.ensure_future(asyncio.to_thread(self._stream, prompt, options, ticket))
+        # A loop that shuts down may cancel it before its thread has run.
+        starting.add_done_callback(
+            lambda job: self._line.leave(ticket if job.cancelled() else None)
+        )
         try:
             stream = await asyncio.shield(starting)
         except asyncio.CancelledError:
@@ -62,23 +69,7 @@ class Conversation:
         return stream.result()
 
     def stream(self, prompt: Input, **options: Any) -> Stream:
-        request, own = self._request(options), isinstance(prompt, str)
-        if own:
-            self._refuse_own_tools()
-        given = check_messages([{"role": "user", "content": prompt}] if own else prompt)
-        seen, task = (self.messages + given, self._last_task) if own else (given, None)
-
-        def converse(first: Prompt, stream: Stream) -> Reply:
-            if not own:
-                return self._loop(given, first, request, stream, own)
-            with self._turn:
-                _answering.set(self)
-                messages = self.messages + given
-                if (messages, self._last_task) != (seen, task):  # Another turn came in between.
-                    first = self._build(messages, request, own, self._last_task)
-                return self._loop(messages, first, request, stream, own)
-
-        return self._start(seen, request, lambda: self._build(seen, request, own, task), converse)
+        return self._stream(prompt, options, self._ticket(prompt))
 
     def complete(self, text: str, **options: Any) -> Stream:
         """Continue `text` as it is, with no chat template."""
@@ -97,15 +88,46 @@ class Conversation:
     def reset(self) -> None:
         """Forget everything but the system prompt."""
         self._refuse_own_tools()
-        with self._turn:
+        with self._line.turn():
             self.messages = [m for m in self.messages[:1] if m["role"] == "system"]
             self._last_task, self._tokens = None, []
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The messages and their KV cache, for `Session.resume`."""
         self._refuse_own_tools()
-        with self._turn:
+        with self._line.turn():
             self._session.engine.save(Path(path).expanduser(), self.messages, self._tokens)
+
+    def _ticket(self, prompt: Input) -> object | None:
+        """A place in line, if the prompt continues this conversation."""
+        if not isinstance(prompt, str):
+            return None
+        self._refuse_own_tools()
+        return self._line.join()
+
+    def _stream(self, prompt: Input, options: dict[str, Any], ticket: object | None) -> Stream:
+        try:
+            return self._ask(prompt, self._request(options), ticket)
+        except BaseException:
+            self._line.leave(ticket)
+            raise
+
+    def _ask(self, prompt: Input, request: Request, ticket: object | None) -> Stream:
+        own = isinstance(prompt, str)
+        given = check_messages([{"role": "user", "content": prompt}] if own else prompt)
+        seen, task = (self.messages + given, self._last_task) if own else (given, None)
+
+        def converse(first: Prompt, stream: Stream) -> Reply:
+            if not own:
+                return self._loop(given, first, request, stream, own)
+            with self._line.turn(ticket):
+                _answering.set(self)
+                messages = self.messages + given
+                if (messages, self._last_task) != (seen, task):  # Another turn came in between.
+                    first = self._build(messages, request, own, self._last_task)
+                return self._loop(messages, first, request, stream, own)
+
+        return self._start(seen, request, lambda: self._build(seen, request, own, task), converse)
 
     def _request(self, options: dict[str, Any]) -> Request:
         session = self._session
