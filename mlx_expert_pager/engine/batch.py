@@ -69,8 +69,9 @@ class Batch:
             for token in tokens:
                 if not sequence.finish_reason:
                     sequence.append(token)
-            if sequence.next_token is None and len(sequence.cache.tokens) % SPACING == 0:
-                self._prefixes.checkpoint(sequence.cache)
+            length = len(sequence.cache.tokens)
+            if length == sequence.mark or length % SPACING == 0:
+                self._prefixes.checkpoint(sequence.cache, marked=length == sequence.mark)
             if sequence.finish_reason:
                 self._end(sequence)
 

@@ -74,13 +74,13 @@ class Decoder:
         return [s.sampler(logits[i : i + 1, -1], s.history) for i, s in enumerate(sequences)]
 
     def _ahead(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Those whose next step is built while this one runs, if no layer waits on the host. One
-        that is due a checkpoint stays behind for it, and a first token waits for no second."""
+        """Those whose next step is built while this one runs, if no layer waits on the host. A
+        first token waits for no second."""
         if not self._runtime.builds_ahead or any(
             s.sampler.needs_history or len(s.history) == len(s.prompt.tokens) for s in sequences
         ):
             return []
-        return [s for s in sequences if s.tokens_left > 1 and len(s.cache.tokens) % SPACING]
+        return [s for s in sequences if s.tokens_left > 1]
 
     def _propose(self, sequence: Sequence) -> list[int]:
         if not self._pacer or sequence.sampler.constrained:

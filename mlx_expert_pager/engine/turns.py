@@ -62,7 +62,8 @@ class Turns:
         self._repaying = self._owed > (0 if self._repaying else SLICE_SECONDS)
         prefills = bool(reading) and not self._repaying
         chosen = [self._longest_waiting(reading)] if prefills else self._next_replies(replying)
-        self._served.update(dict.fromkeys(chosen, next(self._count)))
+        if len(chosen) == 1:  # A step together moves nobody back in line.
+            self._served[chosen[0]] = next(self._count)
         self._step = 0 if prefills else len(chosen), self._clock(), self._read_seconds()
         return chosen
 

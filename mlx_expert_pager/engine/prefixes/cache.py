@@ -75,9 +75,11 @@ class PrefixCache:
             lease.tokens = before
         return fits
 
-    def checkpoint(self, cache: PromptCache) -> None:
-        """Call it only when all that the cache holds is computed, and known to be right."""
+    def checkpoint(self, cache: PromptCache, marked: bool = False) -> None:
+        """Call it only when no step will take back what the cache holds. It is `marked` if the next
+        prompt is likely to part here."""
         lease = self._running[cache]
+        lease.marks = [*lease.marks, len(cache.tokens)] if marked else lease.marks
         cache.checkpoint(lease.marks, lease.extra_checkpoints)
         if self._disk and not cache.resumed:
             self._disk.write_state(cache)

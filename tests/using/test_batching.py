@@ -1,0 +1,336 @@
+"""Requests that run together: each gets the reply that it would get alone."""
+
+import asyncio
+import json
+import random
+import threading
+import types
+
+import lora
+import mlx.core as mx
+import numpy as np
+import pytest
+import tiny
+from waiting import occupied, wait_until
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.engine import prefill, turns
+from mlx_expert_pager.engine.batch import Batch
+from mlx_expert_pager.engine.passes import Passes
+from mlx_expert_pager.engine.prefixes import cache, room
+from mlx_expert_pager.engine.sampler import Sampler
+from mlx_expert_pager.engine.sequence import Sequence
+from mlx_expert_pager.errors import GateGaveUp
+from mlx_expert_pager.model import rows
+from mlx_expert_pager.paging.layer import PagedLayers, Phase
+
+pytestmark = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
+KINDS = ["stock", "hybrid", "windowed"]
+TEXT = "".join(random.Random(0).choices("abcdefghij ", k=3000))  # A token for each letter.
+REQUESTS = [
+    (TEXT[:5], {"max_tokens": 6}),
+    (TEXT[100:190], {"max_tokens": 24}),
+    (TEXT[200:240], {"max_tokens": 12, "temperature": 1.0, "seed": 3, "top_k": 40}),
+    (TEXT[300:320], {"max_tokens": 18, "task": "code"}),
+    (TEXT[400:470], {"max_tokens": 9}),
+    (TEXT[500:501], {"max_tokens": 14}),
+]
+
+
+def session_on(folder, parallel=4, **options):
+    options = {"resident": 0.5, "learn": False, "speculation": "off", **options}
+    return mep.Session(folder, parallel=parallel, **options)
+
+
+def start(session, requests):
+    """All are in the queue, in this order, before the first runs."""
+    streams = []
+    with occupied(session):
+        for text, options in requests:
+            streams.append(session.complete(text, **options))
+            wait_until(lambda: len(session.engine._scheduler._waiting) == len(streams))
+    return streams
+
+
+def together(session, requests):
+    return [stream.result().tokens for stream in start(session, requests)]
+
+
+def alone(folder, requests, **options):
+    with session_on(folder, 1, **options) as session:
+        return [session.complete(text, **more).result().tokens for text, more in requests]
+
+
+@pytest.fixture
+def widths(monkeypatch):
+    """Of every decode pass but the trial. Timing never splits a batch here."""
+    found, run, problem_with = [], Passes.run, Passes._problem_with
+
+    def watched(self, sequences, ids, phase):
+        found.extend([len(sequences)] * (phase is Phase.DECODE))
+        return run(self, sequences, ids, phase)
+
+    def unwatched(self, sequences):
+        before = len(found)
+        try:
+            return problem_with(self, sequences)
+        finally:
+            del found[before:]
+
+    monkeypatch.setattr(Passes, "run", watched)
+    monkeypatch.setattr(Passes, "_problem_with", unwatched)
+    monkeypatch.setattr(turns, "DISK_BOUND", 2)
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 1000)
+    return found
+
+
+@pytest.fixture
+def at_token(monkeypatch):
+    """`at_token[text, n]` is called on the engine's thread with that prompt's n-th token."""
+    hooks, append = {}, Sequence.append
+
+    def hooked(self, token):
+        append(self, token)
+        for text, count in list(hooks):
+            if self.history[:-count] == self.prompt.tokens == tiny.encode(text):
+                hooks.pop((text, count))()
+
+    monkeypatch.setattr(Sequence, "append", hooked)
+    return hooks
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"one_graph": "on"}),
+        ("qwen3_moe", {"kv_bits": 4, "resident": 1}),
+        ("qwen3_5_moe", {"one_graph": "on", "kv_bits": 8}),
+        ("qwen3_5_moe", {"one_graph": "off", "resident": 0.25}),
+        ("gpt_oss", {"one_graph": "on"}),
+        ("gemma4", {"kernels": "mlx"}),
+        ("deepseek_v3", {}),
+    ],
+)
+def test_logits_are_the_same_alone_as_in_any_batch(family, options, tmp_path, widths, monkeypatch):
+    logits, sample = {}, Sampler.__call__
+
+    def watched(self, row, history):
+        logits.setdefault(self._request.max_tokens, []).append(row.astype(mx.float32))
+        mx.async_eval(logits[self._request.max_tokens][-1])
+        return sample(self, row, history)
+
+    def taken():
+        return {key: np.concatenate(logits.pop(key)) for key in list(logits)}
+
+    monkeypatch.setattr(Sampler, "__call__", watched)
+    folder = tiny.make(tmp_path / family, family)
+    wanted, wanted_logits = alone(folder, REQUESTS, **options), taken()
+    assert set(widths) == {1}
+    with session_on(folder, **options) as session:
+        assert together(session, REQUESTS) == wanted
+        session.runtime.check()
+    assert {2, 3, 4} <= set(widths) and max(widths) == 4
+    np.testing.assert_equal(taken(), wanted_logits)
+
+
+def test_each_has_its_own_grammar_penalties_and_adapter(stock, tmp_path, widths):
+    adapters = {name: lora.make(tmp_path / name, stock, seed) for seed, name in enumerate("ab")}
+    options = [
+        {"schema": {"const": "the one and only"}},
+        {"schema": {"type": "array", "items": {"enum": [7]}, "minItems": 5, "maxItems": 5}},
+        {"repetition_penalty": 1.5},
+        {},
+        *[{"adapter": "a"}, {"adapter": "a", "temperature": 1.0, "seed": 1}, {"adapter": "b"}],
+    ]
+    requests = [(TEXT[:40], {"max_tokens": 30, **more}) for more in options]
+    with session_on(stock, 8, adapters=adapters) as session:
+        replies = [stream.result() for stream in start(session, requests)]
+        with pytest.raises(mep.PagerError, match="no adapter called 'c'"):
+            session.chat("Hi", adapter="c")
+    assert [json.loads(reply.text) for reply in replies[:2]] == ["the one and only", [7] * 5]
+    assert len({tuple(reply.tokens) for reply in replies}) == len(requests) and max(widths) == 4
+    assert [reply.tokens for reply in replies] == alone(stock, requests, adapters=adapters)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_others_carry_on_when_one_joins_is_cancelled_or_fails(kind, request, widths, at_token):
+    folder = request.getfixturevalue(kind)
+    requests = [(TEXT[at : at + 40], {"max_tokens": 20}) for at in (0, 100, 200, 300)]
+    wanted, streams = alone(folder, requests), []
+
+    def join():
+        streams.append(session.complete(requests[3][0], **requests[3][1]))
+        wait_until(lambda: session.engine._scheduler._waiting)
+
+    with session_on(folder) as session:
+        at_token[requests[0][0], 3] = join
+        at_token[requests[1][0], 8] = lambda: streams[1].cancel()
+        at_token[requests[2][0], 12] = lambda: 1 / 0
+        with occupied(session):
+            streams += [session.complete(text, **options) for text, options in requests[:3]]
+            wait_until(lambda: len(session.engine._scheduler._waiting) == 3)
+        assert [streams[i].result().tokens for i in (0, 3, 1)] == [*wanted[::3], wanted[1][:8]]
+        assert streams[1].result().finish_reason == "cancelled" and max(widths) == 4
+        with pytest.raises(ZeroDivisionError):
+            streams[2].result()
+        assert together(session, requests) == wanted  # From the caches that they left.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batchs_step_is_taken_again_when_a_gate_gives_up(kind, request, widths, monkeypatch):
+    folder, run_pass, failures = request.getfixturevalue(kind), PagedLayers.run_pass, []
+
+    def give_up_now_and_then(self, phase, cancelled, gated, *rest):
+        logits = run_pass(self, phase, cancelled, gated, *rest)
+        if gated and widths and widths[-1] > 1 and len(widths) % 3 == 0:
+            failures.append(widths[-1])
+            raise GateGaveUp(slow=True)
+        return logits
+
+    wanted = alone(folder, REQUESTS)
+    monkeypatch.setattr(PagedLayers, "run_pass", give_up_now_and_then)
+    with session_on(folder, one_graph="on") as session:
+        assert together(session, REQUESTS) == wanted and len(failures) > 3
+
+
+def test_a_model_that_cannot_be_batched_takes_turns(stock, widths, monkeypatch, caplog):
+    monkeypatch.delattr(rows._AttentionRows, "update_and_fetch")
+    with caplog.at_level("INFO"), session_on(stock) as session:
+        assert together(session, REQUESTS) == alone(stock, REQUESTS)
+    assert set(widths) == {1} and caplog.text.count("Replies take turns") == 1
+
+
+@pytest.mark.parametrize("kind", ["stock", "hybrid"])
+def test_a_short_request_overtakes_a_long_prompt(kind, request, monkeypatch):
+    folder, ended, end = request.getfixturevalue(kind), [], Batch._end
+    requests = [(TEXT[:1500], {"max_tokens": 4}), (TEXT[2000:2040], {"max_tokens": 3})]
+    wanted = alone(folder, requests, prefill_chunk=64)
+
+    def watched(self, sequence, *args, **kwargs):
+        ended.append([bool(other.prefill_ends) for other in self.running])
+        end(self, sequence, *args, **kwargs)
+
+    monkeypatch.setattr(Batch, "_end", watched)
+    for module in (turns, prefill):
+        monkeypatch.setattr(module, "SLICE_SECONDS", 0)
+    with session_on(folder, prefill_chunk=64) as session:
+        assert together(session, requests) == wanted
+    assert ended[0] == [True, False]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_system_prompt_that_several_share_is_read_once(kind, request, widths):
+    folder = request.getfixturevalue(kind)
+    requests = [(TEXT[:1100] + letter * 9, {"max_tokens": 8}) for letter in "XYZ"]
+    with session_on(folder) as session:
+        replies = [stream.result() for stream in start(session, requests)]
+    assert [reply.stats.cached_tokens >= 1024 for reply in replies] == [False, True, True]
+    assert max(widths) == 3 and [reply.tokens for reply in replies] == alone(folder, requests)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, widths, monkeypatch):
+    folder, paused, pause = request.getfixturevalue(kind), [], Batch._pause
+    requests = [(letter + TEXT[:399], {"max_tokens": 30}) for letter in "AB"]
+    wanted, held = alone(folder, requests, resident=1), []
+
+    def limit(self, replies):
+        """Two fit at first, but not once both have grown."""
+        return self.needed([440, 440]) if replies > 1 else self.planned
+
+    def watched(self, sequence):
+        paused.append(len(sequence.history))
+        held.append(self._runtime.statement())
+        pause(self, sequence)
+
+    monkeypatch.setattr(cache, "CACHE_STEP", 64)  # So that they outgrow their first room soon.
+    monkeypatch.setattr(room.Room, "limit", limit)
+    monkeypatch.setattr(Batch, "_pause", watched)
+    with session_on(folder, budget="1GB", resident=None, context=512) as session:
+        assert together(session, requests) == wanted
+        assert paused and min(paused) > 400 and max(widths) == 2
+        assert held[0]["replies"] > 0 == session.runtime.statement()["replies"]
+
+
+def test_at_the_least_budget_requests_wait_for_room(stock, steady, widths):
+    requests = [(letter + TEXT[:8], {"max_tokens": 5}) for letter in "ABCDEFGH"]
+    with session_on(stock, 8, budget="1GB", resident=None, context=256) as session:
+        session.set_budget(budget := session.runtime.plan.min_budget)
+        few = together(session, requests)
+        assert max(widths) == 1
+        session.set_budget(budget + 10**8)
+        assert together(session, requests) == few and max(widths) == 8
+
+
+def test_a_conversations_turns_stay_in_order(stock, monkeypatch):
+    asked, start_thread, late = [f"Question {n}" for n in range(6)], threading.Thread.start, []
+
+    def start_late(thread):
+        late.append(thread) if thread.name == "mep-reply" else start_thread(thread)
+
+    async def ask_all(conversation):
+        await asyncio.gather(*(conversation.achat(text, max_tokens=2) for text in asked))
+
+    with session_on(stock) as session:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", start_late)
+            streams = [session.stream(text, max_tokens=2) for text in asked[:3]]
+            with pytest.raises(mep.PagerError):
+                session.stream("Refused, and holding nobody up", max_tokens=-1)
+            streams += [session.stream(text, max_tokens=2) for text in asked[3:]]
+        for thread in reversed(late):
+            thread.start()
+        replies = [stream.result().text for stream in streams]
+        assert [m["content"] for m in session.messages[::2]] == asked
+        assert [m["content"] for m in session.messages[1::2]] == replies
+        asyncio.run(ask_all(other := session.conversation()))
+        assert other.messages == session.messages
+
+
+def test_a_later_turn_sent_as_messages_waits_for_the_earlier(stock, widths):
+    first = [{"role": "user", "content": "Hi"}]
+    later = [*first, {"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "More"}]
+    with session_on(stock) as session:
+        with occupied(session):
+            streams = []
+            for messages in (first, later):
+                streams.append(session.stream(messages, max_tokens=8))
+                wait_until(lambda: len(session.engine._scheduler._waiting) == len(streams))
+        assert [len(stream.result().tokens) for stream in streams] == [8, 8]
+    assert set(widths) == {1}
+
+
+class Waiting:
+    def __init__(self, prefill_ends=()):
+        self.prefill_ends, self.cache = prefill_ends, types.SimpleNamespace(adapter=None)
+
+
+def simulate(running, cost, steps):
+    """Who takes each step, when `cost` gives its seconds, and those of them spent on reads."""
+    clocks, taken = np.zeros(2), []
+    policy = turns.Turns(lambda _: True, lambda: clocks[1], lambda: clocks[0])
+    for _ in range(steps):
+        taken.append(policy.next(running))
+        clocks += cost(taken[-1])
+        policy.done()
+    return taken
+
+
+@pytest.mark.parametrize(
+    ("batch", "least", "most"), [((0.2, 0), 1, 1), ((0.3, 0.2), 0.95, 1), ((0.6, 0.5), 0, 0.05)]
+)
+def test_requests_take_turns_where_a_batch_loses(batch, least, most):
+    running = [Waiting() for _ in range(4)]
+    taken = simulate(running, lambda chosen: batch if len(chosen) > 1 else (0.1, 0.05), 8000)
+    tokens = [sum(sequence in chosen for chosen in taken) for sequence in running]
+    assert least <= sum(len(chosen) for chosen in taken if len(chosen) > 1) / sum(tokens) <= most
+    assert max(tokens) - min(tokens) <= 2 * turns.TURN_TOKENS
+
+
+def test_prompts_and_replies_share_the_time():
+    running = [Waiting([9999]), Waiting([9999]), Waiting()]
+    taken = simulate(running, lambda chosen: (0.4 if chosen[0].prefill_ends else 0.02, 0), 2000)
+    order = "".join(str(running.index(chosen[0])) for chosen in taken)
+    assert order.count("2") * 0.02 == pytest.approx(order.count("0") * 0.8, rel=0.1)
+    assert abs(order.count("0") - order.count("1")) <= 1
+    assert max(map(len, order.split("2"))) * 0.4 < 1.5 * turns.SLICE_SECONDS
