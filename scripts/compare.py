@@ -52,7 +52,7 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
             resident=1.0 if "resident" in who else fraction,
             paged_share=args.paged_share,
             kernels=args.kernels,
-            one_graph="off" if "Python" in who else None,
+            one_graph="off" if "Python" in who else args.one_graph,
         )
         run = bench.Bench(args.shards or args.model, options, work)
         if args.learn:
@@ -154,6 +154,9 @@ def main() -> None:
     )
     parser.add_argument(
         "--own", action="store_true", help="also mep wholly resident, and with its Python core"
+    )
+    parser.add_argument(
+        "--one-graph", choices=("on", "off"), help="contenders that load at once upset its probe"
     )
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)

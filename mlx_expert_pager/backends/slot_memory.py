@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import mmap
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import mlx.core as mx
 import numpy as np
 
-from shard_tools.formats.arrays import clear_cache, filled, placeholder
+from shard_tools.formats.arrays import clear_cache, dtype_of, filled, placeholder
 from shard_tools.formats.catalog import Layout
 from shard_tools.formats.tensorfile import Spec
 
@@ -32,7 +33,7 @@ class SlotMemory:
         self._attach(layout)
 
     def _allocate(self, spec: Spec) -> mx.array:
-        return filled(spec)
+        return _on_a_page(spec)
 
     def _attach(self, layout: Layout) -> None:
         self._views = [memoryview(array).cast("B") for array in self.arrays.values()]
@@ -43,7 +44,9 @@ class SlotMemory:
         is freed before the next is copied, if nothing else holds it."""
         for spec, size in zip(layout.tensors, self.sizes):
             copy = functools.partial(_move_slots, self._views.pop(0), size, moves)
-            self.arrays[spec.name] = filled(Spec(spec.name, spec.dtype, (slots, *spec.shape)), copy)
+            self.arrays[spec.name] = _on_a_page(
+                Spec(spec.name, spec.dtype, (slots, *spec.shape)), copy
+            )
             del copy
             clear_cache()
         self._attach(layout)
@@ -58,6 +61,23 @@ class SlotMemory:
 
     def commit(self, slot: int) -> None:
         """Called after `write` and before the slot is used, by the thread that has the Pager."""
+
+
+def _on_a_page(spec: Spec, fill: Callable[[memoryview], object] = len) -> mx.array:
+    """An array that starts on a page, as a shard's data does. A CPU array starts a few bytes past
+    one, and at just that distance AMD's processors copy three times more slowly."""
+    if mx.default_device() != mx.cpu:
+        return filled(spec, fill)
+
+    def skipped(view: memoryview) -> int:
+        return -_address(view) % mmap.PAGESIZE
+
+    count, itemsize = math.prod(spec.shape), dtype_of(spec).size
+    flat = Spec(spec.name, spec.dtype, (count + mmap.PAGESIZE // itemsize,))
+    padded = filled(flat, lambda view: fill(view[skipped(view) :][: spec.nbytes]))
+    start = skipped(memoryview(padded).cast("B")) // itemsize
+    mx.eval(array := padded[start : start + count].reshape(spec.shape))
+    return array
 
 
 def _address(view: memoryview) -> int:

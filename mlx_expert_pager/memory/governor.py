@@ -115,7 +115,7 @@ class Governor:
             self._cap, self._cut = max(CRITICAL_CUT * held, LEAST_SHARE * room), now
 
     def _fit(self, eager: bool = False) -> None:
-        """A resize copies or empties its pool, so it goes a step further than it must; small gains wait."""
+        """A resize copies or empties its pool, so it overshoots by a step; small gains wait."""
         plan = self._ledger.plan
         everything = plan.catalog.expert_bytes
         room = int(min(self._ledger.room(), everything, self._cap))

@@ -1,13 +1,18 @@
 """Seeded properties of the slot table and of how slots are shared out."""
 
+import mmap
 import random
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_expert_pager.backends.slot_memory import SlotMemory
 from mlx_expert_pager.placement.groups import arrange, share, whole_layers
 from mlx_expert_pager.placement.policy import Lru
 from mlx_expert_pager.placement.slots import EMPTY, SlotTable
+from shard_tools.formats.catalog import Layout
+from shard_tools.formats.tensorfile import Spec
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -75,3 +80,14 @@ def test_shares_use_the_total_and_never_pass_it(seed):
 
 def test_whole_layers_leave_the_rest_their_share():
     assert [whole_layers(40, f, 0.8) for f in (0.5, 0.8, 0.91, 1.0)] == [0, 0, 22, 0]
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU's driver places its arrays")
+def test_slots_start_on_a_page_also_after_a_resize():
+    layout = Layout((Spec("weight", "U32", (64, 8)), Spec("scales", "BF16", (64, 1))), ())
+    memory = SlotMemory(layout, 3)
+    memory.write(2, lambda views: [np.frombuffer(view, np.uint8).fill(7) for view in views])
+    stacks = memory.stacks()
+    memory.carry(layout, 5, [(2, 4)])
+    assert [address % mmap.PAGESIZE for address, _ in stacks + memory.stacks()] == [0] * 4
+    assert mx.all(memory.arrays["weight"][4] == 0x07070707)
