@@ -1,5 +1,6 @@
 import gc
 import os
+from dataclasses import replace
 
 import fake_hub
 import pytest
@@ -24,6 +25,15 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MEP_HOME", str(tmp_path / "home"))
     yield tmp_path / "home"
     gc.collect()  # Closes the models that the test dropped.
+
+
+@pytest.fixture(autouse=True)
+def gate_pays(monkeypatch):
+    """The probe's timing depends on what else runs, and must not choose a test's path."""
+    from mlx_expert_pager.paging import mode
+
+    probed = mode.try_gate
+    monkeypatch.setattr(mode, "try_gate", lambda *a, **k: replace(probed(*a, **k), gate_seconds=0))
 
 
 @pytest.fixture(scope="session")

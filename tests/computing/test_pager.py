@@ -234,7 +234,7 @@ def test_guesses_are_read_likeliest_first(bare):
 
 
 def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monkeypatch):
-    model, _ = mep.load(sharded, resident=0.5)
+    model, _ = mep.load(sharded, resident=0.5, one_graph="off")
     graph = io.StringIO()
 
     class Drawing(Observer):
