@@ -56,12 +56,16 @@ void wait(const BoundTable& self, const Numbers& slots) {
 
 template <class Result, class... Args>
 auto of_table(Result (Table::*method)(Args...)) {
-  return [method](const BoundTable& self, Args... args) { return (*self.table.*method)(args...); };
+  return [method](const BoundTable& self, Args... args) {
+    return (*self.table.*method)(std::forward<Args>(args)...);
+  };
 }
 
 template <class Result, class... Args>
 auto of_table(Result (Table::*method)(Args...) const) {
-  return [method](const BoundTable& self, Args... args) { return (*self.table.*method)(args...); };
+  return [method](const BoundTable& self, Args... args) {
+    return (*self.table.*method)(std::forward<Args>(args)...);
+  };
 }
 
 auto prioritised(int (Table::*method)(const Numbers&, Priority)) {
