@@ -82,7 +82,7 @@ def metadata_of(architecture, c):
             "ssm.group_count": c["linear_num_key_heads"],
             "ssm.time_step_rank": c["linear_num_value_heads"],
             "ssm.inner_size": c["linear_num_value_heads"] * c["linear_value_head_dim"],
-            "full_attention_interval": c["full_attention_interval"],
+            "full_attention_interval": 4,  # The converter's default, and not these models'.
             "rope.dimension_count": c["head_dim"] // 4,
         },
     }.get(architecture, {})

@@ -22,7 +22,7 @@ from huggingface_hub import snapshot_download
 import mlx_expert_pager as mep
 from mlx_expert_pager.measure.quality import built_in_texts
 from mlx_expert_pager.measure.synthetic import write_tokenizer
-from shard_tools import mlxlm
+from shard_tools import mlxlm, shard
 from shard_tools.sources.checkpoint import Checkpoint
 from shard_tools.sources.gguf.header import parse_header
 from shard_tools.sources.gguf.tokenizer import Vocabulary
@@ -99,6 +99,10 @@ def original(architecture, folder):
         parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     write_tokenizer(folder, tiny.VOCABULARY - 20)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["ab"] = tokenizer["model"]["vocab"].pop("aaaaa")
+    tokenizer["model"]["merges"] = [["a", "b"]]  # llama.cpp loads no vocabulary without one.
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return model.eval()
 
 
@@ -128,9 +132,10 @@ def test_a_tiny_model_agrees_with_its_original(architecture, tmp_path):
     wanted = mx.array(
         original(architecture, folder)(torch.tensor([ids])).logits[0].detach().numpy()
     )
-    options = ["--outtype", "f32", *["--no-mtp"] * (architecture == "qwen35moe")]
+    options, fused = ["--outtype", "f32"], ["--fuse-qkv", "--split-max-tensors", "20"]
+    if architecture == "qwen35moe":
+        options, fused = [*options, "--no-mtp"], [*fused, "--fuse-gate-up-exps"]
     file = convert(folder, tmp_path / "m.gguf", *options)
-    fused = ["--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", "20"]
     convert(folder, tmp_path / "fused.gguf", *options, *fused)
     errors = {"F32": tiny.distance(logits(file), wanted)}
     errors["fused and split"] = tiny.distance(logits(next(tmp_path.glob("fused-*"))), wanted)
@@ -150,7 +155,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
     as_mxfp4(folder)
     file = convert(folder, tmp_path / "m.gguf", "--outtype", "bf16")
     wanted = mlxlm.parameters(load_resident(Checkpoint(folder)))
-    got = mlxlm.parameters(load_resident(Checkpoint(file)))
+    got = mlxlm.parameters(load_resident(Checkpoint(shard(file, tmp_path / "out"))))
     assert got.keys() == wanted.keys() and any(name.endswith(".scales") for name in got)
     assert [n for n in got if not mx.array_equal(got[n], wanted[n].astype(got[n].dtype))] == []
 

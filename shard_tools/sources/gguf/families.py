@@ -134,6 +134,9 @@ def make_config(family: Family, metadata: dict[str, Any], tensors: dict[str, Sto
             return config | qwen | {"decoder_sparse_step": 1, "mlp_only_layers": []}
         case "qwen3_5_moe":
             shared = tensors["blk.0.ffn_down_shexp.weight"].shape[-1]
+            # The metadata says 4 if the original had only a list of its layers' kinds.
+            full = (n for n in range(layers) if f"blk.{n}.ssm_a" not in tensors)
+            qwen["full_attention_interval"] = next(full, layers) + 1
             return _qwen3_5(config | qwen | {"shared_expert_intermediate_size": shared}, own)
         case "gpt_oss":
             kinds = ("sliding_attention", "full_attention")
@@ -179,7 +182,6 @@ def _qwen3_5(config: Config, own: dict[str, Any]) -> Config:
     }
     return config | {
         "rope_parameters": rope,
-        "full_attention_interval": own.get("full_attention_interval", 4),
         "linear_conv_kernel_dim": own["ssm.conv_kernel"],
         "linear_num_key_heads": own["ssm.group_count"],
         "linear_num_value_heads": own["ssm.time_step_rank"],
