@@ -16,6 +16,7 @@ import argparse
 import contextlib
 import ctypes
 import json
+import logging
 import mmap
 import os
 import subprocess
@@ -54,6 +55,7 @@ def hold(free: int, seconds: float) -> None:
 def llama_cpp_contender(file: Path, routed: Path | None) -> Iterator[Reply]:
     import llama_cpp as llama
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama.llama_backend_init()
     loading, settings = llama.llama_model_default_params(), llama.llama_context_default_params()
     loading.use_extra_bufts = False  # --no-repack. It would copy the experts into memory.
@@ -90,7 +92,7 @@ def _recorder(chosen: dict[int, list[np.ndarray]]) -> Callable[[int, bool, int],
 
     def watch(address: int, asking: bool, _: int) -> bool:
         tensor = ctypes.c_void_p(address)
-        name, _, layer = ggml.ggml_get_name(tensor).decode().partition("-")  # type: ignore
+        name, _, layer = ggml.ggml_get_name(tensor).decode().partition("-")
         if asking:
             return name == "ffn_moe_argsort" and layer.isdigit()
         rows = np.ctypeslib.as_array(ggml.ggml_get_data(tensor), (ggml.ggml_nrows(tensor), EXPERTS))
@@ -142,7 +144,9 @@ def start(role: str, *more: str, **options: Any) -> "subprocess.Popen[str]":
 def run(role: str, *more: str) -> np.ndarray:
     """The time and the bytes read: at the start, once loaded, and at each token."""
     with tempfile.TemporaryDirectory() as home:  # So that mep has learned nothing.
-        output, _ = (process := start(role, *more, env=os.environ | {"MEP_HOME": home})).communicate()
+        output, _ = (
+            process := start(role, *more, env=os.environ | {"MEP_HOME": home})
+        ).communicate()
     if process.returncode:
         sys.exit(f"{role} failed.")
     return np.array(json.loads(output))

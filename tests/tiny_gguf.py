@@ -36,6 +36,17 @@ def build(architecture, **changes):
     return model, config.get("text_config", config)
 
 
+def as_floats(model):
+    """Turns every parameter of the model into float32, in place, and returns them."""
+    model.set_dtype(mx.float32)
+    for module in model.modules():
+        if "scales" in module:
+            parts = module.weight, module.pop("scales"), module.pop("biases", None)
+            settings = module.group_size, module.bits, module.mode
+            module.weight = mx.dequantize(*parts, *settings, dtype=mx.float32)
+    return mlxlm.parameters(model)
+
+
 def blocks(values, kind):
     """`values` as `kind`. The package can't quantise to every type, and those get random blocks."""
     try:

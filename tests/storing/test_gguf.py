@@ -11,7 +11,7 @@ import pytest
 import tiny
 import tiny_gguf
 from gguf import GGMLQuantizationType as Kind
-from tiny_gguf import ARCHITECTURES, contents, write
+from tiny_gguf import ARCHITECTURES, as_floats, contents, write
 
 import mlx_expert_pager as mep
 import shard_tools
@@ -36,14 +36,6 @@ def distance(file, reference):
     return tiny.distance(got, wanted)
 
 
-def as_floats(module):
-    settings = module.group_size, module.bits, module.mode
-    if module.mode != "affine":
-        return mx.dequantize(module.weight, module.scales, None, *settings, dtype=mx.float32)
-    wide = (part.astype(mx.float32) for part in (module.scales, module.biases))
-    return mx.dequantize(module.weight, *wide, *settings)
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_architecture_gives_its_originals_logits(architecture, tmp_path):
     model, metadata, tensors = contents(architecture)
@@ -65,11 +57,11 @@ def test_quantised_rows_and_columns_are_put_back_in_order(architecture, changes,
     file = write(tmp_path / "m.gguf", metadata, tensors, lambda name: Kind.Q8_0)
     checkpoint = Checkpoint(shard_tools.shard(file, tmp_path / "out"))
     originals = mlxlm.parameters(model)
-    quantised = [pair for pair in load_resident(checkpoint).named_modules() if "scales" in pair[1]]
-    assert len(quantised) > 14 and bool(checkpoint.lossy) == lossy
-    for path, module in quantised:
-        wanted = originals[f"{path}.weight"]
-        assert abs(as_floats(module) - wanted).max() < 0.015 * abs(wanted).max(), path
+    built = load_resident(checkpoint)
+    assert sum("scales" in module for module in built.modules()) > 14
+    assert bool(checkpoint.lossy) == lossy
+    for name, got in as_floats(built).items():
+        assert abs(got - originals[name]).max() <= 0.015 * abs(originals[name]).max(), name
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen35moe"])
@@ -129,10 +121,7 @@ def test_each_tensor_keeps_its_own_type_and_the_build_says_what_was_requantised(
     modules = {path: module for path, module in model.named_modules() if "scales" in module}
     bits = sorted(module.bits for module in modules.values())
     assert bits == sorted([*KEPT.values(), *REQUANTISED.values()])
-    for module in modules.values():
-        module.weight = as_floats(module)
-        module.pop("scales"), module.pop("biases", None)
-    model.set_dtype(mx.float32)
+    as_floats(model)
     got = tiny_gguf.tensors_of("qwen3moe", model, {"num_hidden_layers": 2})
     for name, kind in kinds.items():
         wanted = gguf.dequantize(tiny_gguf.blocks(tensors[name], Kind[kind]), Kind[kind])

@@ -20,6 +20,7 @@ import tiny_gguf
 from huggingface_hub import snapshot_download
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.measure.bench import load_resident
 from mlx_expert_pager.measure.quality import built_in_texts
 from mlx_expert_pager.measure.synthetic import write_tokenizer
 from shard_tools import mlxlm, shard
@@ -61,7 +62,8 @@ def quantize(source, file, kind):
     import llama_cpp
 
     settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    name = kind if kind == "ALL_F32" else f"MOSTLY_{kind}"
+    settings.ftype, settings.allow_requantize = getattr(llama_cpp, f"LLAMA_FTYPE_{name}"), True
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(file), settings) == 0
     return file
 
@@ -87,8 +89,12 @@ def original(architecture, folder):
     widths = ("hidden_size", "intermediate_size", "moe_intermediate_size")
     sizes = dict.fromkeys((*widths, "shared_expert_intermediate_size"), 256)
     sizes |= {"num_attention_heads": 8, "linear_num_value_heads": 8, "num_hidden_layers": 4}
+    if family == "olmoe":
+        sizes["num_key_value_heads"] = 8  # As in the real model. llama.cpp takes no fewer.
     config = tiny.config_for(family, **sizes)
     config = config.get("text_config", config)
+    if family == "gpt_oss":  # mlx-lm and llama.cpp both round YaRN's bounds, whatever this says.
+        config["rope_scaling"] = config["rope_scaling"] | {"truncate": True}
     kind = transformers.CONFIG_MAPPING[f"{family}_text" if family in tiny.NESTED else family]
     known = {*kind().to_dict(), "rope_theta", "rope_scaling", "head_dim", "full_attention_interval"}
     known = known - {"model_type"} | {"num_experts"} - {"num_experts" * (family == "granitemoe")}
@@ -120,6 +126,10 @@ def as_mxfp4(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def resident(file):
+    return load_resident(Checkpoint(shard(file, file.with_suffix(""))))
+
+
 def logits(model):
     return mep.load(model, resident=0.5, kernels="fast")[0](tiny.tokens(40))[0]
 
@@ -139,23 +149,25 @@ def test_a_tiny_model_agrees_with_its_original(architecture, tmp_path):
     convert(folder, tmp_path / "fused.gguf", *options, *fused)
     errors = {"F32": tiny.distance(logits(file), wanted)}
     errors["fused and split"] = tiny.distance(logits(next(tmp_path.glob("fused-*"))), wanted)
+    theirs = their_logits(llama(file, logits_all=True), ids)
+    print(architecture, errors, "llama.cpp:", apart := tiny.distance(logits(file), theirs))
+    assert max(errors.values()) < 1e-4 and apart < 2e-3  # Its KV cache is float16.
+    # Rounding flips a random model's routing, so here it is the weights that are compared.
     for kind in ("Q8_0", "Q4_K_M"):
         small = quantize(file, tmp_path / f"{kind}.gguf", kind)
-        theirs = their_logits(llama(small, logits_all=True), ids)
-        errors[kind] = tiny.distance(logits(small), theirs)
-    print(architecture, errors)
-    assert max(errors["F32"], errors["fused and split"]) < 1e-4
-    assert max(errors["Q8_0"], errors["Q4_K_M"]) < 0.05
+        decoded = quantize(small, tmp_path / f"{kind}-decoded.gguf", "ALL_F32")
+        got, exact = (tiny_gguf.as_floats(resident(each)) for each in (small, decoded))
+        assert got.keys() == exact.keys()
+        for name, values in exact.items():
+            assert abs(got[name] - values).max() <= 0.012 * abs(values).max(), (kind, name)
 
 
 def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
-    from mlx_expert_pager.measure.bench import load_resident
-
     original("gpt-oss", folder := tmp_path / "original")
     as_mxfp4(folder)
     file = convert(folder, tmp_path / "m.gguf", "--outtype", "bf16")
     wanted = mlxlm.parameters(load_resident(Checkpoint(folder)))
-    got = mlxlm.parameters(load_resident(Checkpoint(shard(file, tmp_path / "out"))))
+    got = mlxlm.parameters(resident(file))
     assert got.keys() == wanted.keys() and any(name.endswith(".scales") for name in got)
     assert [n for n in got if not mx.array_equal(got[n], wanted[n].astype(got[n].dtype))] == []
 
