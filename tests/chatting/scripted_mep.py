@@ -4,7 +4,6 @@ usage: scripted_mep.py TEMPLATE TOOL ARGUMENTS_AS_JSON ...mep's own arguments
 """
 
 import json
-import os
 import re
 import sys
 
@@ -20,8 +19,6 @@ SECRET = re.compile(r"The password is (\w+-\d+)")
 class Reader(Script):
     def next_reply(self, prompt):
         write, request = DIALECTS[name].write, self.turns[-1].sequence.request
-        with open(f"{os.environ['MEP_HOME']}/prompt-{len(self.turns)}.txt", "w") as file:
-            file.write(prompt)
         if tool not in request.names:  # A title for the conversation, or the like.
             return None if request.shaped else write(prompt, "", "Reading a file")
         if found := SECRET.search(prompt):

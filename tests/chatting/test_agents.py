@@ -1,4 +1,4 @@
-"""The real coding agents, started by `mep launch`. docs/agents.md says how to install them."""
+"""Real coding agents and agent libraries. docs/agents.md says how to install them."""
 
 import json
 import os
@@ -11,9 +11,10 @@ from pathlib import Path
 import dialects
 import pytest
 from huggingface_hub import hf_hub_download
+from serving import serving
 
 pytestmark = pytest.mark.clients
-HERE = Path(__file__).parent
+HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 QUESTION = "What does note.txt say?"
 QUIET = {
     **dict.fromkeys(["DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER"], "1"),
@@ -76,3 +77,44 @@ def test_an_agent_reads_a_file_and_answers(client, wordy, tmp_path, home):
     first, second = sorted((int(prompt), int(reused)) for prompt, reused in counts)[-2:]
     assert second[1] >= first[0]
     assert [path.name for path in project.iterdir()] == ["note.txt"]
+
+
+def follow_recipe(library, served):
+    """Runs the program that the docs give for it."""
+    recipes = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "agents.md").read_text(), re.S)
+    (program,) = (recipe for recipe in recipes if f"from {library} import" in recipe)
+    environment = {"OPENAI_BASE_URL": f"{served.url}/v1", "OPENAI_API_KEY": "none"}
+    environment |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "HOME": os.environ["MEP_HOME"]}
+    python = os.environ.get("MEP_CLIENTS_PYTHON", sys.executable)
+    done = subprocess.run(
+        [python, "-c", program], env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    assert set(served.app.metrics.responses) == {200}
+    assert done.stdout.endswith("city='Porto' degrees=17\n")
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "gptoss"])
+@pytest.mark.parametrize("library", ["pydantic_ai", "agents"])
+def test_a_library_runs_a_tool_and_returns_typed_output(library, name, server, script, say):
+    weather = {"city": "Porto", "degrees": 17}
+    say(name, "I need the tool.", "", [("get_temperature", {"city": "Porto"})])
+    if library == "agents":
+        say(name, "I have it.", json.dumps(weather))
+    else:
+        say(name, "I have it.", "", [("final_result", weather)])
+    follow_recipe(library, server(name))
+    assert re.search(r'<tool_response>\n17\n|<\|message\|>"17"', script.prompt)
+
+
+@pytest.mark.parametrize("library", ["pydantic_ai", "agents"])
+def test_a_library_with_real_granite(library, script):
+    """Only the tool knows the temperature."""
+    shards = os.environ.get("MEP_GRANITE_SHARDS")
+    loading = {"bits": None if shards else 4, "sampling": "greedy"}
+    with serving(shards or dialects.GRANITE, loading) as served:
+        try:
+            follow_recipe(library, served)
+        finally:
+            for turn in script.turns:
+                print(served.session.engine.tokenizer.decode(turn.sequence.history))
