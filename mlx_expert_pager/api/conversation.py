@@ -18,6 +18,7 @@ from ..chat.replies import Chunk, Reply
 from ..chat.request import Request
 from ..errors import UsageError, translated
 from .line import Line
+from ..model.adapters import check_adapter
 from .stream import Stream
 
 if TYPE_CHECKING:
@@ -132,7 +133,9 @@ class Conversation:
     def _request(self, options: dict[str, Any]) -> Request:
         session = self._session
         defaults = session.prompts.model_sampling if session.sampling == "model" else {}
-        return Request.of(**defaults | {k: v for k, v in options.items() if v is not None})
+        request = Request.of(**defaults | {k: v for k, v in options.items() if v is not None})
+        check_adapter(request.adapter, session.adapters)
+        return request
 
     def _refuse_own_tools(self) -> None:
         if _answering.get(None) is self:

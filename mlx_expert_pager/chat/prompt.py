@@ -21,6 +21,7 @@ from .template import ChatTemplate, continues
 # With Granite's tokenizer the peaks were 325 bytes, and 348 for a schema of 3,000 enums.
 TOKENIZER_BYTES = 600  # For each token.
 SCHEMA_BYTES = 400  # For each character of a schema, compiled and then followed.
+REPEATS = 3
 
 
 class PromptTooLong(ContextError):
@@ -114,7 +115,7 @@ class PromptBuilder:
         else:
             free = state is State.REASONING or template.may_reason(text, request)
             start = state if free else State.ANSWER
-            compiled = grammar.for_reply(request, template.format, template.style, start)
+            compiled = grammar.for_reply(_unstuck(kept, request), template.format, template.style, start)
         asked = next((m["content"] for m in reversed(kept) if m["role"] == "user"), "")
         return Prompt(
             tokens,
@@ -194,6 +195,26 @@ class PromptBuilder:
                 continue
             marks.add(shared_length(tokens, self._template.encode(text)))
         return sorted(mark for mark in marks if mark < len(tokens))
+
+
+def _unstuck(messages: list[Message], request: Request) -> Request:
+    """A small model that has its answer, but must call a tool, makes its last call for ever. So
+    after the same round of calls and results so many times, it must choose another tool."""
+    if request.tool_choice != "required":
+        return request
+    rounds: list[tuple[list[Any], list[str]]] = []
+    for message in messages[_last_question(messages) :]:
+        if calls := message.get("tool_calls"):
+            rounds.append(([call["function"] for call in calls], []))
+        elif rounds and message["role"] == "tool":
+            rounds[-1][1].append(message["content"])
+    if not rounds or rounds[-REPEATS:] != rounds[-1:] * REPEATS:
+        return request
+    repeated = {function["name"] for function in rounds[-1][0]}
+    others = [tool for tool, name in zip(request.tools, request.names) if name not in repeated]
+    if others:
+        report.inform(f"A forced call gave the same result {REPEATS} times, so another is forced.")
+    return replace(request, tools=others or request.tools)
 
 
 def _last_question(messages: list[Message]) -> int:

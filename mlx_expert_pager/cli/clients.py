@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 KEY = "MEP_API_KEY"
 PATIENCE_MS = 3_600_000  # A long prompt can take many minutes to read from a slow disk.
@@ -14,11 +15,12 @@ class Target:
     model: str
     context: int
     api_key: str | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)  # The server's, as request options.
 
     @property
     def longest_reply(self) -> int:
         """Clients keep this much of the context free."""
-        return min(self.context // 8, 16384)
+        return self.defaults.get("max_tokens") or min(self.context // 8, 16384)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ def _claude(target: Target) -> Settings:
     # It would send the conversation elsewhere if its own settings said so, and they outrank the
     # environment. A flag outranks both, but any process can read one, so the key isn't there.
     destination = {"ANTHROPIC_BASE_URL": target.url}
-    destination |= {f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")}
+    clouds = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD")
+    destination |= {f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in clouds}
     environment = {
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.api_key or "none",
@@ -43,6 +46,12 @@ def _claude(target: Target) -> Settings:
         **dict.fromkeys(["API_TIMEOUT_MS", "CLAUDE_STREAM_IDLE_TIMEOUT_MS"], str(PATIENCE_MS)),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
+    # It asks for thinking and a high effort by itself, which would outrank the server's defaults.
+    effort = target.defaults.get("reasoning_effort")
+    if no_thinking := (target.defaults.get("thinking") is False or effort == "none"):
+        environment["MAX_THINKING_TOKENS"] = "0"
+    if no_thinking or effort:
+        environment["CLAUDE_CODE_EFFORT_LEVEL"] = "unset"
     return Settings(environment, ["--settings", json.dumps({"env": destination})])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Table
 
 from shard_tools.report import log, size
@@ -39,7 +40,7 @@ class Display(logging.Handler):
         self._markdown: MarkdownStream | None = None
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
-        self._began: dict[str, tuple[float, float]] = {}
+        self._began: dict[str, tuple[float, float, float]] = {}  # When, how far, and of what.
         self._said = time.monotonic()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -112,12 +113,16 @@ class Display(logging.Handler):
                 if not self._tasks:
                     self.stop()
             return
-        began, first = self._began.setdefault(label, (now, done))
+        began, first, whole = self._began.setdefault(label, (now, done, total))
+        if whole != total and unit == "tokens":  # Another request's prompt.
+            began, first, _ = self._began[label] = now, done, total
         detail = f"{done:.0f}/{total:.0f} {unit}" if total > 1 else unit
         if unit == "bytes":
             detail = (
                 f"{size(done)} of {size(total)}, {size((done - first) / max(now - began, 0.1))}/s"
             )
+        if total > 1 and done > first and now - began > PATIENCE:
+            detail += f", {_duration((total - done) * (now - began) / (done - first))} left"
         if self.mid_line or not self.console.is_terminal:
             if now - (self._said if label == "Hub" else max(self._said, began)) > QUIET_SECONDS:
                 self._said = now
@@ -134,7 +139,6 @@ class Display(logging.Handler):
             )
             self._bars = Progress(
                 *columns,
-                TimeRemainingColumn(),
                 console=self.console,
                 transient=True,
                 redirect_stdout=False,
@@ -143,6 +147,12 @@ class Display(logging.Handler):
         if label not in self._tasks:
             self._tasks[label] = self._bars.add_task(label, total=total, detail=detail)
         self._bars.update(self._tasks[label], completed=done, total=total, detail=detail)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{math.ceil(seconds)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 @contextmanager

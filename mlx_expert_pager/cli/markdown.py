@@ -88,12 +88,13 @@ class MarkdownStream:
                 redirect_stderr=False,
             )
             self._live.start()
-        if self._live:
-            self._live.update(SegmentLines(lines[beyond:], new_lines=True))
-        if done := done + lines[:beyond]:
-            self._console.print(SegmentLines(done, new_lines=True), end="")
-        elif self._live:
-            self._live.refresh()
+        with self._console:  # In one write, so that nothing flickers.
+            if done := done + lines[:beyond]:
+                if self._live:  # Or printing would draw what it last held again.
+                    self._live.update(SegmentLines([]), refresh=True)
+                self._console.print(SegmentLines(done, new_lines=True), end="")
+            if self._live:
+                self._live.update(SegmentLines(lines[beyond:], new_lines=True), refresh=True)
 
     def _lines(self, text: str) -> list[list[Segment]]:
         lines = [_trimmed(line) for line in self._console.render_lines(_Markdown(text), pad=False)]

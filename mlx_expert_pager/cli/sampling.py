@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ..errors import UsageError
 from ..texts import tidy
 from .flags import given, together
 
@@ -53,3 +54,9 @@ def own_adapters(options: dict[str, Any]) -> list[str]:
     if str(options.get("task")).lower() in map(str.lower, names):
         return []
     return [name for name in names if name.lower() not in TASKS]
+
+
+def only_adapter(options: dict[str, Any]) -> str | None:
+    if len(own := own_adapters(options)) > 1:
+        raise UsageError("A reply uses one adapter. Choose it with --task NAME, or give only one.")
+    return own[0] if own else None

@@ -107,7 +107,7 @@ class Dialect:
             start, end = self.thought
             if prompt.rstrip().endswith(start.strip()):
                 head = start[len(prompt) - prompt.rindex(start.strip()) :] + reasoning + end
-            elif reasoning:
+            elif reasoning and not prompt.rstrip().endswith(("</think>", "<channel|>")):
                 head = start + reasoning + end
         return head + self.body(text, [self.call(*call) for call in calls])
 

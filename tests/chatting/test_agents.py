@@ -108,13 +108,9 @@ def test_a_library_runs_a_tool_and_returns_typed_output(library, name, server, s
 
 
 @pytest.mark.parametrize("library", ["pydantic_ai", "agents"])
-def test_a_library_with_real_granite(library, script):
+def test_a_library_with_real_granite(library):
     """Only the tool knows the temperature."""
     shards = os.environ.get("MEP_GRANITE_SHARDS")
     loading = {"bits": None if shards else 4, "sampling": "greedy"}
     with serving(shards or dialects.GRANITE, loading) as served:
-        try:
-            follow_recipe(library, served)
-        finally:
-            for turn in script.turns:
-                print(served.session.engine.tokenizer.decode(turn.sequence.history))
+        follow_recipe(library, served)

@@ -58,9 +58,7 @@ def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
     from ..repl import summary, write_reply
 
     request, options = sampling.take(options), flags.given(options)
-    if len(own := sampling.own_adapters(options)) > 1:
-        raise UsageError("A reply uses one adapter. Choose it with --task NAME, or give only one.")
-    request["adapter"] = own[0] if own else None
+    request["adapter"] = sampling.only_adapter(options)
     with Session(model, **options) as session:
         default_model.remember(model, options)
         if stdin:

@@ -133,7 +133,7 @@ def launch(
             target = _among(running, model, port)
         elif only_print:
             model, options, name = _settle(model, options)
-            target = Target(launcher.url(port), name, options["context"], api_key)
+            target = Target(launcher.url(port), name, options["context"], api_key, defaults)
             click.echo(f"# First: {_serve_command(model, port, target.context)}")
         else:
             target = _start(stack, model, port, api_key, idle, defaults, options)
@@ -184,14 +184,15 @@ def _among(running: list[Target], model: str | None, port: int) -> Target:
 
 
 def _settle(model: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any], str]:
-    """The model to load, its options with the context among them, and its name."""
+    """The model to load, its options with the context among them, and the name to ask for."""
     from .. import default_model, launcher
 
+    adapter = sampling.only_adapter(options)
     if model is None:
         model, options = default_model.choose(options)
     name, context = launcher.agent_context(model, options := LOADING | options)
     _check_context(context)
-    return model, options | {"context": context}, name
+    return model, options | {"context": context}, adapter or name
 
 
 def _start(
@@ -215,10 +216,11 @@ def _start(
         if ctx.get_parameter_source("port") != click.core.ParameterSource.DEFAULT:
             raise
         socket = stack.enter_context(listen(launcher.HOST, 0, api_key))  # Another program has it.
-    model, options, _ = _settle(model, options)
+    model, options, name = _settle(model, options)
     session = stack.enter_context(Session(model, **options))
     default_model.remember(model, options)
-    target = Target(launcher.url(socket.getsockname()[1]), session.name, session.context, api_key)
+    url = launcher.url(socket.getsockname()[1])
+    target = Target(url, name, session.context, api_key, defaults)
     report.inform(f"Serving {target.model} at {target.url}, with a context of {target.context}.")
     app = Server(session, api_key=api_key, defaults=defaults, idle=idle)
     stack.enter_context(launcher.in_background(app, socket))

@@ -21,6 +21,9 @@ _ERRORS = {
     429: "rate_limit_error",
 }
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset")
+_ALL = ("all", {"type": "all"})
+# How templates are told to keep the reasoning of earlier turns: Qwen's, GLM's and Nemotron's.
+_KEEPING = {"preserve_thinking": True, "clear_thinking": False, "truncate_history_thinking": False}
 
 
 class Messages(Adapter):
@@ -55,6 +58,9 @@ class Messages(Adapter):
             "reasoning_effort": body.output_config and body.output_config.effort,
             "schema": shape and shape.value,
         }
+        edits = body.context_management.edits if body.context_management else []
+        if any(e.type.startswith("clear_thinking") and e.keep in _ALL for e in edits):
+            options["chat_template_kwargs"] = _KEEPING | body.options()["chat_template_kwargs"]
         return messages, options
 
     def response(self, reply: Reply) -> Json:

@@ -240,6 +240,15 @@ class OutputConfig(Model):
     effort: str | None = None
 
 
+class ContextEdit(Model):
+    type: str
+    keep: Any = None
+
+
+class ContextManagement(Model):
+    edits: list[ContextEdit] = []
+
+
 class CountBody(Body):
     messages: list[Turn] = Field(min_length=1)
     max_tokens: int | None = None
@@ -250,6 +259,7 @@ class CountBody(Body):
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig | None = None
     output_format: JsonSchema | None = None
+    context_management: ContextManagement | None = None
 
 
 class MessagesBody(CountBody):

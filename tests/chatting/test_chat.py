@@ -1,0 +1,125 @@
+"""`mep chat`."""
+
+import io
+import json
+import re
+import sys
+
+import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
+from rich.console import Console
+
+from mlx_expert_pager.cli import display, keyboard, markdown
+
+REPLY = """# Title
+
+Some **bold** and `List<String>` text,
+and a second line.
+
+- one
+- two
+
+```python
+def f():
+
+    return 1
+```
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+The end.
+"""
+
+
+@pytest.fixture
+def chat(model, cli):
+    def run(lines, *flags, name="qwen3_6", **more):
+        folder = [model(name), "--resident", 1] if name else []
+        return cli("chat", *folder, "--speculation", "off", *flags, stdin=lines, **more)
+
+    return run
+
+
+def test_the_commands(chat, say, script):
+    for text in ("[first]", "[second]", "[third]", "[fourth]"):
+        say("qwen3_6", "", text)
+    lines = '/system Be [brief].\n"""two\n\nlines"""\n/think off\n/retry\n[next]\n/clear\n[new]\n'
+    result = chat(f"/retry\n/think maybe\n{lines}/bye\nnever read\n")
+    asked, again, later, new = (turn.prompt for turn in script.turns)
+    assert "Be [brief]." in asked and "two\n\nlines<" in asked and asked.endswith("<think>\n")
+    assert again == f"{asked}\n</think>\n\n"
+    assert "[second]" in later and "[first]" not in later
+    assert "Be [brief]." in new and "lines" not in new
+    assert "no message to answer" in result.stderr and "/think takes on, off" in result.stderr
+
+
+def test_continue_resumes_the_last_conversation_with_its_model(chat, say, script, home):
+    chat("", "--continue", fails="no conversation")
+    for text in ("[one]", "[two]"):
+        say("qwen3_6", "", text)
+    chat("[question]\n", "--system", "[system]")
+    chat("/bye\n", name="qwen3")
+    result = chat("[more]\n", "--continue", name=None)
+    assert result.stdout.index("[one]") < result.stdout.index("[two]")
+    assert re.search(r"\[system].*\[question].*\[one].*\[more].*<think>\n$", script.prompt, re.S)
+    (kept,) = home.rglob("last-chat.json")
+    assert kept.stat().st_mode & 0o077 == 0 and len(json.loads(kept.read_text())["messages"]) == 5
+
+
+@pytest.mark.parametrize("keys", ["a\x1b\rb\r", "a\\\rb\r", '"""a\rb"""\r', "\x1b[200~a\rb\x1b[201~\r"])
+def test_a_message_of_several_lines(keys):
+    with create_pipe_input() as typing, create_app_session(typing, DummyOutput()):
+        typing.send_text(keys)
+        assert keyboard._terminal([], len)() == "a\nb"
+
+
+def screen(output):
+    """What a terminal would show, for the few controls that drawing uses."""
+    lines, row = [""], 0
+    for piece in re.findall(r"\x1b\[[\d;?]*\w|\r|\n|[^\x1b\r\n]+", output):
+        if piece == "\n":
+            lines += [""] * ((row := row + 1) == len(lines))
+        elif piece == "\x1b[1A":
+            row -= 1
+        elif piece == "\x1b[2K":
+            lines[row] = ""
+        elif piece[0] not in "\x1b\r":
+            lines[row] += piece
+    return "\n".join(lines).strip("\n")
+
+
+@pytest.mark.parametrize("height", [6, 40])
+def test_markdown_is_drawn_as_it_streams_and_ends_as_it_would_whole(height, monkeypatch):
+    monkeypatch.setattr(markdown, "REFRESH_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+
+    def drawn(pieces):
+        file = io.StringIO()
+        stream = markdown.MarkdownStream(Console(file=file, force_terminal=True, width=40, height=height))
+        for piece in pieces:
+            stream.write(piece)
+        early = file.getvalue()
+        stream.close()
+        return early, file.getvalue()
+
+    early, whole = drawn(re.findall(r"(?s).{1,3}", REPLY))
+    assert "\x1b[1mbold" in early and "The end." in screen(early)
+    assert screen(whole) == screen(drawn([REPLY])[1])
+    assert "List<String>" in screen(whole) and "def f():\n\n    return 1" in screen(whole)
+    assert not re.search(r"\*\*|```|# ", screen(whole))
+
+
+@pytest.mark.parametrize("kind", [{}, {"markdown": True}, {"reasoning": True}])
+def test_a_reply_cannot_drive_the_terminal(kind, capsys, monkeypatch):
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    with display.showing():
+        for piece in ("a\x1b", "]0;title\x07 \x1b[2J \x9b2J \x08 &#27;[2J &#x9b; &#13;z"):
+            display.display().write(piece, **kind)
+        display.display().end_reply(False)
+    shown = "".join(capsys.readouterr())
+    assert "title" in shown and not re.search(r"\x1b]|\x1b\[2J|[\x07\x08\x9b]|\rz", shown)
