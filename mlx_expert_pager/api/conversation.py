@@ -17,8 +17,8 @@ from ..chat.prompt import Prompt
 from ..chat.replies import Chunk, Reply
 from ..chat.request import Request
 from ..errors import UsageError, translated
-from .line import Line
 from ..model.adapters import check_adapter
+from .line import Line
 from .stream import Stream
 
 if TYPE_CHECKING:

@@ -101,7 +101,8 @@ class PromptBuilder:
         may_drop: bool = False,
         previous_task: str | None = None,
     ) -> Prompt:
-        template, kept = self._template, self._with_schema(messages, request)
+        messages = kept = self._with_schema(messages, request)
+        template = self._template
         text, tokens, length = self._render(kept, request)
         room = min(request.max_tokens or self._context, self._context // 4)
         if may_drop and length > self._context - room:
@@ -115,7 +116,9 @@ class PromptBuilder:
         else:
             free = state is State.REASONING or template.may_reason(text, request)
             start = state if free else State.ANSWER
-            compiled = grammar.for_reply(_unstuck(kept, request), template.format, template.style, start)
+            compiled = grammar.for_reply(
+                _unstuck(kept, request), template.format, template.style, start
+            )
         asked = next((m["content"] for m in reversed(kept) if m["role"] == "user"), "")
         return Prompt(
             tokens,
@@ -131,18 +134,21 @@ class PromptBuilder:
         return len(tokens) or self._template.count(text)
 
     def _with_schema(self, messages: list[Message], request: Request) -> list[Message]:
-        """The model is shown the schema in the last question, so all before that is reused."""
+        """The model is shown the schema in the last question, so all before that is reused. With
+        tools it goes in the system prompt: in the question it makes models answer at once."""
         if request.schema is None or request.must_call:
             return messages
         shape, most = json.dumps(request.schema, ensure_ascii=False), self._context // 4
-        note = f"Answer in JSON that follows this schema:\n{shape}"
+        form = f"JSON that follows this schema:\n{shape}"
         if self._template.count(shape, most) > most:
             report.warn("The JSON schema is enforced, but too long to be shown to the model.")
-            note = "Answer in JSON."
+            form = "JSON."
         if request.callable:
-            note = f"Call tools first, as far as you need them. Then: {note}"
+            note = f"Once you have what you need from the tools, give your final answer as {form}"
+            at = _first_turn(messages)
+            return [*messages[:at], {"role": "system", "content": note}, *messages[at:]]
         at = _last_question(messages)
-        told = messages[at] | {"content": joined(messages[at]["content"], note)}
+        told = messages[at] | {"content": joined(messages[at]["content"], f"Answer in {form}")}
         return [*messages[:at], told, *messages[at + 1 :]]
 
     def _render(self, messages: list[Message], request: Request) -> tuple[str, list[int], int]:
@@ -181,11 +187,10 @@ class PromptBuilder:
         """
         # Unlike the start of any real message.
         question, answer = ({"role": role, "content": "\u2603"} for role in ("user", "assistant"))
-        systems = next((i for i, m in enumerate(messages) if m["role"] != "system"), 0)
         asked, marks = _last_question(messages), set()
         in_round = any("tool_calls" in message for message in messages[asked:])
         for variant in (
-            [*messages[:systems], question],
+            [*messages[: _first_turn(messages)], question],
             [*messages, answer] if in_round else [*messages[:asked], question],
             [*messages, answer, question],
         ):
@@ -215,6 +220,10 @@ def _unstuck(messages: list[Message], request: Request) -> Request:
     if others:
         report.inform(f"A forced call gave the same result {REPEATS} times, so another is forced.")
     return replace(request, tools=others or request.tools)
+
+
+def _first_turn(messages: list[Message]) -> int:
+    return next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
 def _last_question(messages: list[Message]) -> int:

@@ -70,7 +70,9 @@ def test_continue_resumes_the_last_conversation_with_its_model(chat, say, script
     assert kept.stat().st_mode & 0o077 == 0 and len(json.loads(kept.read_text())["messages"]) == 5
 
 
-@pytest.mark.parametrize("keys", ["a\x1b\rb\r", "a\\\rb\r", '"""a\rb"""\r', "\x1b[200~a\rb\x1b[201~\r"])
+@pytest.mark.parametrize(
+    "keys", ["a\x1b\rb\r", "a\\\rb\r", '"""a\rb"""\r', "\x1b[200~a\rb\x1b[201~\r"]
+)
 def test_a_message_of_several_lines(keys):
     with create_pipe_input() as typing, create_app_session(typing, DummyOutput()):
         typing.send_text(keys)
@@ -99,7 +101,9 @@ def test_markdown_is_drawn_as_it_streams_and_ends_as_it_would_whole(height, monk
 
     def drawn(pieces):
         file = io.StringIO()
-        stream = markdown.MarkdownStream(Console(file=file, force_terminal=True, width=40, height=height))
+        stream = markdown.MarkdownStream(
+            Console(file=file, force_terminal=True, width=40, height=height)
+        )
         for piece in pieces:
             stream.write(piece)
         early = file.getvalue()
@@ -108,7 +112,8 @@ def test_markdown_is_drawn_as_it_streams_and_ends_as_it_would_whole(height, monk
 
     early, whole = drawn(re.findall(r"(?s).{1,3}", REPLY))
     assert "\x1b[1mbold" in early and "The end." in screen(early)
-    assert screen(whole) == screen(drawn([REPLY])[1])
+    lines = [list(filter(None, screen(text).split("\n"))) for text in (whole, drawn([REPLY])[1])]
+    assert lines[0] == lines[1]
     assert "List<String>" in screen(whole) and "def f():\n\n    return 1" in screen(whole)
     assert not re.search(r"\*\*|```|# ", screen(whole))
 

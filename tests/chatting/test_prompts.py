@@ -1,13 +1,18 @@
 """What reaches the model, on the real templates."""
 
 import json
+from dataclasses import replace
 
+import dialects
 import pytest
 from dialects import DIALECTS, THINKERS
 from talks import APIS, Chat, Messages, Responses, shape
 
 from mlx_expert_pager.chat.messages import call_entry, check_messages
+from mlx_expert_pager.chat.prompt import shared_length
 from mlx_expert_pager.chat.request import Request
+from mlx_expert_pager.chat.template import ChatTemplate
+from shard_tools import mlxlm
 
 READ = {"read": shape("path", path="string")}
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": READ["read"]}}]
@@ -125,6 +130,11 @@ def test_effort_and_template_arguments_reach_the_template(prompt_of, server, scr
     assert "[why]" in prompt_of(
         "qwen3_6", history, chat_template_kwargs={"preserve_thinking": True}
     )
+    history[1] = turn(
+        "assistant", [{"type": "thinking", "thinking": "[why]"}, {"type": "text", "text": "Hello"}]
+    )
+    keeping = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}  # Claude Code's.
+    assert "[why]" in prompt_of("qwen3_6", history, "messages", context_management=keeping)
     off = prompt_of("qwen3_6", HI, chat_template_kwargs={"enable_thinking": False})
     assert off.endswith("</think>\n\n")
     body = {"messages": HI, "chat_template_kwargs": {"tokenize": True}}
@@ -152,8 +162,6 @@ def test_claude_codes_billing_header_is_left_out(server, say, script):
 
 @pytest.mark.parametrize("name", ["qwen3_6", "nemotron_3_nano", "gemma4_v10", "gptoss", "laguna"])
 def test_a_new_question_reuses_all_up_to_where_the_template_rewrites(name, server, say, script):
-    from mlx_expert_pager.chat.prompt import shared_length
-
     talk = Chat(server(name).url, tools=READ, thinking=name != "gemma4_v10")
     say(name, "", "", [("read", {"path": "a"})])
     say(name, "Seen." * talk.thinking, "Done.")
@@ -227,17 +235,13 @@ def test_a_schema_is_shown_and_applies_after_the_reasoning(api, server, say, scr
     assert talk.ask("Which?", **options).calls == [("read", {"path": "a"})]
     assert json.dumps(NUMBER) in script.prompt
     assert talk.give("42", **options).parts() == ("It {is} 42.", '{"n": 42}', [])
+    say("qwen3_6", "No {tools}.", '{"n": 41}')
+    assert api(server("qwen3_6").url).ask("And now?", **options).text == '{"n": 41}'
+    assert in_order(script.prompt, "And now?", json.dumps(NUMBER))
 
 
-def test_no_template_in_the_wheel_refuses_or_drops_a_message(tmp_path):
+def test_other_templates_refuse_and_drop_nothing(tmp_path):
     """A sample of other families, whose calls mep has no parser of its own for."""
-    from dataclasses import replace
-
-    import dialects
-
-    from mlx_expert_pager.chat.template import ChatTemplate
-    from shard_tools import mlxlm
-
     messages = [turn("system", "[0]"), turn("user", "[1]"), calling("[2]", "[3]", "[4]")]
     messages += [turn("tool", f"[{n + 2}]", tool_call_id=f"id-[{n}]") for n in (3, 4)]
     messages += [turn("system", "[7]"), turn("assistant", "[8]"), turn("user", "[9]")]

@@ -3,6 +3,7 @@
 import json
 
 import openai
+import pydantic
 import pytest
 from talks import Responses, shape
 
@@ -22,8 +23,6 @@ def api(served):
 
 
 def test_the_librarys_own_stream_and_parse(api, say):
-    import pydantic
-
     class Count(pydantic.BaseModel):
         n: int
 
@@ -118,7 +117,10 @@ def test_no_field_of_any_type_breaks_it(served):
     items = [
         {"type": kind, **dict.fromkeys(keys, value)}
         for kind in ("message", "reasoning", "function_call", "custom_tool_call", "namespace", None)
-        for keys, value in ((["role", "name", "id"], "user"), (["content", "summary", "tools"], [3]))
+        for keys, value in (
+            (["role", "name", "id"], "user"),
+            (["content", "summary", "tools"], [3]),
+        )
     ]
     odd = [-1, "\ud800", [], [None], {"type": []}, {"format": {"type": "json_schema"}}]
     cases = [{field: value} for field in fields.split() for value in odd]

@@ -10,10 +10,12 @@ import tomllib
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 from serving import serving
 from waiting import wait_until
 
 from mlx_expert_pager.cli import display
+from mlx_expert_pager.cli.main import main
 from mlx_expert_pager.server import listener
 from mlx_expert_pager.server.guard import Allowed
 from shard_tools import report
@@ -39,7 +41,12 @@ def test_one_line_for_each_request_and_refusal_and_no_prompt(server, say, caplog
     caplog.set_level(logging.INFO, "mep")
     say("qwen3", "", "narwhal")
     served.post("chat/completions", messages=secret)
-    served.post("responses", 400, input=secret, text={"format": {"type": "json_schema", "schema": {"type": "walrus"}}})
+    served.post(
+        "responses",
+        400,
+        input=secret,
+        text={"format": {"type": "json_schema", "schema": {"type": "walrus"}}},
+    )
     served.request("GET", "/health")
     served.request("GET", "/v1/models", Host="other.example")
     served.request("GET", "/new%0Aline%1B")
@@ -63,7 +70,9 @@ def test_the_flags_of_serve(model, cli, script, monkeypatch):
 
     monkeypatch.setattr(listener, "make_server", look)
     flags = "--temp 0.3 --no-thinking --reasoning-budget 9 --allow-origin HTTPS://Chat.example:443/"
-    cli("serve", model("qwen3"), "--port", 0, "--resident", 1, *flags.split(), "--allow-host", "a:1")
+    cli(
+        "serve", model("qwen3"), "--port", 0, "--resident", 1, *flags.split(), "--allow-host", "a:1"
+    )
     ((options, defaults, allowed, idle),) = seen
     assert (options.parallel, options.sampling, options.prompt_cache) == (4, "model", "10GB")
     assert defaults == {"temperature": 0.3, "thinking": False, "reasoning_budget": 9}
@@ -75,7 +84,9 @@ def test_the_flags_of_serve(model, cli, script, monkeypatch):
 def test_defaults_yield_to_the_request(model, script):
     defaults = {"thinking": False, "reasoning_budget": 5, "max_tokens": 12}
     with serving(model("qwen3_6"), defaults=defaults) as served:
-        assert served.post("chat/completions", messages=HI, seed=0)["usage"]["completion_tokens"] == 12
+        assert (
+            served.post("chat/completions", messages=HI, seed=0)["usage"]["completion_tokens"] == 12
+        )
         assert script.prompt.endswith("</think>\n\n")
         usage = served.post("responses", input="Hi", reasoning={"effort": "low"}, seed=0)["usage"]
         assert 5 <= usage["output_tokens_details"]["reasoning_tokens"] <= 7
@@ -117,19 +128,17 @@ def test_an_idle_server_gives_its_slots_back_and_warms_them_again(roomy):
 def claude(tmp_path, monkeypatch):
     """A stand-in for the agent. It asks the server once, notes what it got, and exits as told."""
     (program := tmp_path / "bin" / "claude").parent.mkdir()
-    program.write_text(f"#!/bin/sh\nexec {sys.executable} -c {shlex.quote(ASKER)} \"$@\"\n")
+    program.write_text(f'#!/bin/sh\nexec {sys.executable} -c {shlex.quote(ASKER)} "$@"\n')
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(program.parent))
     return tmp_path / "seen.json"
 
 
 def test_launch_starts_a_server_and_stops_it_with_the_agent(claude, model, home, cli):
-    from click.testing import CliRunner
-
-    from mlx_expert_pager.cli.main import main
-
     flags = "--port 0 --resident 1 --api-key key --no-thinking --max-tokens 999 --"
-    result = CliRunner().invoke(main, ["launch", "claude", str(model("qwen3")), *flags.split(), "7", str(claude)])
+    result = CliRunner().invoke(
+        main, ["launch", "claude", str(model("qwen3")), *flags.split(), "7", str(claude)]
+    )
     assert result.exit_code == 7, result.output
     seen = json.loads(claude.read_text())
     told = seen["environment"]
