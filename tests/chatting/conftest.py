@@ -7,6 +7,8 @@ import pytest
 from scripted import Script
 from serving import serving
 
+_servers, _open = {}, ExitStack()
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
@@ -21,12 +23,24 @@ def model(tmp_path_factory):
     return functools.cache(lambda name: dialects.make(tmp_path_factory.mktemp("t") / name, name))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server(model):
-    """Its server, by the same name."""
-    with ExitStack() as stack:
-        yield functools.cache(lambda name: stack.enter_context(serving(model(name))))
-    gc.collect()
+    """Its server, by the same name. It runs on for as long as this folder's tests do."""
+
+    def running(name):
+        if name not in _servers:
+            _servers[name] = _open.enter_context(serving(model(name)))
+        return _servers[name]
+
+    return running
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None or nextitem.path.parent != item.path.parent:
+        _servers.clear()
+        _open.close()
+        gc.collect()
 
 
 @pytest.fixture

@@ -199,6 +199,7 @@ DIALECTS = {
         ),
     )
 }
+ONE_OF_EACH = ["qwen3", "qwen3_6", "qwen3_coder", "gptoss", "gemma4", "laguna", "glm4_7", "granite"]
 THINKERS = [name for name, dialect in DIALECTS.items() if dialect.thought]
 _TWO_LAYERS = {
     "num_hidden_layers": 2,

@@ -38,6 +38,7 @@ def serving(folder, loading=(), **settings):
         "resident": 1,
         "learn": False,
         "speculation": "off",
+        "threads": 1,
         "context": 4096,
         **dict(loading),
     }

@@ -86,6 +86,7 @@ def follow_recipe(library, served):
     environment = {"OPENAI_BASE_URL": f"{served.url}/v1", "OPENAI_API_KEY": "none"}
     environment |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "HOME": os.environ["MEP_HOME"]}
     python = os.environ.get("MEP_CLIENTS_PYTHON", sys.executable)
+    served.app.metrics.responses.clear()
     done = subprocess.run(
         [python, "-c", program], env=environment, capture_output=True, text=True, timeout=600
     )
@@ -111,6 +112,6 @@ def test_a_library_runs_a_tool_and_returns_typed_output(library, name, server, s
 def test_a_library_with_real_granite(library):
     """Only the tool knows the temperature."""
     shards = os.environ.get("MEP_GRANITE_SHARDS")
-    loading = {"bits": None if shards else 4, "sampling": "greedy"}
+    loading = {"bits": None if shards else 4, "sampling": "greedy", "threads": None}
     with serving(shards or dialects.GRANITE, loading) as served:
         follow_recipe(library, served)

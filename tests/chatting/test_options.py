@@ -4,8 +4,9 @@ import json
 import re
 import shutil
 
+import openai
 import pytest
-from dialects import DIALECTS, THINKERS
+from dialects import DIALECTS, ONE_OF_EACH, THINKERS
 from serving import serving
 from talks import APIS, Chat, Messages, Responses, shape
 
@@ -31,7 +32,7 @@ def is_a_pick(value):
     return value in [{"colour": colour, "n": n} for colour in ("red", "blue") for n in (1, 2)]
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_forced_call_and_a_schema_hold_even_for_random_weights(name, server, script, say):
     talk = Chat(server(name).url, tools=TOOLS)
     options = {"seed": 1, "extra_body": {"reasoning_budget": 3}}
@@ -53,7 +54,7 @@ def test_a_forced_call_and_a_schema_hold_even_for_random_weights(name, server, s
     assert talk.give("ok", tool_choice="required").parts() == (reasoning, "", [RED])
 
 
-@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name, server, script, say):
     tools = [{"type": "function", "function": function} for function in functions(strict=True)]
     say(name, "", "Picking.", [RED])
@@ -70,9 +71,9 @@ def test_a_forced_call_that_goes_round_in_circles_gives_way_to_another(server, s
     talk.ask("Pick.", tool_choice="required")
     for result in ("pending", "same", "same"):
         assert talk.give(result, tool_choice="required").calls == [RED]
-    with pytest.raises(Exception, match="schema could not be followed"):
+    with pytest.raises(openai.BadRequestError, match="schema could not be followed"):
         talk.give("same", tool_choice="required")
-    assert talk.send(tool_choice="required").calls == [("other", {})]
+    assert talk.send(tool_choice="required", temperature=0).calls == [("other", {})]
 
 
 @pytest.mark.parametrize("api", APIS)

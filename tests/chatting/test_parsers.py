@@ -6,7 +6,7 @@ import random
 
 import dialects
 import pytest
-from dialects import DIALECTS, THINKERS, Raw
+from dialects import DIALECTS, ONE_OF_EACH, THINKERS, Raw
 from talks import shape
 
 from mlx_expert_pager.chat.messages import call_entry
@@ -15,9 +15,7 @@ from mlx_expert_pager.chat.template import ChatTemplate
 from shard_tools import mlxlm
 
 HI = [{"role": "user", "content": "Hi"}]
-UNQUOTED = [n for n, d in DIALECTS.items() if ">v<" in d.call("f", {"k": "v"}).replace("\n", "")]
-UNQUOTED = [name for name in UNQUOTED if not name.startswith("gemma")]
-ONE_OF_EACH = ["qwen3", "qwen3_6", "qwen3_coder", "gptoss", "gemma4", "laguna", "glm4_7", "granite"]
+UNQUOTED = [name for name, d in DIALECTS.items() if '"' not in d.call("f", {"key": "text"})]
 
 
 class Reading:

@@ -163,10 +163,10 @@ def test_claude_codes_billing_header_is_left_out(server, say, script):
 @pytest.mark.parametrize("name", ["qwen3_6", "nemotron_3_nano", "gemma4_v10", "gptoss", "laguna"])
 def test_a_new_question_reuses_all_up_to_where_the_template_rewrites(name, server, say, script):
     talk = Chat(server(name).url, tools=READ, thinking=name != "gemma4_v10")
-    say(name, "", "", [("read", {"path": "a"})])
+    say(name, "Look." * talk.thinking, "", [("read", {"path": "a"})])
     say(name, "Seen." * talk.thinking, "Done.")
     say(name, "", "Yes.")
-    talk.ask("Read the file, and take your time about it.")
+    talk.ask("Read" + " the" * 400)
     talk.give("text")
     cached = talk.ask("Sure?").cached
     before, now = (turn.sequence for turn in script.turns[-2:])
