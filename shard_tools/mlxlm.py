@@ -39,9 +39,12 @@ def _raise_limit(kind: int, limits: tuple[int, int]) -> None:
 
 with mock.patch.object(resource, "setrlimit", _raise_limit):
     from mlx_lm import sample_utils, utils
-    from mlx_lm.models import cache, gated_delta, switch_layers
+    from mlx_lm.models import base, cache, gated_delta, switch_layers
 
-__all__ = ["cache", "gated_delta", "sample_utils", "switch_layers", "utils"]
+__all__ = ["base", "cache", "gated_delta", "sample_utils", "switch_layers", "utils"]
+
+# Under a name of its own, because mep wraps the one in mlx-lm.
+quantized_attention = base.quantized_scaled_dot_product_attention
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]

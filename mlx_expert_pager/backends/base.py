@@ -28,6 +28,7 @@ class Backend:
     cache_bytes = 64 * MB  # Of freed arrays that MLX may keep for reuse: a few decode steps' worth.
     expert_copies = 0.2  # A wave's activations, as a share of its experts' bytes.
     fuses_attention = False  # If not, the scores of a whole chunk are held at once.
+    fuses_quantized_attention = False
     fuses_gated_delta = False
     unrolls_scans = True  # Without a kernel, several steps of a recurrence are in flight at once.
     frees_late = False  # Freed arrays stay in the footprint for a while.

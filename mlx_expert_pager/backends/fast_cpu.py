@@ -36,6 +36,7 @@ _STAND_INS = (
     (mx, "conv1d", "conv1d"),
     (mx.array, "__matmul__", "matmul"),
     (mx.fast, "scaled_dot_product_attention", "attention"),
+    (mlxlm, "quantized_attention", "quantized_attention"),
     (mx.fast, "rope", "rope"),
     (mx.fast, "rms_norm", "rms_norm"),
     (mlxlm.gated_delta, "gated_delta_ops", "gated_delta"),
@@ -67,6 +68,7 @@ _SWAPS = [
 
 class FastCpuBackend(CpuBackend):
     fuses_attention = True
+    fuses_quantized_attention = True
     fuses_gated_delta = True
     compiles_experts = False  # A compiled function would keep to MLX's kernels.
     casts_weights = False

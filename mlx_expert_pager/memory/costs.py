@@ -108,7 +108,7 @@ class Costs:
         token = 6 * s.hidden * s.itemsize + 2 * layers * s.top_k
         # Masks that all layers share: a window's, and unless attention makes its own, the rest's.
         token += max(min(layer.window or 0, position) for layer in s.cache) + tokens
-        token += 0 if s.plain_attention else position
+        token += 0 if s.plain_attention and not s.kv_quantization else position
         if backend.unrolls_scans and not (s.gated_delta and backend.fuses_gated_delta):
             token += SCAN_GRAPH_BYTES * sum(layer.window == 1 for layer in s.cache)
         return tokens * token + LAYER_GRAPH_BYTES * max(layers, len(s.cache))
@@ -123,12 +123,15 @@ class Costs:
         """What a forward pass of `tokens`, ending at `position`, holds at once."""
         s, backend = self.shape, self.backend
         # Scores, masked scores and their softmax for each head, and two boolean masks.
-        scores = 0 if backend.fuses_attention and s.plain_attention else 3 * s.heads * s.itemsize
+        fuses = backend.fuses_quantized_attention if s.kv_quantization else backend.fuses_attention
+        scores = 0 if fuses and s.plain_attention else 3 * s.heads * s.itemsize
         need = tokens * position * (scores + 2)
         need += self.experts_work(tokens)
         # Counted from mlx-lm's blocks: queries, keys, values, their rotated copies, float32 norms
         # and the residual come to less than 24 arrays of the hidden size.
         need += tokens * (24 * s.hidden + 3 * s.dense_width) * s.itemsize
+        if s.kv_quantization:  # Its rotation makes two float32 copies of queries twice as wide.
+            need += tokens * 16 * s.hidden
         need += self._recurrence(tokens) + backend.scratch_bytes(position)
         # A 16-bit expert and its float32 copy, for the two waves that may be in flight.
         copies = 3 if any(map(backend.widens, self.layouts)) else backend.expert_copies

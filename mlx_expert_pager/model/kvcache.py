@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_map
 from shard_tools.mlxlm import cache as caches
 
 from ..memory.costs import CACHE_STEP, CacheLayer
-from .rotated_cache import RotatedKVCache
+from .rotated_cache import RotatedKVCache, extend_mlx_lm
 
 # At 8 bits the error is as small as that of 16-bit arithmetic, so mlx-lm's own cache will do.
 ROTATED_BITS: tuple[int, ...] = (3, 4)
@@ -103,6 +103,7 @@ def plain(model: nn.Module) -> list[Any]:
 
 def quantize(cache: list[Any], settings: tuple[int, int]) -> list[Any]:
     """`settings` is (group size, bits). Sliding windows and recurrent state stay as they are."""
+    extend_mlx_lm()
     kind = RotatedKVCache if settings[1] in ROTATED_BITS else caches.QuantizedKVCache
     return [kind(*settings) if type(c) is caches.KVCache else c for c in cache]
 

@@ -60,7 +60,7 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
         cache=kvcache.describe(cache),
         kv_quantization=quantized,
         # Latent attention passes a part of its scores as a mask, which is then as large as they.
-        plain_attention=not (kv_bits or merged.get("kv_lora_rank"))
+        plain_attention=not merged.get("kv_lora_rank")
         and _imports(model, "scaled_dot_product_attention"),
         gated_delta=_imports(model, "gated_delta_update"),
     )

@@ -178,27 +178,54 @@ Maybe Ops::gather_mm(Array a, Array b, const Maybe& lhs_indices, const Maybe& rh
   return product(a, *w, {}, {}, rhs_indices, p, mx::promote_types(a.dtype(), w->dtype()));
 }
 
-Maybe Ops::attention(Array q, Array k, Array v, float scale,
-                     const std::variant<std::monostate, std::string, mx::array>& mask,
+Maybe Ops::attention(Array q, Array k, Array v, float scale, const Mask& mask,
                      const Maybe& sinks) const {
+  return floats(k, v) ? attend(q, {k}, {v}, scale, mask, sinks, 0, 0) : Maybe{};
+}
+
+Maybe Ops::quantized_attention(Array q, const Packed& k, const Packed& v, float scale,
+                               const Mask& mask, int group_size, int bits) const {
+  const auto valid = [&](const Packed& p) {
+    return p.size() == 3 && p[0].dtype() == mx::uint32 && floats(p[1], p[2]) && p[1].ndim() == 4 &&
+           p[1].shape() == p[2].shape() &&
+           p[0].shape() == with_last(p[1].shape(), p[1].shape(3) * group_size * bits / 32);
+  };
+  if (!among(bits, {3, 4, 8}) || !among(group_size, {32, 64, 128}) || !valid(k) || !valid(v))
+    return {};
+  return attend(q, k, v, scale, mask, {}, group_size, bits);
+}
+
+Maybe Ops::attend(Array q, const Packed& k, const Packed& v, float scale, const Mask& mask,
+                  const Maybe& sinks, int group_size, int bits) const {
+  const auto unpacked = [&](const Packed& p) {
+    return bits == 0 ? p[0].shape() : with_last(p[1].shape(), p[1].shape(3) * group_size);
+  };
+  const mx::Shape keys = unpacked(k);
+  const mx::Shape values = unpacked(v);
   const auto* mode = std::get_if<std::string>(&mask);
-  if (!floats(q, k, v) || q.ndim() != 4 || k.ndim() != 4 || v.ndim() != 4 || k.size() == 0 ||
-      with_last(v.shape(), q.shape(3)) != k.shape() || q.shape(0) != k.shape(0) ||
-      q.shape(1) % k.shape(1) != 0 || (mode != nullptr && *mode != "causal") ||
+  if (!floats(q) || q.ndim() != 4 || keys.size() != 4 || values.size() != 4 || k[0].size() == 0 ||
+      with_last(values, q.shape(3)) != keys || q.shape(0) != keys[0] || q.shape(1) % keys[1] != 0 ||
+      (mode != nullptr && *mode != "causal") ||
       (sinks && (!floats(*sinks) || sinks->shape() != mx::Shape{q.shape(1)}))) {
     return {};
   }
   Maybe spread;
   if (const auto* given = std::get_if<mx::array>(&mask)) {
     if (!floats(*given) && given->dtype() != mx::bool_) return {};
-    spread = mx::broadcast_to(*given, with_last(q.shape(), k.shape(2)));
+    spread = mx::broadcast_to(*given, with_last(q.shape(), keys[2]));
   }
-  const mx::Dtype dtype = mx::promote_types(q.dtype(), mx::promote_types(k.dtype(), v.dtype()));
+  const auto part = [](const Packed& p, size_t i) { return i < p.size() ? p[i] : Maybe{}; };
+  const mx::Dtype stored = mx::promote_types(k.back().dtype(), v.back().dtype());
   const Maybe out = only(launch(
-      "FastAttention", {q, k, v, spread, sinks},
-      {{{q.shape(0), q.shape(2), q.shape(1), v.shape(3)}, dtype}},
-      [ops = *this, scale, causal = mode != nullptr](const Tensors& t) {
-        ops.kernels_->attention({t[0], t[1], t[2], t[3], t[4], t[5], scale, causal}, ops.threads_);
+      "FastAttention",
+      {q, k[0], v[0], spread, sinks, part(k, 1), part(k, 2), part(v, 1), part(v, 2)},
+      {{{q.shape(0), q.shape(2), q.shape(1), values[3]}, mx::promote_types(q.dtype(), stored)}},
+      [ops = *this, scale, causal = mode != nullptr, bits, group_size](const Tensors& t) {
+        const Scaling of_keys{t[5], t[6]};
+        const Scaling of_values{t[7], t[8]};
+        ops.kernels_->attention({t[0], t[1], t[2], t[3], t[4], t[9], scale, causal, bits,
+                                 group_size, of_keys, of_values},
+                                ops.threads_);
       }));
   return out ? mx::swapaxes(*out, 1, 2) : out;
 }

@@ -13,6 +13,8 @@ class Ops {
  public:
   using Array = const mx::array&;
   using Setting = std::optional<int>;
+  using Mask = std::variant<std::monostate, std::string, mx::array>;
+  using Packed = std::vector<mx::array>;  // Words, scales and biases.
 
   // Those that this processor runs, fastest first.
   static std::vector<std::string> instruction_sets();
@@ -29,9 +31,10 @@ class Ops {
   Maybe addmm(Array c, Array a, Array b) const;
   Maybe gather_mm(Array a, Array b, const Maybe& lhs_indices, const Maybe& rhs_indices,
                   bool sorted_indices) const;
-  Maybe attention(Array q, Array k, Array v, float scale,
-                  const std::variant<std::monostate, std::string, mx::array>& mask,
+  Maybe attention(Array q, Array k, Array v, float scale, const Mask& mask,
                   const Maybe& sinks) const;
+  Maybe quantized_attention(Array q, const Packed& k, const Packed& v, float scale,
+                            const Mask& mask, int group_size, int bits) const;
   std::optional<std::pair<mx::array, mx::array>> gated_delta(Array q, Array k, Array v, Array g,
                                                              Array beta, Array state,
                                                              const Maybe& mask) const;
@@ -44,6 +47,9 @@ class Ops {
  private:
   Maybe product(Array x, Array w, const Maybe& scales, const Maybe& biases, const Maybe& ids,
                 Product settings, mx::Dtype dtype) const;
+  // `k` and `v` are one array each, or three with `bits`.
+  Maybe attend(Array q, const Packed& k, const Packed& v, float scale, const Mask& mask,
+               const Maybe& sinks, int group_size, int bits) const;
 
   const Kernels* kernels_ = nullptr;
   int threads_;

@@ -71,6 +71,17 @@ def test_chunks_change_no_bit(kind, request):
     assert same(tiny.steps(whole), tiny.steps(cut))
 
 
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_a_quantised_cache_is_attended_to_by_ours(bits, stock):
+    options = {"resident": 1, "kv_bits": bits}
+    whole, cut = (mep.load(stock, kernels="fast", prefill_chunk=n, **options)[0] for n in (64, 7))
+    assert same(tiny.steps(whole), tiny.steps(cut))
+    used = primitives(tiny.steps(whole, 0, 1)[0])
+    assert "FastAttention" in used and "QuantizedMatmul" not in used
+    theirs = mep.load(stock, **options)[0]
+    assert "FastAttention" not in primitives(tiny.steps(theirs, 0, 1)[0])
+
+
 def test_every_heavy_operation_is_ours(hybrid):
     model, _ = mep.load(hybrid, resident=1, kernels="fast")
     used = primitives(model(tiny.tokens(1)))

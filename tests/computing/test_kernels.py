@@ -159,6 +159,36 @@ def test_attention(masking, ops):
             assert mx.array_equal(alone[:, :, 0], got[:, :, token])
 
 
+@pytest.mark.parametrize("bits", [3, 4, 8])
+def test_quantized_attention_is_attention_on_the_values_that_it_stands_for(bits, ops):
+    dice = np.random.default_rng(bits)
+    for _ in range(12):
+        batch, heads, shared = (int(n) for n in dice.integers(1, [3, 3, 4]))
+        tokens, dtype, group = pick(dice, [1, 9, 40]), pick(dice, FLOATS), pick(dice, [32, 64])
+        keys, widths = tokens + pick(dice, [0, 1, 70]), group * dice.integers(1, 4, 2)
+        q = normal(dice, (batch, heads * shared, tokens, widths[0]), dtype)
+        packed = []
+        for width in widths:
+            parts = mx.quantize(normal(dice, (batch, heads, keys + 3, width), dtype), group, bits)
+            if dice.random() < 0.3:
+                parts = [mx.contiguous(part.T).T for part in parts]
+            packed.append(tuple(part[:, :, :keys] for part in parts))
+        k, v = (
+            mx.dequantize(w, *(x.astype(mx.float32) for x in rest), group, bits)
+            for w, *rest in packed
+        )
+        age = np.arange(keys - tokens, keys)[:, None] - np.arange(keys)
+        window = (age >= 0) & (age < 20)
+        mask, seen = pick(dice, [("causal", age >= 0), (mx.array(window), window)])
+        got = ops[3].quantized_attention(q, *packed, 0.1, mask, group, bits)
+        assert_close(got, attention64(q, k, v, 0.1, np.where(seen, 0, -np.inf), None), 4)
+        last = ops[1].quantized_attention(
+            q[:, :, -1:], *packed, 0.1, mx.array(seen[-1:]), group, bits
+        )
+        assert mx.array_equal(last, got[:, :, -1:])
+        assert ops[1].quantized_attention(q, *packed, 0.1, mask, 2 * group, bits) is None
+
+
 def test_a_query_that_sees_nothing_gives_zeros(ops):
     x = mx.ones((1, 1, 2, 8))
     got = ops[1].attention(x, x, x, scale=1, mask=mx.array([[False, False], [False, True]]))

@@ -8,6 +8,7 @@
 
 #include "simd.h"
 #include "threads.h"
+#include "unpack.h"
 
 namespace mep::MEP_ISA {
 
@@ -25,8 +26,8 @@ class Attender {
         shared_(a.queries.shape[1] / a.keys.shape[1]),
         tokens_(a.queries.shape[2]),
         keys_(a.keys.shape[2]),
-        key_width_(round_up(a.keys.width(), kLanes)),
-        value_width_(round_up(a.values.width(), kTileColumns * kLanes)),
+        key_width_(round_up(a.queries.width(), kLanes)),
+        value_width_(round_up(a.out.width(), kTileColumns * kLanes)),
         stride_(round_up(keys_, kKeyTile) + kKeyTile) {
     const Index tile = kKeyTile * std::max(key_width_, value_width_);
     queries_ = scratch(most_rows * (key_width_ + value_width_ + stride_) + tile + stride_);
@@ -42,7 +43,7 @@ class Attender {
     first_ = first;
     count_ = count;
     for (Index r = 0; r < count; ++r) {
-      read(a_.queries.row(query(r)), a_.keys.width(), queries_ + r * key_width_);
+      read(a_.queries.row(query(r)), a_.queries.width(), queries_ + r * key_width_);
     }
     find_visible_keys();
     score();
@@ -54,7 +55,7 @@ class Attender {
       float* out = out_ + r * value_width_;
       for (Index d = 0; d < value_width_; d += kLanes) store(out + d, load(out + d) / totals[r]);
       const Index batch = query_head(r) / heads;
-      write(out, a_.values.width(),
+      write(out, a_.out.width(),
             a_.out.row((batch * tokens_ + token(r)) * heads + query_head(r) % heads));
     }
   }
@@ -88,7 +89,10 @@ class Attender {
   }
 
   // A tile's keys or values from `first` on, and zeros past the last that is visible.
-  void read_tile(const Tensor& from, Index first, Index width) {
+  void read_tile(const Tensor& from, const Scaling& scaling, Index first, Index width) {
+    if (a_.bits == 3) return unpack_tile<3>(from, scaling, first, width);
+    if (a_.bits == 4) return unpack_tile<4>(from, scaling, first, width);
+    if (a_.bits == 8) return unpack_tile<8>(from, scaling, first, width);
     Row row = from.row(head_ * keys_ + first);
     const Index step = from.strides[2] * size_of(from.type);
     for (Index i = 0; i < kKeyTile; ++i, row.data += step) {
@@ -103,9 +107,25 @@ class Attender {
     }
   }
 
+  template <int kBits>
+  void unpack_tile(const Tensor& from, const Scaling& scaling, Index first, Index width) {
+    const Index at = head_ * keys_ + first;
+    Row words = from.row(at);
+    Row scales = scaling.scales.row(at);
+    Row biases = scaling.biases.row(at);
+    for (Index i = 0; i < kKeyTile; ++i) {
+      const Index count = first + i < end_ ? from.width() * 32 / kBits : 0;
+      unpack<kBits>(words, scales, biases, a_.group_size, count, tile_ + i * width);
+      std::fill(tile_ + i * width + count, tile_ + (i + 1) * width, 0.F);
+      words.data += from.strides[2] * size_of(words.type);
+      scales.data += scaling.scales.strides[2] * size_of(scales.type);
+      biases.data += scaling.biases.strides[2] * size_of(biases.type);
+    }
+  }
+
   void score() {
     for (Index key = begin_; key < end_; key += kKeyTile) {
-      read_tile(a_.keys, key, key_width_);
+      read_tile(a_.keys, a_.key_scaling, key, key_width_);
       for_row_tiles(count_, [&](Index first, auto rows) MEP_INLINE {
         for (Index c = 0; c < kKeyTile; c += kTileColumns) {
           Floats totals[decltype(rows)::value * kTileColumns] = {};
@@ -163,7 +183,7 @@ class Attender {
   void weigh_values() {
     std::fill_n(out_, count_ * value_width_, 0.F);
     for (Index key = begin_; key < end_; key += kKeyTile) {
-      read_tile(a_.values, key, value_width_);
+      read_tile(a_.values, a_.value_scaling, key, value_width_);
       for_row_tiles(count_, [&](Index first, auto rows) MEP_INLINE {
         for (Index d = 0; d < value_width_; d += kTileColumns * kLanes) {
           weigh_tile<rows>(scores_ + first * stride_ + key, tile_ + d,

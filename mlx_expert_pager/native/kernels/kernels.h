@@ -69,12 +69,20 @@ struct Product {
   int bits, group_size;
 };
 
+// What turns quantised keys or values, which are words of packed integers, into floats.
+struct Scaling {
+  Tensor scales, biases;
+};
+
 // Queries, keys and values are [batch, heads, tokens, width]. `out` is [batch, tokens, heads,
 // width], which is how the next product wants it. `mask` is [batch, heads, queries, keys].
 struct Attention {
   Tensor queries, keys, values, mask, sinks, out;
   float scale;
   bool causal;
+  int bits = 0;  // 3, 4 or 8 if keys and values are quantised.
+  int group_size = 0;
+  Scaling key_scaling{}, value_scaling{};
 };
 
 // The gated delta rule. `state` is [batch, value heads, value width, key width], and may share its
