@@ -48,6 +48,7 @@ class Prefiller:
         self._brief = 2 * MIN_CHUNK
         self._borrower: Sequence | None = None  # Slots lend their memory to one at a time.
         self._stretch: Layerwise | None = None
+        self._logits: mx.array | None = None  # Of the last chunk that it has built, still lazy.
 
     def prefill(self, sequence: Sequence, alone: bool) -> None:
         """A step of its stretch, or else its next chunk: a short one if others are waiting."""
@@ -77,14 +78,18 @@ class Prefiller:
 
     def _borrow(self, sequence: Sequence) -> None:
         cache = sequence.cache
-        loan = self._runtime.lend(len(cache.tokens), self._chunks(sequence))
+        chunks = self._chunks(sequence)
+        if len(chunks) > 1 and sequence.next_token is None:
+            # On its own, the prompt's last token would read again what later layers have evicted.
+            chunks.append(Chunk(1, has_logits=True))
+        loan = self._runtime.lend(len(cache.tokens), chunks)
         self._borrower = sequence if loan else None
         if loan:
             self._passes.leave(sequence)
             tokens, build = iter(sequence.history[len(cache.tokens) :]), self._passes.build
 
             def feed(count: int, layers: list[Any]) -> None:
-                build(mx.array([list(itertools.islice(tokens, count))]), layers)
+                self._logits = build(mx.array([list(itertools.islice(tokens, count))]), layers)
 
             self._stretch = Layerwise(self._runtime, loan, cache.layers, feed)
 
@@ -100,10 +105,12 @@ class Prefiller:
                 cache.extend(sequence.history[len(cache.tokens) : start + tokens])
                 if stops:
                     self._prefixes.checkpoint(cache)
+        if stretch.chunks[-1].has_logits and self._logits is not None:
+            sequence.next_token = sequence.sampler(self._logits[:, -1], sequence.history)
         self._close_stretch()
 
     def _close_stretch(self) -> None:
-        stretch, self._stretch = self._stretch, None
+        stretch, self._stretch, self._logits = self._stretch, None, None
         if stretch:
             stretch.close()
 

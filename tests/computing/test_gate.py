@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import sanitized  # noqa: F401
 import tiny
+from waiting import wait_until
 
 import mlx_expert_pager as mep
 import shard_tools
@@ -253,6 +254,24 @@ def test_a_thousand_faults_give_no_wrong_token(sharded, reference, tmp_path, mon
         assert mx.array_equal(logits, wanted[position]), number
         runtime.check()
     assert errors > 400
+
+
+def test_layers_wait_in_python_until_no_expert_is_on_the_hub(hub, sharded, reference):
+    name = hub.add("org/model", sharded)
+    remote, _ = mep.load(name, resident=0.25, one_graph="on", on_demand=True)
+    assert tiny.greedy(remote, [5], 2) == tiny.greedy(reference, [5], 2)
+    assert runtime_of(remote).paging is mode.Mode.PYTHON
+    runtime_of(remote).close()
+
+    model, _ = mep.load(name, resident=0.25, one_graph="on")
+    assert runtime_of(model).paging is mode.Mode.PYTHON
+
+    def has_moved():
+        tiny.assert_same(model, reference)
+        return runtime_of(model).paging is mode.Mode.GATED
+
+    wait_until(has_moved)
+    tiny.assert_same(model, reference)
 
 
 def test_auto_keeps_the_gate_only_where_it_is_right_and_faster(sharded, monkeypatch, caplog):

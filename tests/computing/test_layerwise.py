@@ -124,7 +124,7 @@ def test_a_session_reads_once_and_keeps_its_checkpoints(kind, kv_bits, request, 
         with mep.Session(folder, **options) as session:
             first = session.complete(text, max_tokens=1).result()
             share = first.stats.bytes_read / session.runtime.plan.catalog.expert_bytes
-            assert share <= 1.3  # The decode step reads a quarter.
+            assert share <= 1
             parted = session.complete(text[:1050] + "?", max_tokens=8).result()
             assert parted.stats.cached_tokens >= 1024
             assert session.runtime.statement()["prefill"] == session.runtime.plan.workspace
