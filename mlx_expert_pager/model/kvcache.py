@@ -12,7 +12,7 @@ from shard_tools.mlxlm import cache as caches
 from ..memory.costs import CACHE_STEP, CacheLayer
 from .rotated_cache import RotatedKVCache, extend_mlx_lm
 
-# At 8 bits the error is as small as that of 16-bit arithmetic, so mlx-lm's own cache will do.
+# At 8 bits the error is too small for the rotation to matter, so mlx-lm's own cache will do.
 ROTATED_BITS: tuple[int, ...] = (3, 4)
 _VERSION_1_ORDER = (
     *("keys", "values", "offset", "group_size", "bits", "keep", "max_size", "_idx"),

@@ -133,17 +133,17 @@ def test_the_commands_and_the_server_choose_one(stock, three, cli):
         (thread := threading.Thread(target=server.run, args=([sock],))).start()
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)
 
-        def ask(model, **more):
+        def ask(model, stream=False, **more):
             request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, **more}
             return client.chat.completions.create(
-                model=model, messages=[], temperature=0, extra_body=request
+                model=model, messages=[], temperature=0, stream=stream, extra_body=request
             )
 
         try:
             assert [model.id for model in client.models.list()] == ["tiny", *three]
             replies = [ask("a"), ask("a", adapter="b"), ask("tiny")]
             with pytest.raises(openai.BadRequestError, match="no adapter called 'c'"):
-                ask("tiny", adapter="c")
+                ask("tiny", stream=True, adapter="c")
         finally:
             server.should_exit = True
             thread.join()
