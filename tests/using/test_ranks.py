@@ -98,6 +98,7 @@ def test_four_ranks_give_one_processs_tokens_and_fetch_a_quarter_each(launch, hu
         assert quarter / 2 < 1000 * float(fetched) <= 1.01 * quarter  # No trunk either.
 
 
+@pytest.mark.clients  # The launcher spins, which makes this slow.
 def test_mlx_launch_starts_a_chat_on_rank_0(mlx_launch, sharded, cli):
     chat, lines = ["chat", sharded, "--resident", 0.5, "--max-tokens", 6], "Hi\nMore\n/exit\n"
     said, notes = mlx_launch(*chat, "--temp", 0).communicate(lines, timeout=300)
