@@ -9,8 +9,8 @@ import numpy as np
 from .plan import Plan
 
 # Of the slots. What they held is read again afterwards, but each further stretch would read
-# every cold expert again.
-LENT_SHARE = 0.4
+# every cold expert again. The rest leaves room for other requests to join.
+LENT_SHARE = 0.55
 WITHOUT_BUDGET = 2 * 10**9  # With a fixed resident fraction, slots lend nothing: this is extra.
 FIT_MARGIN = 1.5  # The Governor may leave a pool a third below its fair share.
 
@@ -39,7 +39,7 @@ def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | No
         fits = all(n >= _largest_layer(plan, group.members) for n, group in zip(slots, plan.groups))
         limits = [(not fits, WITHOUT_BUDGET)]
     else:
-        most = int(min(LENT_SHARE * room, (plan.budget - plan.min_budget) / 2))
+        most = int(LENT_SHARE * min(room, plan.budget - plan.min_budget))
         above = room - int(min(1, FIT_MARGIN * fitting) * plan.catalog.expert_bytes)
         limits = [(False, min(most, above))] if above >= 0 else []
         limits.append((True, most))
