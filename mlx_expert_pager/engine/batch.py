@@ -15,7 +15,8 @@ from .prefixes.cache import PrefixCache
 from .prompt_cache import SPACING, PromptCache
 from .sequence import Sequence
 
-WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read.
+WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read,
+WORTH_SHARE = 1 / 3  # and their share of what that one has left: it may settle none until the end.
 
 
 class Batch:
@@ -117,8 +118,10 @@ class Batch:
         cache = self._running.get(earlier)
         if cache is None or not earlier.prefill_ends:
             return False
-        alike = cache.adapter == self._passes.adapter_of(sequence)
-        return alike and shared - cache.settled >= WORTH_WAITING
+        worth = max(WORTH_WAITING, WORTH_SHARE * (len(theirs.tokens) - cache.settled))
+        return (
+            cache.adapter == self._passes.adapter_of(sequence) and shared - cache.settled >= worth
+        )
 
     def _run(self, sequence: Sequence) -> None:
         adapter = self._passes.adapter_of(sequence)

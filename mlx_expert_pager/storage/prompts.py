@@ -51,7 +51,7 @@ class PromptFolder:
     """
 
     def __init__(self, name: str, limit: int):
-        self._home, self._limit = prompts_home(), limit
+        self._home, self.limit = prompts_home(), limit
         self.path = self._home / name
 
     def names(self) -> list[str]:
@@ -74,7 +74,7 @@ class PromptFolder:
     def tidy(self) -> None:
         """Clear what killed processes left, and come down to the limit, which may be a new one."""
         with _locked(self._home):
-            self._record(self._evict(self._limit, self._limit, set()))
+            self._record(self._evict(self.limit, self.limit, set()))
 
     @contextmanager
     def adding(self, name: str, nbytes: int, needs: Sequence[str]) -> Iterator[BinaryIO | None]:
@@ -92,15 +92,15 @@ class PromptFolder:
             self.touch([*needs, name])
 
     def _make_room(self, nbytes: int, kept: set[str]) -> bool:
-        if nbytes > self._limit:
+        if nbytes > self.limit:
             return False
         try:
             used = int((self._home / ".size").read_bytes())
         except (OSError, ValueError):
-            used = self._limit
-        if not 0 <= used <= self._limit - nbytes:
-            used = self._evict(self._limit - nbytes, int(EMPTIED_TO * self._limit) - nbytes, kept)
-        fits = used + nbytes <= self._limit
+            used = self.limit
+        if not 0 <= used <= self.limit - nbytes:
+            used = self._evict(self.limit - nbytes, int(EMPTIED_TO * self.limit) - nbytes, kept)
+        fits = used + nbytes <= self.limit
         self._record(used + nbytes if fits else used)
         return fits
 

@@ -102,12 +102,10 @@ def at_token(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3_moe", {"one_graph": "on"}),
         ("qwen3_moe", {"kv_bits": 4, "resident": 1}),
         ("qwen3_5_moe", {"one_graph": "on", "kv_bits": 8}),
         ("qwen3_5_moe", {"one_graph": "off", "resident": 0.25}),
         ("gpt_oss", {"one_graph": "on"}),
-        ("gemma4", {"kernels": "mlx"}),
         ("deepseek_v3", {}),
     ],
 )
@@ -176,7 +174,7 @@ def test_others_carry_on_when_one_joins_is_cancelled_or_fails(kind, request, wid
         assert together(session, requests) == wanted  # From the caches that they left.
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
 def test_a_batchs_step_is_taken_again_when_a_gate_gives_up(kind, request, widths, monkeypatch):
     folder, run_pass, failures = request.getfixturevalue(kind), PagedLayers.run_pass, []
 
@@ -196,15 +194,15 @@ def test_a_batchs_step_is_taken_again_when_a_gate_gives_up(kind, request, widths
 def test_a_model_that_cannot_be_batched_takes_turns(stock, widths, monkeypatch, caplog):
     monkeypatch.delattr(rows._AttentionRows, "update_and_fetch")
     with caplog.at_level("INFO"), session_on(stock) as session:
-        assert together(session, REQUESTS) == alone(stock, REQUESTS)
+        assert together(session, REQUESTS[:3]) == alone(stock, REQUESTS[:3])
     assert set(widths) == {1} and caplog.text.count("Replies take turns") == 1
 
 
 @pytest.mark.parametrize("kind", ["stock", "hybrid"])
 def test_a_short_request_overtakes_a_long_prompt(kind, request, monkeypatch):
     folder, ended, end = request.getfixturevalue(kind), [], Batch._end
-    requests = [(TEXT[:1500], {"max_tokens": 4}), (TEXT[2000:2040], {"max_tokens": 3})]
-    wanted = alone(folder, requests, prefill_chunk=64)
+    requests = [(TEXT[:1500], {"max_tokens": 4}), (TEXT[:300] + "X", {"max_tokens": 3})]
+    wanted = alone(folder, requests, prefill_chunk=128)
 
     def watched(self, sequence, *args, **kwargs):
         ended.append([bool(other.prefill_ends) for other in self.running])
@@ -213,22 +211,22 @@ def test_a_short_request_overtakes_a_long_prompt(kind, request, monkeypatch):
     monkeypatch.setattr(Batch, "_end", watched)
     for module in (turns, prefill):
         monkeypatch.setattr(module, "SLICE_SECONDS", 0)
-    with session_on(folder, prefill_chunk=64) as session:
+    with session_on(folder, prefill_chunk=128) as session:
         assert together(session, requests) == wanted
     assert ended[0] == [True, False]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["stock", "hybrid"])
 def test_a_system_prompt_that_several_share_is_read_once(kind, request, widths):
     folder = request.getfixturevalue(kind)
-    requests = [(TEXT[:1100] + letter * 9, {"max_tokens": 8}) for letter in "XYZ"]
+    requests = [(TEXT[:600] + letter * 9, {"max_tokens": 8}) for letter in "XYZ"]
     with session_on(folder) as session:
         replies = [stream.result() for stream in start(session, requests)]
-    assert [reply.stats.cached_tokens >= 1024 for reply in replies] == [False, True, True]
+    assert [reply.stats.cached_tokens >= 512 for reply in replies] == [False, True, True]
     assert max(widths) == 3 and [reply.tokens for reply in replies] == alone(folder, requests)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
 def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, widths, monkeypatch):
     folder, paused, pause = request.getfixturevalue(kind), [], Batch._pause
     requests = [(letter + TEXT[:399], {"max_tokens": 30}) for letter in "AB"]

@@ -94,6 +94,27 @@ def test_no_mix_of_requests_passes_the_budget_that_plan_names(roomy):
     assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= budget
 
 
+MANY_LONG = """
+import json, sys, mlx_expert_pager as mep
+options = {"context": 512, "parallel": 8, "prompt_cache": "1GB", "learn": False}
+with mep.Session(sys.argv[1], int(sys.argv[2]), **options) as session:
+    charged = 0
+    for _ in range(2):  # The second time, most come from the disk.
+        streams = [session.complete(letter * 400, max_tokens=12) for letter in "abcdef"]
+        for _ in streams[0]:
+            charged = max(charged, session.runtime.statement().get("replies", 0))
+        cached = [stream.result().stats.cached_tokens for stream in streams]
+    print(json.dumps([session.stats().peak_memory_bytes, charged, cached]))
+"""
+
+
+def test_long_requests_together_are_charged_and_stay_within_the_budget(roomy):
+    budget = smallest(roomy, "--context", 512) + 30 * MB
+    output = subprocess.check_output([sys.executable, "-c", MANY_LONG, roomy, str(budget)])
+    peak, charged, cached = json.loads(output)
+    assert peak <= budget and charged > 0 and cached == [399] * 6
+
+
 def test_a_charge_takes_back_a_wide_workspace_before_it_is_refused(windowed, steady):
     """It was the chunks' share of a large budget that `serve` once asked for on top of the rest."""
     with mep.Session(windowed, "4GB", context=32768) as session:

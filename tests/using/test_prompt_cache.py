@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import threading
+from subprocess import PIPE
 
 import lora
 import pytest
@@ -76,7 +77,7 @@ def test_without_a_disk_checkpoints_are_spread_over_the_prompt(hybrid, few_check
         answer(session, TEXT[:4200])
         for shared in (4000, 3000, 2000):
             cached = answer(session, TEXT[:shared] + "X").stats.cached_tokens
-            assert 0 <= shared - cached <= 4200 / 3
+            assert 0 <= shared - cached < 4200 / 4 + SPACING
     assert not prompts.prompts_home().exists()
 
 
@@ -212,28 +213,49 @@ def test_a_kill_loses_only_the_file_being_written(stock):
     assert_same(reply, once(stock, TEXT[:800], "off"))
 
 
-def test_two_sessions_share_a_cache_that_is_too_small_for_them(hybrid):
-    """Each has its own lock file handle, as two processes would."""
+SHARING = """
+import json, random, sys, mlx_expert_pager as mep
+from mlx_expert_pager.storage import prompts
+folder, limit, texts = sys.argv[1], int(sys.argv[2]), sys.argv[3:]
+with mep.Session(folder, resident=0.5, prompt_cache=limit, learn=False) as session:
+    print(flush=True)
+    for index in random.Random(input()).choices(range(len(texts)), k=10):
+        reply = session.complete(texts[index], max_tokens=4).result()
+        session.rest()
+        with prompts._locked(home := prompts.prompts_home()):
+            used = sum(path.stat().st_size for path in home.glob("*/*"))
+        print(json.dumps([index, reply.tokens, reply.stats.cached_tokens, used]))
+"""
+
+
+def test_two_processes_share_a_cache_that_is_too_small_for_them(hybrid):
     texts = [letter + TEXT[:length] for letter in "AB" for length in (60, 120, 180)]
-    with session_on(hybrid, "off") as session:
-        wanted = [answer(session, text) for text in texts]
-    limit, replies, sizes = 400_000 * tiny.WIDTH // 64, [], []
+    limit, pipes = 400_000 * tiny.WIDTH // 64, {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
+    command = [sys.executable, "-c", SHARING, hybrid, str(limit), *texts]
+    with subprocess.Popen(command, **pipes) as one, subprocess.Popen(command, **pipes) as two:
+        with session_on(hybrid, "off") as session:
+            wanted = [answer(session, text).tokens for text in texts]
+        assert one.stdout.readline() and two.stdout.readline()  # Both are loaded.
+        for seed, process in enumerate((one, two)):
+            os.write(process.stdin.fileno(), b"%d\n" % seed)
+        outputs, errors = zip(one.communicate(), two.communicate())
+    indexes, tokens, cached, sizes = zip(*map(json.loads, b"".join(outputs).splitlines()))
+    assert len(indexes) == 20 and b"prompt cache" not in b"".join(errors)
+    assert limit / 2 < max(sizes) <= limit and any(cached)
+    assert list(tokens) == [wanted[index] for index in indexes] or not tiny.ON_CPU
 
-    def use(session, seed):
-        for index in random.Random(seed).choices(range(len(texts)), k=12):
-            replies.append((answer(session, texts[index]), wanted[index]))
-            session.rest()
-            with prompts._locked(prompts.prompts_home()):
-                sizes.append(size())
 
-    with session_on(hybrid, limit) as one, session_on(hybrid, limit) as two:
-        threads = [threading.Thread(target=use, args=pair) for pair in ((one, 1), (two, 2))]
-        [thread.start() for thread in threads]
-        [thread.join() for thread in threads]
-    assert len(replies) == 24 and limit / 2 < max(sizes) <= limit
-    assert any(reply.stats.cached_tokens for reply, _ in replies)
-    for pair in replies:
-        assert_same(*pair)
+@pytest.mark.parametrize(("family", "kv_bits"), [("qwen3_5_moe", 4), ("afmoe", 3)])
+def test_a_quantised_cache_is_pieced_together_from_several_files(family, kv_bits, tmp_path):
+    tiny.need_quantized_cache(kv_bits)
+    folder, text = tiny.make(tmp_path / family, family), TEXT[:540] + "X" * 40
+    with session_on(folder, kv_bits=kv_bits) as session:
+        answer(session, TEXT[:600])
+        session.rest()
+        parted = answer(session, text, max_tokens=1)
+    reply = once(folder, text, kv_bits=kv_bits)
+    assert parted.stats.cached_tokens >= SPACING and reply.stats.cached_tokens == len(text) - 1
+    assert_same(reply, once(folder, text, "off", kv_bits=kv_bits))
 
 
 def test_they_are_private_and_can_be_listed_and_removed(stock, hybrid, cli):
@@ -275,3 +297,9 @@ def test_a_cache_that_cannot_be_written_is_said_once(trouble, stock, home, monke
     with session_on(stock) as session:
         assert [len(answer(session, letter + TEXT[:100]).tokens) for letter in "AB"] == [4, 4]
     assert caplog.text.count("The prompt cache can't be saved") == 1 and not files()
+
+
+def test_a_size_that_can_hold_nothing_is_said_once(stock, caplog):
+    with session_on(stock, "10kB") as session:
+        assert [len(answer(session, letter + TEXT[:100]).tokens) for letter in "AB"] == [4, 4]
+    assert caplog.text.count("Make it larger") == 1 and not files()

@@ -281,7 +281,7 @@ def storm(served, requests):
 
     def body(number):
         return {
-            "messages": [{"role": "user", "content": f"{number}" * 4}],
+            "messages": [{"role": "user", "content": f"{number:02}" * 20}],
             "max_tokens": 3,
             "temperature": 1,
             "seed": number,
@@ -311,7 +311,7 @@ def storm(served, requests):
         list(pool.map(client, range(requests)))
 
 
-def test_a_thousand_requests_within_the_budget(stock):
+def test_a_thousand_requests_within_the_budget(stock, home):
     command = [
         sys.executable,
         "-m",
@@ -324,6 +324,8 @@ def test_a_thousand_requests_within_the_budget(stock):
         f"{BUDGET}B",
         "--context",
         "512",
+        # Neither memory nor this holds all the prompts, so files come and go throughout.
+        *("--parallel", "4", "--prompt-cache", f"{(on_disk := 900_000)}B"),
     ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -337,6 +339,7 @@ def test_a_thousand_requests_within_the_budget(stock):
             process.terminate()
         assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
     assert 'status="500"' not in metrics
+    assert on_disk / 2 < sum(f.stat().st_size for f in home.rglob("prompts/*/*")) <= on_disk
     assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= BUDGET
 
 

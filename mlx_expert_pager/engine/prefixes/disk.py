@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from shard_tools import report
 from shard_tools.files import fingerprint, saving
 
 from ...chat.prompt import shared_length
@@ -61,6 +62,7 @@ class DiskPrefixes:
         self._writer: threading.Thread | None = None
         # Whether there is memory for a copy of what is written. If not, the caller writes it.
         self.in_background = False
+        self._said_too_small = False
         with saving("The prompt cache"):
             self._folder.tidy()
 
@@ -164,6 +166,13 @@ class DiskPrefixes:
         return next((n for n in fitting if names.state(n) in files), 0)
 
     def _write(self, entry: NewEntry, needs: list[str]) -> None:
+        if entry.nbytes > self._folder.limit and not self._said_too_small:
+            self._said_too_small = True
+            report.warn(
+                f"A prompt cache of {report.size(self._folder.limit)} can't hold a file of "
+                f"{report.size(entry.nbytes)}, so long prompts are not kept. Make it larger."
+            )
+
         def write() -> None:
             with (
                 saving("The prompt cache"),

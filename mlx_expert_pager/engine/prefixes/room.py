@@ -8,8 +8,8 @@ from ...model.runtime import Runtime
 from ..prompt_cache import SPACING
 
 # Of what the budget has to spare. Replies that took more would lose in misses what they gain by
-# being decoded together.
-BATCH_SHARE = 0.5
+# being decoded together. A long prompt may borrow half, and the workspace has a twentieth.
+BATCH_SHARE = 0.4
 EXTRA_CHECKPOINT_BYTES = 64 * 10**6  # For each running cache, beyond the checkpoints of the plan.
 
 
