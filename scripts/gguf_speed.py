@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("shards", type=Path, help="of that file")
     parser.add_argument("--free", type=float, default=8, help="GB")
     parser.add_argument("--prompt-tokens", type=int, default=256)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--contenders", nargs="+", choices=both, default=both)
     parser.add_argument("--options", type=json.loads, default={}, help="for mep's Session, as JSON")
     parser.add_argument("--hold-seconds", type=float, default=900, help="at most")
