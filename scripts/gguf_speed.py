@@ -119,8 +119,9 @@ def mep_contender(shards: Path, options: dict[str, Any], routed: Path | None) ->
 
 
 def contend(args: argparse.Namespace) -> None:
-    def now() -> tuple[float, int]:
-        return time.perf_counter(), psutil.Process().io_counters().read_bytes
+    def now() -> tuple[float, ...]:
+        process = psutil.Process()
+        return time.perf_counter(), process.io_counters().read_bytes, *process.cpu_times()[:2]
 
     marks, tokens = [now()], []
     with (
@@ -142,7 +143,7 @@ def start(role: str, *more: str, **options: Any) -> "subprocess.Popen[str]":
 
 
 def run(role: str, *more: str) -> np.ndarray:
-    """The time and the bytes read: at the start, once loaded, and at each token."""
+    """The time, bytes read, user and system time: at the start, once loaded, and at each token."""
     with tempfile.TemporaryDirectory() as home:  # So that mep has learned nothing.
         output, _ = (
             process := start(role, *more, env=os.environ | {"MEP_HOME": home})
@@ -187,7 +188,9 @@ def race(args: argparse.Namespace) -> None:
                 f"  prefill   {speeds[name][1]:.2f} tokens/s, {prefill[1] / 1e9:.1f} GB read\n"
                 f"  decoding  {speeds[name][0]:.2f} tokens/s, "
                 f"{decode[1] / args.tokens / 1e6:.0f} MB read a token; "
-                f"{half / (marks[-1, 0] - marks[-1 - half, 0]):.2f} tokens/s in the second half",
+                f"{half / (marks[-1, 0] - marks[-1 - half, 0]):.2f} tokens/s in the second half\n"
+                f"  a token   {decode[0] / args.tokens:.2f} s, with {decode[2] / args.tokens:.2f} "
+                f"core-seconds in the program and {decode[3] / args.tokens:.2f} in the kernel",
                 flush=True,
             )
     finally:
