@@ -38,9 +38,13 @@ def server(model):
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(item, nextitem):
     if nextitem is None or nextitem.path.parent != item.path.parent:
-        _servers.clear()
-        _open.close()
+        pytest_sessionfinish()
         gc.collect()
+
+
+def pytest_sessionfinish():
+    _servers.clear()
+    _open.close()
 
 
 @pytest.fixture

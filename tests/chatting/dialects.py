@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -228,6 +229,10 @@ def write_tokenizer(folder, dialect, words=None):
     # As in the real ones, the markers with a bar are special, and the others only added.
     markers = dialect.markers.split()
     tokenizer.add_tokens([AddedToken(m, special="|" in m, normalized=False) for m in markers])
+    if not words:  # A step costs the same for any token, so a call's fixed parts are one each.
+        call = dialect.call("§", {"§": "§", "§§": "§"})
+        parts = re.split("|".join(map(re.escape, ["§", *markers])), call)
+        tokenizer.add_tokens([part for part in parts if len(part) > 6])
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": markers[0]}

@@ -1,5 +1,6 @@
 """One conversation on each API, through its official library, kept as an agent would keep it."""
 
+import functools
 import json
 from dataclasses import dataclass
 
@@ -26,7 +27,9 @@ class Talk:
         self.tools, self.system = tools or {}, system
         self.history, self.open_calls = [], []
 
-    def connect(self, url):
+    @staticmethod
+    @functools.cache
+    def connect(url):
         return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
     def ask(self, text, /, **options):
@@ -118,7 +121,9 @@ class Responses(Talk):
 
 
 class Messages(Talk):
-    def connect(self, url):
+    @staticmethod
+    @functools.cache
+    def connect(url):
         return anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
 
     def results(self, pairs):

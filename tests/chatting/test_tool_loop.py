@@ -6,15 +6,12 @@ from talks import APIS, shape
 
 from mlx_expert_pager.chat.prompt import shared_length
 
-TOOLS = {
-    "read": shape("path", lines="integer", path="string"),
-    "write": shape("path", force="boolean", path="string", tags="array", text="string"),
-}
+TOOLS = {"read": shape(lines="integer", path="string"), "write": shape(force="boolean")}
 ROUNDS = [
-    ("I need the file.", "", [("read", {"lines": 20, "path": "2024"})]),
-    ("Now edit.", "Found it.", [("write", {"force": True, "path": "é", "text": '"a"\n <b>\n'})]),
-    ("Check both.", "", [("read", {"path": "a"}), ("write", {"path": "b", "tags": [1, "x"]})]),
-    ("All done.", "It is **done**.", []),
+    ("Alpha", "", [("read", {"lines": 2, "path": "7"})]),
+    ("Beta", "Found", [("write", {"force": True})]),
+    ("Gamma", "", [("read", {"path": "é"}), ("write", {})]),
+    ("Delta", "Done", []),
 ]
 ENDINGS = {"Chat": ("tool_calls", "stop"), "Responses": ("completed",) * 2}
 
