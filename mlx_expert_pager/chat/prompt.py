@@ -204,8 +204,9 @@ class PromptBuilder:
 
 def _unstuck(messages: list[Message], request: Request) -> Request:
     """A small model that has its answer, but must call a tool, makes its last call for ever. So
-    after the same round of calls and results so many times, it must choose another tool."""
-    if request.tool_choice != "required":
+    after the same round of calls and results so many times, it must choose another tool. That
+    would also stop a model that is rightly polling, which is why it is opt-in."""
+    if not (request.break_loops and request.tool_choice == "required"):
         return request
     rounds: list[tuple[list[Any], list[str]]] = []
     for message in messages[_last_question(messages) :]:

@@ -57,6 +57,7 @@ class Request:
     parallel_tool_calls: bool = True
     strict: bool = False
     prefill_only: bool = False
+    break_loops: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> "Request":

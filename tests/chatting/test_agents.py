@@ -113,5 +113,6 @@ def test_a_library_with_real_granite(library):
     """Only the tool knows the temperature."""
     shards = os.environ.get("MEP_GRANITE_SHARDS")
     loading = {"bits": None if shards else 4, "sampling": "greedy", "threads": None}
-    with serving(shards or dialects.GRANITE, loading) as served:
+    looping = {"break_loops": library == "pydantic_ai"}
+    with serving(shards or dialects.GRANITE, loading, defaults=looping) as served:
         follow_recipe(library, served)

@@ -64,16 +64,22 @@ def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name, server, scr
     assert "schema" in server(name).post("chat/completions", 400, **body)["error"]["message"]
 
 
-def test_a_forced_call_that_goes_round_in_circles_gives_way_to_another(server, say):
-    talk = Chat(server("qwen3_coder").url, tools=TOOLS)
-    for _ in range(5):
-        say("qwen3_coder", "", "", [RED])
-    talk.ask("Pick.", tool_choice="required")
-    for result in ("pending", "same", "same"):
-        assert talk.give(result, tool_choice="required").calls == [RED]
-    with pytest.raises(openai.BadRequestError, match="schema could not be followed"):
-        talk.give("same", tool_choice="required")
-    assert talk.send(tool_choice="required", temperature=0).calls == [("other", {})]
+def test_a_forced_call_may_repeat_unless_loops_are_broken(server, model, say):
+    def poll(served):
+        talk = Chat(served.url, tools=TOOLS)
+        for _ in range(5):
+            say("qwen3_coder", "", "", [RED])
+        talk.ask("Pick.", tool_choice="required")
+        for result in ("pending", "same", "same"):
+            assert talk.give(result, tool_choice="required").calls == [RED]
+        return talk
+
+    assert poll(server("qwen3_coder")).give("same", tool_choice="required").calls == [RED]
+    with serving(model("qwen3_coder"), defaults={"break_loops": True}) as served:
+        talk = poll(served)
+        with pytest.raises(openai.BadRequestError, match="schema could not be followed"):
+            talk.give("same", tool_choice="required")
+        assert talk.send(tool_choice="required", temperature=0).calls == [("other", {})]
 
 
 @pytest.mark.parametrize("api", APIS)

@@ -28,6 +28,12 @@ _serving = flags.together(
     ),
     flags.generating,
     sampling.defaults,
+    click.option(
+        "--break-loops",
+        is_flag=True,
+        default=None,
+        help="Overrule a forced tool call that has had the same result three times.",
+    ),
 )
 
 
