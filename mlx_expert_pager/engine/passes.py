@@ -10,9 +10,10 @@ import mlx.nn as nn
 from shard_tools import report
 
 from ..errors import PagerError
-from ..model import kvcache, rows
+from ..model import kvcache
 from ..model.adapters import adapters_of
 from ..model.forward import plain_call
+from ..model.kvcache import rows
 from ..model.runtime import Runtime
 from ..paging.layer import Phase
 from .sequence import Sequence

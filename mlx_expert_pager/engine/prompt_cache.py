@@ -8,7 +8,8 @@ import mlx.core as mx
 
 from ..chat.prompt import shared_length
 from ..memory.costs import checkpoints
-from ..model import kvcache, kvslices
+from ..model import kvcache
+from ..model.kvcache import slices
 
 SPACING = 512  # Tokens between checkpoints, and so the most that a prompt loses of what it shares.
 SHORT = 32  # Tokens that cost less to read again than a pass or a file of their own does.
@@ -43,7 +44,7 @@ class PromptCache:
         """Tokens that were computed earlier. Each segment has a span for each rewindable layer, and
         is emptied layer by layer, so that only one layer is ever held twice."""
         for layer in reversed(self.rewindable_layers):
-            kvslices.append(layer, [segment.pop() for segment in segments], len(tokens))
+            slices.append(layer, [segment.pop() for segment in segments], len(tokens))
         self.extend(tokens)
         self.restore(snapshot, len(self.tokens))
 
@@ -71,7 +72,7 @@ class PromptCache:
             return
         kvcache.compact(self.layers)
         for layer in self._leaves:
-            kvslices.trim_window(layer)
+            slices.trim_window(layer)
         self._checkpoints[len(self.tokens)] = snapshot = self.snapshot()
         mx.eval(kvcache.arrays_in(snapshot))
         self.thin(marks, extra)

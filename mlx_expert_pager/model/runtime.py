@@ -36,7 +36,7 @@ from ..storage.queue import INLINE_BYTES, ReadQueue
 from ..storage.store import Store
 from ..storage.traces import save_trace
 from .housekeeper import Housekeeper
-from .undo import undo_for
+from .kvcache.undo import undo_for
 
 T = TypeVar("T")
 SAVE_TOKENS = 2048  # Learned between two saves of the profile.

@@ -11,7 +11,8 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 from rich.console import Console
 
-from mlx_expert_pager.cli import display, keyboard, markdown
+from mlx_expert_pager.cli import display, markdown
+from mlx_expert_pager.cli.interactive import keyboard
 
 REPLY = """# Title
 

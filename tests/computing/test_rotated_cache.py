@@ -7,7 +7,7 @@ from mlx_lm.models.base import scaled_dot_product_attention as attend
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.model import kvcache
-from mlx_expert_pager.model.rotated_cache import RotatedKVCache
+from mlx_expert_pager.model.kvcache.rotated import RotatedKVCache
 from shard_tools.mlxlm import cache as caches
 
 

@@ -21,7 +21,7 @@ from mlx_expert_pager.engine.prefixes import cache, room
 from mlx_expert_pager.engine.sampler import Sampler
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.errors import GateGaveUp
-from mlx_expert_pager.model import rows
+from mlx_expert_pager.model.kvcache import rows
 from mlx_expert_pager.paging.layer import PagedLayers, Phase
 
 pytestmark = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")

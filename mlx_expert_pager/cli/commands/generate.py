@@ -22,7 +22,7 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
     """Chat with a model. Without MODEL, the last one used, or one that fits."""
     from ...api.session import Session
     from .. import default_model
-    from ..repl import Chat, last_conversation
+    from ..interactive.repl import Chat, last_conversation
 
     request, options = sampling.take(options), {"sampling": "model"} | flags.given(options)
     if len(own := sampling.own_adapters(options)) == 1:
@@ -55,7 +55,7 @@ def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
         raise UsageError("The prompt is empty. Give some text, or - to read it from stdin.")
     from ...api.session import Session
     from .. import default_model
-    from ..repl import summary, write_reply
+    from ..interactive.repl import summary, write_reply
 
     request, options = sampling.take(options), flags.given(options)
     request["adapter"] = sampling.only_adapter(options)

@@ -59,7 +59,7 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     from ...model.spec import ModelSpec
     from ...options import Options
     from ...sizes import parse_size, spell_up
-    from .. import repl  # noqa: F401
+    from ..interactive import repl  # noqa: F401
 
     rate = parse_size(read_rate.removesuffix("/s")) if read_rate else None
     result = describe(ModelSpec(model, Options.of(**flags.given(options))), rate)

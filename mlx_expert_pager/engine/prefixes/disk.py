@@ -19,7 +19,7 @@ from shard_tools import report
 from shard_tools.files import fingerprint, saving
 
 from ...chat.prompt import shared_length
-from ...model import kvslices
+from ...model.kvcache import slices
 from ...storage.prompts import PromptFolder
 from ..prompt_cache import SHORT, SPACING, PromptCache
 from .entry import VERSION, Entry, NewEntry, Unreadable
@@ -102,7 +102,7 @@ class DiskPrefixes:
             self._folder.touch(needs)
             return False
         cache.stored = end = min(start + SPACING, cache.settled)
-        segment = [kvslices.span(layer, start, end) for layer in cache.rewindable_layers]
+        segment = [slices.span(layer, start, end) for layer in cache.rewindable_layers]
         self._write(NewEntry(names.segment(start), cache.tokens[start:end], segment), needs)
         return True
 
@@ -136,7 +136,7 @@ class DiskPrefixes:
             first, last = max(link.start, held), min(link.end, length)
             if first < last:
                 segments.append(
-                    kvslices.part(link.entry.read(), first - link.start, last - link.start)
+                    slices.part(link.entry.read(), first - link.start, last - link.start)
                 )
         cache.append(names.tokens[held:length], segments, snapshot)
         self._folder.touch(used)

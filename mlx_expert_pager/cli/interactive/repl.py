@@ -10,18 +10,19 @@ from rich.console import Console
 from shard_tools.files import data_home, read_state, replacing, saving
 from shard_tools.report import size
 
-from .. import texts
-from ..api.conversation import Conversation
-from ..api.session import Session
-from ..api.stream import Stream
-from ..chat.messages import Message, check_messages
-from ..chat.replies import Reply
-from ..chat.request import EFFORTS
-from ..errors import PagerError, UsageError
-from ..options import NO_ADAPTER
-from ..placement.classifier import GENERAL
-from . import keyboard, markdown  # noqa: F401  A budget counts what is imported before the load.
-from .display import display, show_table
+from ... import texts
+from ...api.conversation import Conversation
+from ...api.session import Session
+from ...api.stream import Stream
+from ...chat.messages import Message, check_messages
+from ...chat.replies import Reply
+from ...chat.request import EFFORTS
+from ...errors import PagerError, UsageError
+from ...options import NO_ADAPTER
+from ...placement.classifier import GENERAL
+from .. import markdown  # noqa: F401  A budget counts what is imported before the load.
+from ..display import display, show_table
+from . import keyboard
 from .expert_map import draw_map
 
 HELP = {

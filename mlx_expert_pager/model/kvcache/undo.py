@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import kvcache
+from .. import kvcache
 
 
 def undo_for(cache: list[Any]) -> Callable[[], None]:

@@ -9,8 +9,8 @@ from mlx.utils import tree_flatten, tree_map
 
 from shard_tools.mlxlm import cache as caches
 
-from ..memory.costs import CACHE_STEP, CacheLayer
-from .rotated_cache import RotatedKVCache, extend_mlx_lm
+from ...memory.costs import CACHE_STEP, CacheLayer
+from .rotated import RotatedKVCache, extend_mlx_lm
 
 # At 8 bits the error is too small for the rotation to matter, so mlx-lm's own cache will do.
 ROTATED_BITS: tuple[int, ...] = (3, 4)

@@ -12,7 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from shard_tools.files import data_home, saving
 
-from .. import texts
+from ... import texts
 
 FENCE = '"""'
 

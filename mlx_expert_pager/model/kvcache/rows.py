@@ -18,7 +18,7 @@ import mlx.nn as nn
 
 from shard_tools.mlxlm import cache as caches
 
-from . import kvcache
+from .. import kvcache
 
 
 class JoinedCache:

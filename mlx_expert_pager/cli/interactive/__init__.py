@@ -1,0 +1,1 @@
+"""`mep chat` at a terminal."""
