@@ -53,7 +53,7 @@ def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
     env["ASAN_OPTIONS"] = "detect_leaks=0"
     # MLX and Python are not built with it, so it can't see what orders their own accesses.
     env["TSAN_OPTIONS"] = "halt_on_error=1 ignore_noninstrumented_modules=1"
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys"]
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", f"--basetemp={out}/tests"]
     subprocess.run([*command, *(TESTS / name for name in files)], env=os.environ | env, check=True)
 
 
@@ -91,9 +91,15 @@ def _require(library: Path, needed: set[str]) -> None:
 
 CHECKS = {"format": check_format, "tidy": tidy, "address": address, "thread": thread, "mac": mac}
 
+
+def run(name: str) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        CHECKS[name](Path(temporary))
+
+
 if __name__ == "__main__":
     if not sys.argv[1:] or set(sys.argv[1:]) - CHECKS.keys():
         sys.exit(__doc__)
-    for name in sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as temporary:
-            CHECKS[name](Path(temporary))
+    # Two at a time, since a sanitizer's tests keep only one core busy.
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, sys.argv[1:]))

@@ -5,8 +5,10 @@ import random
 
 import mlx.core as mx
 import numpy as np
+import psutil
 import pytest
 
+from mlx_expert_pager.backends import slot_memory
 from mlx_expert_pager.backends.slot_memory import SlotMemory
 from mlx_expert_pager.placement.groups import arrange, share, whole_layers
 from mlx_expert_pager.placement.policy import Lru
@@ -91,3 +93,19 @@ def test_slots_start_on_a_page_also_after_a_resize():
     memory.carry(layout, 5, [(2, 4)])
     assert [address % mmap.PAGESIZE for address, _ in stacks + memory.stacks()] == [0] * 4
     assert mx.all(memory.arrays["weight"][4] == 0x07070707)
+
+
+@pytest.mark.skipif(
+    mx.default_device() != mx.cpu or not slot_memory.FREES_AS_IT_COPIES, reason="Linux's way"
+)
+def test_a_pool_is_freed_as_it_is_copied(monkeypatch):
+    layout = Layout((Spec("weight", "U32", (2**18,)),), ())
+    memory, move, held = SlotMemory(layout, 96), slot_memory._move_slots, []
+    for slot in range(96):
+        memory.write(slot, lambda views, n=slot: np.frombuffer(views[0], np.uint32).fill(n))
+    rss = psutil.Process().memory_info
+    monkeypatch.setattr(slot_memory, "_move_slots", lambda *a: held.append((move(*a), rss().rss)))
+    before = rss().rss
+    memory.carry(layout, 90, [(slot + 6, slot) for slot in range(90)])
+    assert held[0][1] - before < 24 * 2**20
+    assert memory.arrays["weight"].min(axis=1).tolist() == list(range(6, 96))

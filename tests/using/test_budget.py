@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.backends import Backend
 from mlx_expert_pager.backends.slot_memory import SlotMemory
 from mlx_expert_pager.memory import governor
 from mlx_expert_pager.memory.system import Pressure, parse_rusage
@@ -136,6 +137,7 @@ def test_slots_give_way_and_come_back_one_pool_at_a_time(roomy, monkeypatch):
         held.append(mx.get_active_memory())
 
     monkeypatch.setattr(SlotMemory, "__init__", watched)
+    monkeypatch.setattr(Backend, "copies_slots", False)
     with mep.Session(roomy, tight(roomy, 0.3, context=32768), context=32768) as session:
         runtime, hello = session.runtime, [{"role": "user", "content": "Hi"}]
         wanted, start = session.chat(hello, max_tokens=4).tokens, session.stats().resident_fraction

@@ -236,17 +236,18 @@ def test_a_queued_request_is_cancelled_without_waiting_its_turn(session):
 
 
 def test_cancelling_a_task_cancels_its_reply(session, monkeypatch):
-    streams, start = [], session.stream
+    streams, start = [], session._stream
     monkeypatch.setattr(
-        session, "stream", lambda *a, **k: streams.append(start(*a, **k)) or streams[0]
+        session, "_stream", lambda *a, **k: streams.append(start(*a, **k)) or streams[0]
     )
 
     async def impatient():
         task = asyncio.create_task(session.achat("Hi", max_tokens=3000))
         await asyncio.sleep(0)
         task.cancel()
-        while not streams:
-            await asyncio.sleep(0.001)
+        async with asyncio.timeout(60):
+            while not streams:
+                await asyncio.sleep(0.001)
         return [[chunk async for chunk in streams[0]] for _ in range(2)]
 
     chunks, again = asyncio.run(impatient())

@@ -16,6 +16,7 @@ from .core import Counters, Table
 
 def require(backend: Backend) -> None:
     """Raises native.Unavailable unless this core can run here."""
+    native.module()
     _try_once()
     if backend.slot_memory() is not SlotMemory:
         raise native.Unavailable("The native core needs slots that the host can write directly.")
