@@ -39,11 +39,12 @@ class SlotMemory:
         self._views = [memoryview(array).cast("B") for array in self.arrays.values()]
         self.touched_early = HUGE_PAGE * sum(map(_use_huge_pages, self._views))
 
-    def carry(self, layout: Layout, slots: int, moves: list[tuple[int, int]]) -> None:
+    def carry(self, layout: Layout, slots: int, moves: list[tuple[int, int]], unused: bool) -> None:
         """Become so many slots, and copy each of `moves` from its old slot to its new. Each array
-        is freed before the next is copied, if nothing else holds it."""
+        is freed before the next is copied, if nothing else holds it. If no graph can still read
+        them, they are `unused`, and may be freed even as they are copied."""
         for spec, size in zip(layout.tensors, self.sizes):
-            copy = functools.partial(_move_slots, self._views.pop(0), size, moves)
+            copy = functools.partial(_move_slots, self._views.pop(0), size, moves, unused)
             self.arrays[spec.name] = _on_a_page(
                 Spec(spec.name, spec.dtype, (slots, *spec.shape)), copy
             )
@@ -99,11 +100,13 @@ def _use_huge_pages(view: memoryview) -> bool:
     return False
 
 
-def _move_slots(old: memoryview, size: int, moves: list[tuple[int, int]], new: memoryview) -> None:
+def _move_slots(
+    old: memoryview, size: int, moves: list[tuple[int, int]], unused: bool, new: memoryview
+) -> None:
     _use_huge_pages(new)
     freed = 0
     for source, target in sorted(moves):
-        if FREES_AS_IT_COPIES and source * size - freed >= HUGE_PAGE:
+        if unused and FREES_AS_IT_COPIES and source * size - freed >= HUGE_PAGE:
             _advise(old[freed : source * size], mmap.MADV_DONTNEED)
             freed = source * size
         new[target * size : (target + 1) * size] = old[source * size : (source + 1) * size]

@@ -172,7 +172,8 @@ class Governor:
         backend, layout = plan.costs.backend, plan.costs.layouts[plan.groups[pool].kind]
         if plan.budget is None or self._cap < math.inf or not backend.copies_slots:
             return False
-        if FREES_AS_IT_COPIES and backend.maps_lazily and slots < len(plan.groups[pool].members):
+        paged = max(slots, old) < len(plan.groups[pool].members)
+        if FREES_AS_IT_COPIES and backend.maps_lazily and paged:
             return True
         # Arrays are copied one at a time, but where freed ones linger, all are held twice.
         twice = layout.nbytes if backend.frees_late else max(x.nbytes for x in layout.tensors)

@@ -15,6 +15,7 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.model import runtime as runtime_module
 from mlx_expert_pager.model.forward import plain_call, runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
@@ -380,3 +381,16 @@ def test_an_adapter_is_told_the_routers_ids_whatever_the_slots(resident, sharded
         module[name] = adapted(name, plain)
     runtime_of(model).adapt_experts({1: adapt})
     tiny.assert_same(model, wanted)
+
+
+def test_a_step_on_whole_layers_outlives_a_resize(roomy, steady, monkeypatch):
+    """Nobody tracks such a step, so the slots that it reads must stay as they are."""
+    monkeypatch.setattr(runtime_module, "LARGE_EXPERT", math.inf)  # Nothing is submitted early.
+    least = ModelSpec(roomy, Options("1GB", context=256)).ledger().smallest_budget
+    model, _ = mep.load(roomy, "2GB", context=256, one_graph="off")
+    runtime, ids = runtime_of(model), tiny.tokens(1)
+    lazy = model(ids)
+    assert runtime.all_resident
+    runtime.set_budget(least + 80 * 10**6)
+    runtime.apply_budget()
+    assert not runtime.all_resident and mx.array_equal(lazy, tiny.resident(roomy)(ids))

@@ -90,7 +90,7 @@ def test_slots_start_on_a_page_also_after_a_resize():
     memory = SlotMemory(layout, 3)
     memory.write(2, lambda views: [np.frombuffer(view, np.uint8).fill(7) for view in views])
     stacks = memory.stacks()
-    memory.carry(layout, 5, [(2, 4)])
+    memory.carry(layout, 5, [(2, 4)], unused=True)
     assert [address % mmap.PAGESIZE for address, _ in stacks + memory.stacks()] == [0] * 4
     assert mx.all(memory.arrays["weight"][4] == 0x07070707)
 
@@ -106,6 +106,6 @@ def test_a_pool_is_freed_as_it_is_copied(monkeypatch):
     rss = psutil.Process().memory_info
     monkeypatch.setattr(slot_memory, "_move_slots", lambda *a: held.append((move(*a), rss().rss)))
     before = rss().rss
-    memory.carry(layout, 90, [(slot + 6, slot) for slot in range(90)])
+    memory.carry(layout, 90, [(slot + 6, slot) for slot in range(90)], unused=True)
     assert held[0][1] - before < 24 * 2**20
     assert memory.arrays["weight"].min(axis=1).tolist() == list(range(6, 96))

@@ -45,10 +45,11 @@ class Pool:
         # In their old order, so that the new arrays fill as the old ones empty.
         keys = [key for _, key in sorted(zip(self.table.slots_of(keys), keys))]
         memory, old = self._memory, self.table.slots_of(keys)
+        unused = not self.whole  # The Pager doesn't track the decode steps of whole layers.
         self.free()
         self.slots, contents = slots, np.full(slots, EMPTY)
         new = np.searchsorted(self.members, keys).tolist() if self.whole else range(len(keys))
-        memory.carry(self.layout, slots, list(zip(old, new)))
+        memory.carry(self.layout, slots, list(zip(old, new)), unused)
         contents[list(new)] = keys
         self._memory, self._last_size = memory, slots
         self.table = self._core.new_table(self.members, memory, contents.tolist())
