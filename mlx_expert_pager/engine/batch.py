@@ -105,6 +105,8 @@ class Batch:
             if sequence.started or sequence.future.set_running_or_notify_cancel():
                 with self.failing([sequence]):
                     self._run(sequence)
+            else:
+                self._waiting.remove(sequence)  # Cancelled just now, and its future has ended.
 
     def _before(self, sequence: Sequence) -> list[Sequence]:
         return [*self._running, *self._waiting[: self._waiting.index(sequence)]]

@@ -18,6 +18,7 @@ from mlx_expert_pager.engine import prefill, turns
 from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.engine.prefixes import cache, room
+from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.sampler import Sampler
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.errors import GateGaveUp
@@ -332,3 +333,20 @@ def test_prompts_and_replies_share_the_time():
     assert order.count("2") * 0.02 == pytest.approx(order.count("0") * 0.8, rel=0.1)
     assert abs(order.count("0") - order.count("1")) <= 1
     assert max(map(len, order.split("2"))) * 0.4 < 1.5 * turns.SLICE_SECONDS
+
+
+def test_a_request_that_is_cancelled_as_it_is_admitted_harms_no_other(stock, monkeypatch):
+    has_room, late = PrefixCache.has_room, []
+
+    def cancelling(self, length):
+        wait_until(lambda: late)
+        late[0].cancel()
+        return has_room(self, length)
+
+    with mep.Session(stock, resident=0.5, parallel=2) as session:
+        wanted = session.complete("a", max_tokens=200).result().tokens
+        next(chunks := iter(other := session.complete("a", max_tokens=200)))
+        monkeypatch.setattr(PrefixCache, "has_room", cancelling)
+        late.append(session.complete("b", max_tokens=4))
+        assert late[0].result().finish_reason == "cancelled"
+        assert list(chunks) and other.result().tokens == wanted

@@ -289,7 +289,7 @@ def storm(served, requests):
 
     def answer(number):
         status, text = ask(served, body(number))
-        assert status == 200
+        assert status == 200, text
         return json.loads(text)["choices"][0]["message"]["content"]
 
     wanted = [answer(number) for number in range(16)]
@@ -327,17 +327,21 @@ def test_a_thousand_requests_within_the_budget(stock, home):
         # Neither memory nor this holds all the prompts, so files come and go throughout.
         *("--parallel", "4", "--prompt-cache", f"{(on_disk := 900_000)}B"),
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
         try:
             port = next(
                 found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line))
             )
             served = types.SimpleNamespace(port=int(port[1]))
+            log = pool.submit(process.stderr.read)  # A line a request would fill the pipe.
             storm(served, 1000)
             metrics = ask(served, path="/metrics")[1]
         finally:
             process.terminate()
-        assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
+        assert process.wait(60) == 0 and "Traceback" not in log.result()
     assert 'status="500"' not in metrics
     assert on_disk / 2 < sum(f.stat().st_size for f in home.rglob("prompts/*/*")) <= on_disk
     assert int(re.search(r"\nmep_peak_memory_bytes (\d+)", metrics)[1]) <= BUDGET
