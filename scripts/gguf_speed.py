@@ -41,6 +41,7 @@ def available() -> int:
 
 
 def hold(free: int, seconds: float) -> None:
+    assert sys.platform == "linux"
     deadline, parent, held = time.monotonic() + seconds, os.getppid(), []
     while available() > free + STEP // 2:
         held.append(piece := mmap.mmap(-1, STEP, mmap.MAP_PRIVATE))
@@ -120,6 +121,7 @@ def mep_contender(shards: Path, options: dict[str, Any], routed: Path | None) ->
 
 def contend(args: argparse.Namespace) -> None:
     def now() -> tuple[float, ...]:
+        assert sys.platform == "linux", "Only Linux counts a process's reads from disk."
         process = psutil.Process()
         return time.perf_counter(), process.io_counters().read_bytes, *process.cpu_times()[:2]
 

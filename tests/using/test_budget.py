@@ -18,6 +18,7 @@ from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging.observer import RoutingRecorder
 from mlx_expert_pager.sizes import parse_size, spell_up
+from shard_tools.formats.arrays import clear_cache
 
 pytestmark = pytest.mark.usefixtures("steady")
 
@@ -193,10 +194,15 @@ def test_the_macos_footprint_is_read_from_the_right_fields():
 
 
 @pytest.mark.parametrize("family", ["jamba", "lfm2_moe", "nemotron_h"])
-def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path):
+def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path, request):
     model, _ = mep.load(tiny.make(tmp_path / "model", family), resident=0.5)
+    # Otherwise an array may get a larger buffer that an earlier test freed.
+    limit = mx.set_cache_limit(0)
+    request.addfinalizer(lambda: mx.set_cache_limit(limit))
+    clear_cache()
     cache = kvcache.make(model)
     mx.eval(model(tiny.tokens(200), cache=cache), kvcache.arrays(cache))
+    runtime_of(model).quiesce()  # The Pager may let go of its last outputs at any moment.
     mx.synchronize()
     held, said = mx.get_active_memory(), kvcache.nbytes(cache)
     del cache
