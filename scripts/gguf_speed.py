@@ -41,11 +41,11 @@ def available() -> int:
 
 
 def hold(free: int, seconds: float) -> None:
-    assert sys.platform == "linux"
     deadline, parent, held = time.monotonic() + seconds, os.getppid(), []
     while available() > free + STEP // 2:
         held.append(piece := mmap.mmap(-1, STEP, mmap.MAP_PRIVATE))
-        piece.madvise(mmap.MADV_HUGEPAGE)
+        if sys.platform == "linux":
+            piece.madvise(mmap.MADV_HUGEPAGE)
         np.frombuffer(piece, np.uint8)[:: mmap.PAGESIZE] = 1
     print(flush=True)
     while time.monotonic() < deadline and os.getppid() == parent and available() > DANGER:
@@ -121,8 +121,7 @@ def mep_contender(shards: Path, options: dict[str, Any], routed: Path | None) ->
 
 def contend(args: argparse.Namespace) -> None:
     def now() -> tuple[float, ...]:
-        assert sys.platform == "linux", "Only Linux counts a process's reads from disk."
-        process = psutil.Process()
+        process: Any = psutil.Process()  # Only on Linux does it count reads from disk.
         return time.perf_counter(), process.io_counters().read_bytes, *process.cpu_times()[:2]
 
     marks, tokens = [now()], []
