@@ -17,6 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# Asked once, here: sysconfig gives None to a thread that asks during another's first question.
+MODULE = f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+PYTHON_HEADERS = sysconfig.get_path("include")
 RECORD = "_native.json"  # The MLX version that the module was built for, or why it wasn't built.
 # Slowest first: where objects define the same inline function, the linker keeps the first.
 INSTRUCTION_SETS: dict[str, list[list[str]]] = {
@@ -40,7 +43,7 @@ def common_flags() -> list[str]:
         package_folder("mlx", "mlx/include"),
         nanobind / "include",
         nanobind / "ext" / "robin_map" / "include",
-        sysconfig.get_path("include"),
+        PYTHON_HEADERS,
     ]
     return [
         *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-DNDEBUG"),
@@ -73,7 +76,7 @@ def compile_module(
     """The module's file, in the folder `out`. The other arguments are for checking builds."""
     compiler = [*(compiler or shlex.split(os.environ.get("CXX", "c++"))), *flags]
     libmlx = libmlx or package_folder("mlx", "mlx/lib")
-    module = out / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    module = out / MODULE
     # MLX is imported first, so the loader finds its library among those that are loaded.
     link = ["-shared", "-pthread", f"-L{libmlx}", "-lmlx", "-ldl"]
     if system == "darwin":
