@@ -52,10 +52,12 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=4, choices=range(2, len(PROMPTS) + 1))
     parser.add_argument("--tokens", type=int, default=128, help="of each reply")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--one-graph", choices=("on", "off"))
     args = parser.parse_args()
     prompts, make_store = PROMPTS[: args.requests], ModelSpec.store
     throttle = Throttle(parse_size(args.read_rate)) if args.read_rate else None
     options = {"bits": args.bits, "parallel": args.requests, "speculation": "off", "learn": False}
+    options["one_graph"] = args.one_graph
     with mock.patch.object(ModelSpec, "store", lambda spec, _: make_store(spec, throttle)):
         session = mep.Session(built_in(args.model) or args.model, resident=args.resident, **options)
     with session:

@@ -1,9 +1,10 @@
 """Checks of the C++ that need a build of their own.
 
-    python scripts/check_native.py format tidy address thread mac
+    python scripts/check_native.py format tidy address thread mac cuda
 
 `address` and `thread` run tests under those sanitizers. `mac` compiles for Apple Silicon, and looks
 up each symbol that the module needs of MLX and xxhash in their Mac wheels; it runs nothing.
+Nor does `cuda`, which compiles the gate's kernel with nvcc.
 """
 
 import os
@@ -34,12 +35,20 @@ def tidy(_: Path) -> None:
         list(pool.map(subprocess.check_call, commands))
 
 
+def cuda(out: Path) -> None:
+    source = "".join((build.HERE / "cuda" / name).read_text() for name in ("channel.h", "kernel.h"))
+    source += "using W = mep::cuda::Word; __global__ void use(W* given, unsigned* ids, int* guess)"
+    (out / "gate.cu").write_text(source + " { mep::cuda::gate(given, ids, guess, ids); }")
+    flags = ["-std=c++20", "-arch=sm_80", "-Werror=all-warnings", "-cubin"]
+    subprocess.run(["nvcc", *flags, "gate.cu"], cwd=out, check=True)
+
+
 def address(out: Path) -> None:
-    _test(out, "address", "libasan.so", ["test_kernels.py", "test_gate.py"])
+    _test(out, "address", "libasan.so", ["test_kernels.py", "test_gate.py", "test_cuda_gate.py"])
 
 
 def thread(out: Path) -> None:
-    _test(out, "thread", "libtsan.so", ["test_gate.py"])
+    _test(out, "thread", "libtsan.so", ["test_gate.py", "test_cuda_gate.py"])
 
 
 def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
@@ -89,7 +98,14 @@ def _require(library: Path, needed: set[str]) -> None:
     print(f"The Mac's {library.name} has all {len(needed)} symbols that the module needs of it.")
 
 
-CHECKS = {"format": check_format, "tidy": tidy, "address": address, "thread": thread, "mac": mac}
+CHECKS = {
+    "format": check_format,
+    "tidy": tidy,
+    "address": address,
+    "thread": thread,
+    "mac": mac,
+    "cuda": cuda,
+}
 
 
 def run(name: str) -> None:

@@ -21,6 +21,7 @@ from subprocess import PIPE
 from typing import Any
 
 from mlx_expert_pager import backends
+from mlx_expert_pager.backends.cuda_gate import KernelGate
 from mlx_expert_pager.measure import bench, shapes
 from mlx_expert_pager.measure.simulate import read
 from mlx_expert_pager.options import Options
@@ -43,6 +44,7 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
     # A prompt may be longer than the traces, which then go round again.
     trace = joined(traces * 2) if traces else None
     work = bench.Workload(args.prompt_tokens, args.tokens, args.warm_up, trace, pause=pause)
+    KernelGate.latency = args.gate_latency
     if "prefill" in who:
         work = bench.Workload(args.long_prompt, 1, 0, trace)
     if "throttled" in who:
@@ -158,11 +160,16 @@ def main() -> None:
     parser.add_argument(
         "--one-graph", choices=("on", "off"), help="contenders that load at once upset its probe"
     )
+    parser.add_argument(
+        "--gate-latency", type=float, default=0, help="seconds to add to each of CUDA's gates"
+    )
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only:
         return print(json.dumps(contend(args, args.only, args.resident[0])))
+    if args.gate_latency and (backends.choose("mlx").name, args.one_graph) != ("cuda", "on"):
+        parser.error("--gate-latency needs CUDA and --one-graph on.")
     shapes.built_in(args.model)
     print(backends.choose("mlx").describe())
     for index, fraction in enumerate(args.resident):

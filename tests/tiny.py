@@ -19,7 +19,6 @@ VOCABULARY = 320
 ON_CPU = mx.default_device() == mx.cpu
 # MEP_TEST_AS_GPU=1 runs the suite on the CPU with a GPU's model sizes and tolerances.
 EXACT = ON_CPU and not os.environ.get("MEP_TEST_AS_GPU")
-GATED = "auto" if mx.cuda.is_available() else "on"  # CUDA has no gate.
 TOLERANCE = 0.03  # Of `distance`, for prefill on a GPU.
 WINDOWS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
 # On Hopper GPUs MLX's product is wrong for a matrix as narrow as one quantisation group, which no

@@ -14,6 +14,8 @@ from .slot_memory import CopiedMemory, SlotMemory, works
 from .transfer import Transfer
 
 MB = 10**6
+# Takes what `gate` in native/gate.h does, from the layer on, and gives the same.
+Gate = Callable[..., list[mx.array]]
 
 
 class Backend:
@@ -43,6 +45,8 @@ class Backend:
     paged_share = 0.5
     submits_early = True  # The device computes a layer's experts while Python builds the next.
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
+    gates_on_auto = True
+    gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
     casts_weights = True  # Float32 activations make MLX convert all of an array's weights.
 
@@ -107,6 +111,10 @@ class Backend:
         """On the CPU it is the model's own. On Metal the model has another, so the gates have this
         one to themselves."""
         return mx.default_stream(mx.cpu)
+
+    def new_gate(self, core: Any, readers: int, expert_bytes: int) -> Gate:
+        """For a native core that has read nothing yet."""
+        return lambda *args: core.gate(self.gate_stream(), *args)
 
     def new_transfer(self) -> Transfer:
         return Transfer()

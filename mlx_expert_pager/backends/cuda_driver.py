@@ -17,11 +17,13 @@ from shard_tools.formats.catalog import Layout
 from ..errors import PagerError
 from .slot_memory import CopiedMemory, Fill
 
+LIBRARY = "libcuda.so.1"
+
 
 class Driver:
     def __init__(self) -> None:
         # Calls that return at once keep the GIL: winning it back costs more than they do.
-        self._quick, self._slow = ctypes.PyDLL("libcuda.so.1"), ctypes.CDLL("libcuda.so.1")
+        self._quick, self._slow = ctypes.PyDLL(LIBRARY), ctypes.CDLL(LIBRARY)
         self._copy = self._quick.cuMemcpyHtoDAsync_v2
         self._copy.argtypes = [c_uint64, c_void_p, c_size_t, c_void_p]
         self._context, self._thread = c_void_p(), threading.local()
@@ -39,6 +41,12 @@ class Driver:
             self.call("cuCtxSetCurrent", self._context)
         _check(self._copy(target, source, size, stream))
 
+    def for_uploads(self) -> list[int]:
+        """The context and the functions that the native core needs, as addresses."""
+        names = "cuCtxSetCurrent", "cuMemcpyHtoDAsync_v2", "cuStreamSynchronize"
+        pointers = [self._context, *(ctypes.cast(self._slow[name], c_void_p) for name in names)]
+        return [pointer.value or 0 for pointer in pointers]
+
 
 def _check(status: int) -> None:
     if status:
@@ -52,9 +60,9 @@ class Pinned:
     """Host memory that the device can read, with a stream to copy it on."""
 
     def __init__(self, size: int):
-        self._driver, pointer, self._stream = driver(), c_void_p(), c_void_p()
+        self._driver, pointer, self.stream = driver(), c_void_p(), c_void_p()
         self._driver.call("cuMemHostAlloc", byref(pointer), c_size_t(size), 0)
-        self._driver.call("cuStreamCreate", byref(self._stream), 1)  # Non-blocking.
+        self._driver.call("cuStreamCreate", byref(self.stream), 1)  # Non-blocking.
         self.address = pointer.value or 0
         self.view = memoryview((ctypes.c_char * size).from_address(self.address)).cast("B")
 
@@ -63,14 +71,14 @@ class Pinned:
         source = self.address
         try:
             for target, size in spans:
-                self._driver.copy(target, source, size, self._stream)
+                self._driver.copy(target, source, size, self.stream)
                 source += size
         finally:
-            self._driver.call("cuStreamSynchronize", self._stream)
+            self._driver.call("cuStreamSynchronize", self.stream)
 
     def __del__(self) -> None:
         if hasattr(self, "view"):
-            self._driver.call("cuStreamDestroy_v2", self._stream)
+            self._driver.call("cuStreamDestroy_v2", self.stream)
             self._driver.call("cuMemFreeHost", c_void_p(self.address))
 
 
@@ -97,12 +105,21 @@ class CudaMemory(CopiedMemory):
         self._addresses = [_address(array) for array in self.arrays.values()]
         self._nbytes = layout.nbytes
 
+    def stacks(self) -> list[tuple[int, int]]:
+        return list(zip(self._addresses, self.sizes))
+
+    @staticmethod
+    def overwrite(target: mx.array, source: mx.array) -> None:
+        places = c_uint64(_address(target)), c_uint64(_address(source))
+        driver().call("cuMemcpyDtoD_v2", *places, c_size_t(source.nbytes))
+        driver().call("cuCtxSynchronize")  # A copy within the device doesn't wait by itself.
+
     def write(self, slot: int, fill: Fill) -> None:
         staging = getattr(self._staging, "buffer", None)
         if staging is None or len(staging.view) < self._nbytes:
             staging = self._staging.buffer = Pinned(self._nbytes)
         fill([staging.view[: self._nbytes]])
-        staging.upload([(at + slot * n, n) for at, n in zip(self._addresses, self.sizes)])
+        staging.upload([(at + slot * n, n) for at, n in self.stacks()])
 
     def commit(self, slot: int) -> None:
         pass

@@ -56,6 +56,11 @@ class SlotMemory:
         """Each array's address and a slot's bytes of it, for the native core."""
         return list(zip(map(_address, self._views), self.sizes))
 
+    @staticmethod
+    def overwrite(target: mx.array, source: mx.array) -> None:
+        """Give one computed, contiguous array the bytes of another. Only if `in_place`."""
+        memoryview(target).cast("B")[:] = memoryview(source).cast("B")
+
     def write(self, slot: int, fill: Fill) -> None:
         """Have `fill` write one expert's tensors. Any thread may call this."""
         fill([view[slot * n : (slot + 1) * n] for view, n in zip(self._views, self.sizes)])
@@ -148,9 +153,11 @@ def works(memory_class: type[SlotMemory]) -> bool:
             memory.commit(1)
             if not mx.all(memory.arrays["probe"][mx.array([1])] == value * 0x01010101).item():
                 return False
+        mx.eval(target := mx.arange(8192), source := 2 * target)
+        memory.overwrite(target, source)
+        return bool(mx.array_equal(target, source))
     except Exception:  # Whatever went wrong, the fallback is the answer.
         return False
-    return True
 
 
 def _painter(value: int) -> Fill:

@@ -245,11 +245,10 @@ class Runtime:
     def end_stretch(self, stretch: Stretch) -> None:
         """The policy, the profile and observers hear of its chunks as of so many passes."""
         with self._lock, translated():
-            experts = self.plan.catalog.shape[1]
             for routing in stretch.routing:
                 heard = {n: ids for n, ids in routing.items() if self._layers.is_heard(n)}
                 for layer, ids in heard.items():
-                    self._policy.used(np.add(ids, layer * experts, dtype=np.int64))
+                    self._policy.used(self._policy.keys(layer, ids))
                 self._layers.pass_ended(heard)
                 self._learn(len(next(iter(routing.values()))))
             self._pager.refill()

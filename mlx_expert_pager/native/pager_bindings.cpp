@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "cuda/relay.h"
 #include "gate.h"
 
 namespace nb = nanobind;
@@ -19,9 +20,48 @@ using Worth = nb::ndarray<double, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // Python's objects stay out of the core, which MLX's thread may be the last to hold.
 struct BoundCore {
+  nb::object pinned;  // What `use_device` was given. It goes last.
   mep::SharedCore core;
   Worth worth;
+  std::unique_ptr<mep::cuda::Relay> relay;
 };
+
+using BoundCredit = std::tuple<double, double, std::vector<double>>;
+
+Credit credit_of(BoundCredit credit) {
+  auto& [passed, kept, gains] = credit;
+  return {passed, kept, std::move(gains)};
+}
+
+template <class Pointer>
+Pointer at(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python gives addresses as numbers.
+  return reinterpret_cast<Pointer>(address);
+}
+
+void use_device(BoundCore& self, std::array<std::uintptr_t, 4> calls,
+                const std::vector<std::array<std::uintptr_t, 2>>& places, std::uintptr_t address,
+                double latency, nb::object owners) {
+  using namespace mep::cuda;
+  const Driver driver{at<void*>(calls[0]), at<decltype(Driver::set_context)>(calls[1]),
+                      at<decltype(Driver::copy)>(calls[2]),
+                      at<decltype(Driver::synchronize)>(calls[3])};
+  std::vector<Buffer> buffers;
+  buffers.reserve(places.size());
+  for (const auto& [data, stream] : places) {
+    buffers.push_back({at<std::uint8_t*>(data), at<void*>(stream)});
+  }
+  Channel& channel = *at<Channel*>(address);
+  self.pinned = std::move(owners);
+  Staging& staging = self.core->queue.stage(driver, std::move(buffers), channel);
+  self.relay = std::make_unique<Relay>(*self.core, staging, channel, latency);
+}
+
+Failure finish(const BoundCore& self) {
+  const bool gave_up = self.relay && self.relay->finish();
+  const Failure failure = self.core->finish();
+  return gave_up && failure == Failure::kNone ? Failure::kSlow : failure;
+}
 
 struct BoundTable {
   nb::object owner;  // Its BoundCore.
@@ -110,6 +150,8 @@ void bind_pager(nb::module_& module) {
   using Self = const BoundCore&;
   using Array = const mep::mx::array&;
   bind_table(module);
+  module.attr("CHANNEL_BYTES") = sizeof(mep::cuda::Channel);
+  module.attr("GATE_BLOCKS") = mep::cuda::kBlocks;
   nb::enum_<Failure>(module, "Failure")
       .value("NONE", Failure::kNone)
       .value("SLOW", Failure::kSlow)
@@ -120,7 +162,7 @@ void bind_pager(nb::module_& module) {
               const Worth& worth, int experts) {
              const std::span shared(worth.data(), worth.size());
              auto core = std::make_shared<Core>(xxhash, bypass_cache, readers, shared, experts);
-             new (self) BoundCore{std::move(core), worth};
+             new (self) BoundCore{{}, std::move(core), worth, nullptr};
            })
       .def(
           "add_file",
@@ -151,12 +193,10 @@ void bind_pager(nb::module_& module) {
                    })
       .def(
           "gate",
-          [](Self self, mep::mx::Stream stream, int layer,
-             std::tuple<double, double, std::vector<double>> credit, Array ids,
+          [](Self self, mep::mx::Stream stream, int layer, BoundCredit credit, Array ids,
              const mep::Maybe& guess, const std::vector<mep::mx::array>& after, bool staged) {
-            auto& [passed, kept, gains] = credit;
-            Credit given{passed, kept, std::move(gains)};
-            return mep::gate(self.core, stream, layer, std::move(given), ids, guess, after, staged);
+            return mep::gate(self.core, stream, layer, credit_of(std::move(credit)), ids, guess,
+                             after, staged);
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("arrive",
@@ -166,12 +206,18 @@ void bind_pager(nb::module_& module) {
       .def("rows",
            [](Self self, mep::mx::Stream stream, Array ids, const Numbers& blobs,
               const Numbers& sizes) { return mep::rows(self.core, stream, ids, blobs, sizes); })
+      .def("use_device", &use_device)
       .def(
-          "finish", [](Self self) { return self.core->finish(); },
+          "expect",
+          [](Self self, int layer, BoundCredit credit, std::size_t uses, std::size_t guesses) {
+            return self.relay->expect(layer, credit_of(std::move(credit)), uses, guesses);
+          },
           nb::call_guard<nb::gil_scoped_release>())
+      .def("finish", &finish, nb::call_guard<nb::gil_scoped_release>())
       .def(
           "close",
-          [](Self self) {
+          [](BoundCore& self) {
+            self.relay.reset();
             self.core->queue.close();
             self.core->files.close();
           },

@@ -71,6 +71,7 @@ class PagedLayers:
         submit_early: bool,
     ):
         self._pager, self._lookahead, self._lock = pager, lookahead, lock
+        self._backend = backend
         self._transfer, self._submit_early = backend.new_transfer(), submit_early
         self.phase: Phase | None = None
         self._cancelled: threading.Event | None = None
@@ -130,7 +131,7 @@ class PagedLayers:
             observer.pass_ended()
 
     def new_stretch(self, watch: Callable[[], Evaluate]) -> Stretch:
-        return Stretch(self._pager, self._in_stretch, watch)
+        return Stretch(self._pager, self._backend, self._in_stretch, watch)
 
     @contextmanager
     def deferring(self, stretch: Stretch) -> Iterator[None]:

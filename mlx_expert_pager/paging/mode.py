@@ -1,19 +1,17 @@
 """Whether a model pages with the native core, and whether its decode steps use gates."""
 
-from collections.abc import Callable
 from enum import Enum
-from functools import cache
-
-import mlx.core as mx
 
 from shard_tools import report
 
 from .. import native
 from ..backends import Backend
-from ..errors import UsageError
+from ..errors import PagerError, UsageError
 from ..options import Options
 from .slots import native as native_core
 from .slots.probe import Verdict, probe
+
+_verdicts: dict[tuple[str, bool], Verdict] = {}
 
 
 class Mode(Enum):
@@ -25,7 +23,7 @@ class Mode(Enum):
 def choose(options: Options, backend: Backend) -> Mode:
     """For when every expert is on this machine. Until then, the core is the Python one."""
     asked = options.one_graph or "auto"
-    if asked == "off":
+    if asked == "off" or (asked == "auto" and not backend.gates_on_auto):
         return Mode.PYTHON
     try:
         verdict = try_gate(backend)
@@ -47,12 +45,9 @@ def choose(options: Options, backend: Backend) -> Mode:
 def try_gate(backend: Backend, bare: bool = False) -> Verdict:
     """Once for the process. `bare` times a round trip alone. Raises native.Unavailable."""
     native_core.require(backend)
-    return _verdict(backend.gate_stream, bare)
-
-
-@cache
-def _verdict(stream: Callable[[], mx.Stream], bare: bool) -> Verdict:
-    try:
-        return probe(stream, bare)
-    except (OSError, RuntimeError) as error:
-        raise native.Unavailable(f"The gate's probe could not run: {error}") from error
+    if (key := (backend.name, bare)) not in _verdicts:
+        try:
+            _verdicts[key] = probe(backend, bare)
+        except (OSError, RuntimeError, PagerError) as error:
+            raise native.Unavailable(f"The gate's probe could not run: {error}") from error
+    return _verdicts[key]

@@ -70,7 +70,7 @@ class Pager:
         """With a `queue` the core is the Python one, and otherwise the native one."""
         self._backend, self._modules, self._store = plan.costs.backend, modules, store
         self._policy, self._per_layer = policy, plan.catalog.shape[1]
-        self._readers = plan.options.setting("readers")
+        self._plan = plan  # As it was at the load: only what no budget changes is read from it.
         self._shared = plan.options.distributed  # Other ranks have the experts that are absent.
         self._gates: Gates | None = None
         self._core: Core
@@ -105,7 +105,7 @@ class Pager:
         The next layer's experts in `ahead` are prefetched behind these. Call `reclaim` first.
         """
         self._begin()
-        keys = np.add(ids, layer * self._per_layer, dtype=np.int64)
+        keys = self._policy.keys(layer, ids)
         if not self._sparing:
             self._policy.used(keys)
         flat, pools = keys.ravel().tolist(), self._pools_of_layer[layer]
@@ -239,7 +239,7 @@ class Pager:
 
     def note(self, layer: int, ids: np.ndarray) -> None:
         """A finished layer's last choices, which say what it should keep for the reply."""
-        self._policy.used(np.add(ids, layer * self._per_layer, dtype=np.int64))
+        self._policy.used(self._policy.keys(layer, ids))
         self._policy.tick(0)  # They are learned from when the stretch ends.
 
     def refill(self) -> None:
@@ -384,8 +384,8 @@ class Pager:
             assert pool.table.consistent()
 
     def _native_core(self, counted: Counters) -> tuple[Core, Gates]:
-        core = NativeCore(self._store, self._policy.worth, self._readers, counted)
-        return core, Gates(core, self._policy, self._per_layer, self._backend.gate_stream)
+        core = NativeCore(self._plan, self._store, self._policy.worth, counted)
+        return core, Gates(core, self._policy, self._backend)
 
     def _begin(self) -> None:
         if self._unfinished:

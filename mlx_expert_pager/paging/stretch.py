@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from ..backends import Backend
 from .pager import Pager
 
 # Computes the arrays that it is given, and what the KV cache has gained up to the same point.
@@ -39,9 +40,12 @@ class Stretch:
     """Owns the chunks' calls until they are computed. Used by the thread that has the Pager, which
     may run other passes between two steps."""
 
-    def __init__(self, pager: Pager, compute: Compute, watch: Callable[[], Evaluate]):
+    def __init__(
+        self, pager: Pager, backend: Backend, compute: Compute, watch: Callable[[], Evaluate]
+    ):
         """`watch` is called wherever a chunk will pause."""
         self._pager, self._compute, self._watch = pager, compute, watch
+        self._overwrite = backend.slot_memory().overwrite
         self._calls: list[list[_Call]] = [[]]  # By chunk, in the model's order.
         self._endings: list[Evaluate] = []
         # Blanks start out full of this, which is zero but for the moment of each one's turn. So one
@@ -122,7 +126,7 @@ class Stretch:
         stamp[0] = 1.0
         mx.eval(blank, y)
         stamp[0] = 0.0
-        room = memoryview(blank).cast("B")
-        if not any(room[: blank.itemsize]):
+        # A comparison, since reading an element would move all of a CUDA array to the host.
+        if (blank.reshape(-1)[0] == 0).item():
             raise Unsuited("something evaluates it in the middle of a pass")
-        room[:] = memoryview(y).cast("B")
+        self._overwrite(blank, y)

@@ -38,7 +38,11 @@ class Lru:
         self.worth = np.zeros(layers * experts + 1)
         self.worth[-1] = -1  # An empty slot.
         self.task: str | None = None
-        self._clock = 0
+        self._experts, self._clock = experts, 0
+
+    def keys(self, layer: int, ids: np.ndarray) -> np.ndarray:
+        """Of a layer's experts, from the router's ids."""
+        return np.add(ids, layer * self._experts, dtype=np.int64)
 
     def used(self, keys: np.ndarray) -> None:
         """One layer's choices, `[tokens, top_k]`."""
@@ -86,7 +90,7 @@ class TaskPolicy(Lru):
 
     def __init__(self, layers: int, experts: int):
         super().__init__(layers, experts)
-        self._size, self._experts = layers * experts, experts
+        self._size = layers * experts
         self._recent = np.zeros((len(DECAYS), self._size))
         self._steps: list[np.ndarray] = []
         self._tasks: list[str] = []

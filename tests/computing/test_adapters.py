@@ -58,7 +58,7 @@ def test_an_adapter_gives_mlx_lms_logits(family, keys, share, tmp_path):
     assert tiny.distance(model(tiny.tokens(9)), tiny.resident(folder)(tiny.tokens(9))) > 0.1
 
 
-@pytest.mark.parametrize("one_graph", [tiny.GATED, "off"])
+@pytest.mark.parametrize("one_graph", ["on", "off"])
 def test_trained_adapters_give_mlx_lms_tokens_in_any_order(trained, stock, sharded, one_graph):
     models = {name: lora.resident(stock, path) for name, path in trained.items()}
     models["none"], prompt, replies = tiny.resident(stock), "Count with me: " * 3, {}

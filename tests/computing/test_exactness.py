@@ -25,7 +25,7 @@ ON_CPU = tiny.ON_CPU
 def check_both_forms(folder, widen=False, **options):
     reference = tiny.resident(folder, widen)
     shards = shard_tools.shard(folder, folder.with_name("shards"))
-    for source, one_graph in ((folder, "off"), (shards, tiny.GATED)):
+    for source, one_graph in ((folder, "off"), (shards, "on")):
         model, _ = mep.load(source, **{"resident": 0.3, "one_graph": one_graph, **options})
         assert not mlxlm.expert_modules(model)
         tiny.assert_same(model, reference)

@@ -19,6 +19,7 @@ from waiting import wait_until
 import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager import backends, native
+from mlx_expert_pager.backends.cuda_gate import KernelGate
 from mlx_expert_pager.errors import Cancelled
 from mlx_expert_pager.model import embedding, kvcache
 from mlx_expert_pager.model.forward import plain_call, runtime_of
@@ -32,7 +33,7 @@ from mlx_expert_pager.paging.slots import gates
 from mlx_expert_pager.paging.slots.probe import Verdict
 from mlx_expert_pager.storage.store import Throttle
 
-pytestmark = pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA has no gate")
+not_cuda = pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA's gate leaves this out")
 FAULTS = 140 if sanitized.path else 1000  # A sanitizer makes each several times slower.
 STALL = 2.2  # Seconds: longer than a gate waits.
 
@@ -96,6 +97,7 @@ def test_no_layer_waits_for_its_router(sharded, monkeypatch):
 def test_the_metal_form_has_the_gate_on_a_stream_of_its_own(kind, request, monkeypatch):
     own, folder = mx.new_stream(mx.cpu), request.getfixturevalue(kind)
     monkeypatch.setattr(backends.Backend, "gate_stream", staticmethod(lambda: own))
+    monkeypatch.setattr(KernelGate, "__call__", lambda self, *args: self._core.gate(own, *args))
     model = gated(folder, lookahead="on")
     for _ in range(2):
         tiny.assert_same(model, tiny.resident(folder))
@@ -110,6 +112,7 @@ def test_hits_are_computed_while_misses_load(very_slow, tmp_path, monkeypatch):
     tiny.assert_same(model, tiny.resident(folder))
 
 
+@not_cuda
 def test_the_embeddings_rows_pass_through_it(roomy, steady, monkeypatch):
     monkeypatch.setattr(embedding, "MIN_BYTES", 0)
     least = ModelSpec(roomy, Options("1GB", context=64)).ledger().smallest_budget
@@ -192,6 +195,10 @@ def test_a_stalled_read_is_an_error_under_load_and_a_session_waits(hybrid):
 
 def test_a_thousand_faults_give_no_wrong_token(sharded, reference, tmp_path, monkeypatch):
     monkeypatch.setattr(gates, "FIRST_REST", 0)  # Or most faults would find the gates resting.
+    inject_faults(FAULTS, sharded, reference, tmp_path)
+
+
+def inject_faults(count, sharded, reference, tmp_path):
     folder, throttle = shutil.copytree(sharded, tmp_path / "model"), Throttle(math.inf)
     model, dice = gated(folder, throttle, resident=0.125, lookahead="on"), random.Random(0)
     runtime, files = runtime_of(model), sorted(folder.glob("experts/*/*"))
@@ -242,7 +249,7 @@ def test_a_thousand_faults_give_no_wrong_token(sharded, reference, tmp_path, mon
     ]
     runtime.observe(breaking := Breaking())
     errors = 0
-    for number in range(FAULTS):
+    for number in range(count):
         if not (position := number % 20):
             cache = kvcache.make(model)
         token, logits = ids[:, position : position + 1], None
@@ -254,7 +261,7 @@ def test_a_thousand_faults_give_no_wrong_token(sharded, reference, tmp_path, mon
         logits = step(model, token, cache) if logits is None else logits
         assert mx.array_equal(logits, wanted[position]), number
         runtime.check()
-    assert errors > 0.3 * FAULTS
+    assert errors > 0.3 * count
 
 
 def test_layers_wait_in_python_until_no_expert_is_on_the_hub(hub, sharded, reference):
@@ -275,6 +282,7 @@ def test_layers_wait_in_python_until_no_expert_is_on_the_hub(hub, sharded, refer
     tiny.assert_same(model, reference)
 
 
+@not_cuda
 def test_auto_keeps_the_gate_only_where_it_is_right_and_faster(sharded, monkeypatch, caplog):
     def paging(verdict, asked="auto"):
         monkeypatch.setattr(mode, "try_gate", lambda backend: verdict)

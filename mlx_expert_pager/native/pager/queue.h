@@ -3,8 +3,11 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <stdexcept>
 #include <thread>
+#include <utility>
 
+#include "../cuda/staging.h"
 #include "files.h"
 #include "traffic.h"
 
@@ -27,7 +30,20 @@ struct Read {
   Time began = Time::max(), due;
   double seconds = 0;
   int taken = 0, done = 0, changes = 0;
+  // Where slots are device memory: the slot, while `views` is this pinned buffer.
+  Views targets;
+  cuda::Buffer pinned;
 };
+
+// Running out of memory fails the work, and not the process.
+template <class Work>
+bool attempt(const Work& work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    return false;
+  }
+}
 
 // Owns the reader threads. A demand starts at once. A guess, which may yet be called off, waits for
 // room on the disk. Any thread may call it.
@@ -73,6 +89,15 @@ class ReadQueue {
     const std::scoped_lock lock(mutex_);
     rate_ = rate;
     latency_ = latency;
+  }
+
+  // For slots that are device memory. Call it before the first read.
+  cuda::Staging& stage(cuda::Driver driver, std::vector<cuda::Buffer> buffers,
+                       cuda::Channel& channel) {
+    if (buffers.size() < readers_ || readers_ > cuda::kMaxCopies) {
+      throw std::invalid_argument("Each reader needs a buffer, and a place for its copy.");
+    }
+    return staging_.emplace(driver, std::move(buffers), channel);
   }
 
   bool parallel() {
@@ -128,6 +153,10 @@ class ReadQueue {
     const Bytes size = size_of(read.views);
     read.began = Clock::now();
     read.changes = files_.changes();
+    if (staging_ && !read.start) {
+      read.pinned = staging_->take();
+      read.targets = std::exchange(read.views, {std::span(read.pinned.data, size)});
+    }
     traffic_.enter(read.parts > 1 || read.start ? 0 : size);
     if (rate_ > 0 && !read.start) {
       const Time from = std::max(free_, after(read.began, latency_));
@@ -150,19 +179,17 @@ class ReadQueue {
       if (sound) bytes_read_ += size_of(read.views);
     }
     traffic_.leave();
+    if (staging_ && !read.start) {
+      wanted_.notify_one();  // The disk is free for another.
+      lock.unlock();
+      const bool sound = !read.failed && staging_->upload(read.pinned, read.targets);
+      staging_->give_back(read.pinned);
+      lock.lock();
+      read.failed = !sound;
+    }
     read.seconds = seconds_since(read.began);
     read.finished = true;
     ended_.notify_all();
-  }
-
-  // Running out of memory fails the read, and not the process.
-  template <class Work>
-  static bool attempt(const Work& work) {
-    try {
-      return work();
-    } catch (const std::exception&) {
-      return false;
-    }
   }
 
   Files& files_;
@@ -172,6 +199,7 @@ class ReadQueue {
   std::array<std::deque<std::shared_ptr<Read>>, 3> queues_;
   std::vector<std::thread> threads_;
   Traffic traffic_;
+  std::optional<cuda::Staging> staging_;
   double rate_ = 0, latency_ = 0;
   Time free_;
   std::atomic<Bytes> bytes_read_{0};

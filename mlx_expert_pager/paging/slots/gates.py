@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from ... import native
+from ...backends import Backend
 from ...errors import GateGaveUp
 from ...placement.policy import Lru
 from .native import NativeCore
@@ -19,20 +20,17 @@ class Gates:
     """Owns the gates that may still be running. Until `settle`, the core's tables and the policy's
     `worth` are theirs. Used by the thread that has the Pager."""
 
-    def __init__(
-        self, core: NativeCore, policy: Lru, per_layer: int, stream: Callable[[], mx.Stream]
-    ):
-        self._core, self._blob_of, self._policy = core.bound, core.blob_of, policy
-        self._per_layer, self._stream = per_layer, stream
+    def __init__(self, core: NativeCore, policy: Lru, backend: Backend):
+        self._core, self._gate, self._policy = core.bound, core.gate, policy
+        self._blob_of = core.blob_of if backend.gates_rows else {}
+        self._stream = backend.gate_stream
+        # Set before a gate is built, since Ctrl-C may land before its output is kept.
+        self.running = False
         self._outputs: list[mx.array] = []  # The next gate depends on these.
         self._routed: list[tuple[int, mx.array]] = []
         self._failures = native.module().Failure
         self._failure = self._failures.NONE
         self._resting, self._rest = 0, FIRST_REST
-
-    @property
-    def running(self) -> bool:
-        return bool(self._outputs)
 
     def take_turn(self) -> bool:
         """Whether the pass that begins may use gates."""
@@ -54,9 +52,8 @@ class Gates:
         top_k, stream = indices.shape[-1], self._stream()
         credit = self._policy.credit(indices.size // top_k, top_k)
         staged = read_seconds >= SLOW_READ_SECONDS and indices.size == top_k > 1
-        slots, *places = self._core.gate(
-            stream, layer, credit, indices, guess, self._outputs, staged
-        )
+        self.running = True
+        slots, *places = self._gate(layer, credit, indices, guess, self._outputs, staged)
         if staged:
             turns, done = [slots], 0
             for count in _turns(top_k, read_seconds):
@@ -74,13 +71,14 @@ class Gates:
         if not sizes.keys() <= self._blob_of.keys():
             return None
         blobs = [self._blob_of[name] for name in sizes]
+        self.running = True
         rows = self._core.rows(self._stream(), ids, blobs, list(sizes.values()))
         self._outputs = self._outputs + rows
         return rows
 
     def settle(self) -> None:
         """Wait for them and their experts, and tell the policy what was chosen."""
-        if not self._outputs:
+        if not self.running:
             return
         try:
             mx.eval(self._outputs)
@@ -90,7 +88,7 @@ class Gates:
         routed = self._finish()
         for layer, indices in routed if self._failure is self._failures.NONE else ():
             ids = np.asarray(indices).reshape(-1, indices.shape[-1])
-            self._policy.record(np.add(ids, layer * self._per_layer, dtype=np.int64))
+            self._policy.record(self._policy.keys(layer, ids))
 
     def check(self) -> None:
         """Raises GateGaveUp if one of this pass's gates did. Call `settle` first."""
@@ -108,7 +106,7 @@ class Gates:
     def _finish(self) -> list[tuple[int, mx.array]]:
         if (failure := self._core.finish()) is not self._failures.NONE:
             self._failure = failure
-        routed, self._routed, self._outputs = self._routed, [], []
+        routed, self._routed, self._outputs, self.running = self._routed, [], [], False
         return routed
 
 

@@ -10,6 +10,7 @@ import xxhash
 from ... import native
 from ...backends import Backend
 from ...backends.slot_memory import SlotMemory
+from ...memory.plan import Plan
 from ...storage.store import Piece, Store, explained
 from .core import Counters, Table
 
@@ -18,8 +19,8 @@ def require(backend: Backend) -> None:
     """Raises native.Unavailable unless this core can run here."""
     native.module()
     _try_once()
-    if backend.slot_memory() is not SlotMemory:
-        raise native.Unavailable("The native core needs slots that the host can write directly.")
+    if not backend.slot_memory().in_place:
+        raise native.Unavailable("The native core needs slots that can be written in place.")
 
 
 @cache
@@ -38,10 +39,12 @@ def new_core(bypass_cache: bool, readers: int, worth: np.ndarray, experts: int) 
 class NativeCore:
     """Owns the C++ core, which reads and writes the policy's `worth` in place."""
 
-    def __init__(self, store: Store, worth: np.ndarray, readers: int, counted: Counters):
+    def __init__(self, plan: Plan, store: Store, worth: np.ndarray, counted: Counters):
         """It goes on from what an earlier core has `counted`."""
         self._store, self._counted, self._per_layer = store, counted, store.catalog.shape[1]
+        readers, costs = plan.options.setting("readers"), plan.costs
         self.bound = new_core(store.bypass_cache, readers, worth, self._per_layer)
+        self.gate = costs.backend.new_gate(self.bound, readers, costs.largest_expert)
         files: dict[str, int] = {}
 
         def extents(pieces: list[Piece]) -> list[tuple[int, int, int]]:

@@ -12,7 +12,7 @@ import numpy as np
 from shard_tools.formats.catalog import Layout
 from shard_tools.formats.tensorfile import Spec
 
-from ...backends.slot_memory import SlotMemory
+from ...backends import Backend
 from ...placement.slots import EMPTY
 from ...storage.queue import DEMAND
 from .native import new_core
@@ -32,17 +32,17 @@ class Verdict:
         return self.same and self.gate_seconds < self.waiting_seconds
 
 
-def probe(stream: Callable[[], mx.Stream], bare: bool) -> Verdict:
+def probe(backend: Backend, bare: bool) -> Verdict:
     """If `bare`, layers have no work of their own, so the times are those of one round trip."""
     weights = np.random.default_rng(0).integers(2**32, size=(EXPERTS, WIDTH), dtype=np.uint32)
     resident = mx.array(weights)
     with tempfile.NamedTemporaryFile() as file:
         file.write(weights.tobytes())
         file.flush()
-        toy = _Toy(file.name, 3, stream)
+        toy = _Toy(file.name, 3, backend)
         wanted = _run(lambda ids: resident[ids], bare)
         same = all(toy.run(way, bare) == wanted for way in (toy.gated, toy.waiting))
-        toy = _Toy(file.name, EXPERTS, stream)
+        toy = _Toy(file.name, EXPERTS, backend)
         rounds = [[toy.time(way, bare) for way in (toy.gated, toy.waiting)] for _ in range(ROUNDS)]
     return Verdict(same, *(min(times) / LAYERS for times in zip(*rounds)))
 
@@ -59,19 +59,20 @@ def _run(experts: Callable[[mx.array], mx.array], bare: bool) -> int:
 
 
 class _Toy:
-    def __init__(self, path: str, slots: int, stream: Callable[[], mx.Stream]):
-        self._core, self._stream = new_core(False, 1, np.zeros(EXPERTS + 1), EXPERTS), stream
+    def __init__(self, path: str, slots: int, backend: Backend):
+        self._core = new_core(False, 1, np.zeros(EXPERTS + 1), EXPERTS)
+        self._gate = backend.new_gate(self._core, 1, 4 * WIDTH)
         file = self._core.add_file(os.fsencode(path), None, "")
         for key in range(EXPERTS):
             self._core.add_blob(key, [(file, key * 4 * WIDTH, 4 * WIDTH)], "", False)
-        memory = SlotMemory(Layout((Spec("weight", "U32", (WIDTH,)),), ()), slots)
+        memory = backend.slot_memory()(Layout((Spec("weight", "U32", (WIDTH,)),), ()), slots)
         self._pool, self._last = memory.arrays["weight"], list[mx.array]()
         self._table = self._core.add_table(
             list(range(EXPERTS)), memory.stacks(), [EMPTY] * slots, _fail
         )
 
     def gated(self, ids: mx.array) -> mx.array:
-        (slots,) = self._core.gate(self._stream(), 0, (1, 1, [1, 1]), ids, None, self._last, False)
+        (slots,) = self._gate(0, (1, 1, [1, 1]), ids, None, self._last, False)
         self._last = [self._pool[slots]]
         mx.async_eval(self._last)
         return self._last[0]

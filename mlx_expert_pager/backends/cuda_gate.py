@@ -1,0 +1,66 @@
+"""CUDA's gate: a kernel that waits on the device, and the pinned memory that it shares with the
+native core. MLX's own join of two streams would block the thread that submits the graph.
+
+It has been compiled and tested on a stand-in for the device, and has never run on a GPU.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from .. import native
+from ..placement.policy import Credit
+from .cuda_driver import Pinned, driver
+
+THREADS = 512  # Of a block.
+SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, guess, slots);"
+
+
+@cache
+def _kernel() -> Any:
+    folder = Path(native.__file__).with_name("cuda")
+    header = "".join((folder / name).read_text("utf-8") for name in ("channel.h", "kernel.h"))
+    return mx.fast.cuda_kernel("mep_gate", ["given", "ids", "guess"], ["slots"], SOURCE, header)
+
+
+class KernelGate:
+    """Owns the kernels' arguments. Used by the thread that has the Pager."""
+
+    latency = 0.0  # Seconds that a benchmark adds to each gate.
+
+    def __init__(self, core: Any, readers: int, expert_bytes: int):
+        """From now on the core fills slots through a pinned buffer for each reader."""
+        channel = Pinned(native.module().CHANNEL_BYTES)
+        buffers = [Pinned(expert_bytes) for _ in range(readers)]
+        places = [(buffer.address, buffer.stream.value or 0) for buffer in buffers]
+        owners = (channel, *buffers)
+        core.use_device(driver().for_uploads(), places, channel.address, self.latency, owners)
+        self._core, self._channel = core, channel.address
+        # Kept, since an array that is made on the host reaches the device by a page fault.
+        self._given: dict[tuple[int, ...], mx.array] = {}
+
+    def __call__(
+        self,
+        layer: int,
+        credit: Credit,
+        ids: mx.array,
+        guess: mx.array | None,
+        after: list[mx.array],
+        staged: bool,
+    ) -> list[mx.array]:
+        assert not staged, "A GPU computes a layer's experts in one turn."
+        sizes = ids.size, 0 if guess is None else guess.size
+        given = (self._channel, self._core.expect(layer, credit, *sizes), *sizes)
+        if given not in self._given:
+            self._given[given] = mx.array(given, mx.uint64)
+        # Within one CUDA graph this would order nothing, but `after` was submitted in an earlier.
+        ids = mx.depends(ids, after) if after else ids
+        return _kernel()(
+            inputs=[self._given[given], ids, ids if guess is None else guess],
+            output_shapes=[ids.shape],
+            output_dtypes=[mx.uint32],
+            grid=(native.module().GATE_BLOCKS * THREADS, 1, 1),
+            threadgroup=(THREADS, 1, 1),
+        )

@@ -1,0 +1,98 @@
+// The gate as a CUDA kernel. It posts the router's ids, copies experts into their slots for as long
+// as the core asks it to, and leaves with the slots' numbers.
+//
+// MLX compiles this at run time, after channel.h: see backends/cuda_gate.py.
+
+namespace mep::cuda {
+
+constexpr Word kPatience = 2'000'000'000;  // Nanoseconds. The core gives up a little sooner.
+
+enum class Step : unsigned char { kCopy, kLeave, kGiveUp };
+
+#ifdef __CUDACC__  // The tests' stand-in for a device has its own.
+__device__ inline Word nanoseconds() {
+  Word now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+#endif
+
+// Copies come before leaving, because a reader waits for each.
+__device__ inline Step next_step(volatile Channel& channel, Word turn, Word copied, Word deadline) {
+  for (;; __nanosleep(200)) {
+    const Word gave_up = channel.gave_up, posted = channel.posted, answered = channel.answered;
+    if (gave_up != 0 || nanoseconds() > deadline) return Step::kGiveUp;
+    if (copied < posted) return Step::kCopy;
+    if (answered == turn) return Step::kLeave;
+  }
+}
+
+// `__ldcv` passes the cache by, which may hold what the buffer had for an earlier expert.
+template <class Item>
+__device__ void copy_stripe(Word source, Word target, Word size) {
+  const auto* from = reinterpret_cast<const Item*>(source);
+  auto* to = reinterpret_cast<Item*>(target);
+  const Word first = (blockIdx.x * blockDim.x) + threadIdx.x, stride = gridDim.x * blockDim.x;
+  for (Word i = first; i < size / sizeof(Item); i += stride) to[i] = __ldcv(from + i);
+}
+
+// Every thread of the block calls it.
+__device__ inline void copy_expert(const volatile Copy& posted) {
+  __shared__ Word words[sizeof(Copy) / sizeof(Word)];
+  for (unsigned i = threadIdx.x; i < sizeof(Copy) / sizeof(Word); i += blockDim.x) {
+    words[i] = reinterpret_cast<const volatile Word*>(&posted)[i];
+  }
+  __syncthreads();
+  const auto& copy = *reinterpret_cast<const Copy*>(words);
+  for (Word i = 0, source = copy.source; i < copy.tensors; source += copy.sizes[i++]) {
+    if ((source | copy.targets[i] | copy.sizes[i]) % sizeof(uint4) == 0) {
+      copy_stripe<uint4>(source, copy.targets[i], copy.sizes[i]);
+    } else {
+      copy_stripe<unsigned char>(source, copy.targets[i], copy.sizes[i]);
+    }
+  }
+  __syncthreads();
+}
+
+// `given` has the channel's address, this gate's turn, and the sizes of `ids` and `guess`. A gate
+// that gives up names slot 0, so that the graph can run to its end.
+template <class Id, class Guess>
+__device__ void gate(const Word* given, const Id* ids, const Guess* guess, unsigned* slots) {
+  volatile Channel& channel = *reinterpret_cast<Channel*>(given[0]);
+  const Word turn = given[1], uses = given[2], guesses = given[3];
+  const Word deadline = nanoseconds() + kPatience;
+  const bool leads = threadIdx.x == 0, speaks = blockIdx.x == 0;
+  __shared__ Step step;
+  __shared__ Word copied;
+
+  if (speaks) {
+    for (Word i = threadIdx.x; i < uses + guesses; i += blockDim.x) {
+      channel.ids[i] = static_cast<unsigned>(i < uses ? ids[i] : guess[i - uses]);
+    }
+    __syncthreads();
+  }
+  if (leads) {
+    __threadfence_system();
+    if (speaks && channel.gave_up == 0) channel.asked = turn;
+    copied = channel.copied[blockIdx.x];
+  }
+  for (;;) {
+    if (leads) {
+      step = next_step(channel, turn, copied, deadline);
+      __threadfence_system();
+    }
+    __syncthreads();
+    if (step != Step::kCopy) break;
+    copy_expert(channel.copies[copied % kMaxCopies]);
+    if (leads) {
+      __threadfence_system();
+      channel.copied[blockIdx.x] = ++copied;
+    }
+  }
+  if (leads && step == Step::kGiveUp) channel.gave_up = 1;
+  for (Word i = threadIdx.x; speaks && i < uses; i += blockDim.x) {
+    slots[i] = step == Step::kLeave ? channel.slots[i] : 0;
+  }
+}
+
+}  // namespace mep::cuda

@@ -1,0 +1,94 @@
+"""CUDA's gate on a stand-in for the device. On a real one, test_gate.py tests it instead."""
+
+import sys
+
+import fake_cuda
+import mlx.core as mx
+import pytest
+import test_gate
+import tiny
+from test_gate import (  # noqa: F401
+    gated,
+    step,
+    test_a_stalled_read_is_an_error_under_load_and_a_session_waits,
+    test_evaluating_in_mid_pass_or_never,
+    test_layers_wait_in_python_until_no_expert_is_on_the_hub,
+)
+from test_layerwise import read, share_read
+
+import mlx_expert_pager as mep
+from mlx_expert_pager.backends import cuda_gate
+from mlx_expert_pager.model import kvcache
+from mlx_expert_pager.model.forward import runtime_of
+from mlx_expert_pager.paging import mode
+from mlx_expert_pager.paging.slots import gates
+
+pytestmark = pytest.mark.skipif(
+    not tiny.ON_CPU or sys.platform != "linux", reason="the stand-in is for Linux's CPU build"
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def device(tmp_path_factory):
+    device = fake_cuda.Device(tmp_path_factory.mktemp("device"))
+    with pytest.MonkeyPatch.context() as patch:
+        cuda_gate._kernel.cache_clear()
+        device.install(patch)
+        yield device
+
+
+@pytest.mark.parametrize("readers", [1, 8])
+def test_the_kernel_copies_experts_and_the_driver_is_not_needed(readers, tmp_path, device):
+    folder = tiny.make(tmp_path / "stock", num_experts=64, num_experts_per_tok=5)
+    model = gated(folder, resident=0.5, lookahead="off", readers=readers)
+    reference, launches, uploads = tiny.resident(folder), device.launches, device.uploads
+    ours, theirs = kvcache.make(model), kvcache.make(reference)
+    for ids in tiny.tokens(36).reshape(3, 1, 12):
+        assert mx.array_equal(step(model, ids, ours), reference(ids, cache=theirs))
+        assert mep.stats(model).misses > 64  # The first step alone goes round the ring of copies.
+    assert device.launches == launches + 3 * 4 and device.uploads == uploads
+
+
+def test_guesses_and_prompts_reach_their_slots_too(hybrid, device):
+    model, uploads = gated(hybrid, lookahead="on", readers=2), device.uploads
+    tiny.assert_same(model, tiny.resident(hybrid))
+    assert mep.stats(model).foreseen > 0 and device.uploads > uploads
+
+
+def test_a_long_prompt_is_read_layer_by_layer(sharded, reference):
+    model = gated(sharded, prefill_chunk=16)
+    read(model, 128)
+    assert 0.5 < share_read(model) <= 1.05
+    tiny.assert_same_in_chunks(model, reference, 50, 16)
+
+
+def test_a_kernel_that_gets_no_answer_gives_up_and_the_step_is_taken_again(
+    sharded, reference, monkeypatch
+):
+    mode.try_gate(fake_cuda.Backend())
+    monkeypatch.setattr(cuda_gate.KernelGate, "latency", test_gate.STALL)
+    model, ids = gated(sharded), tiny.tokens(1)
+    assert mx.array_equal(step(model, ids, kvcache.make(model)), reference(ids))
+    runtime_of(model).check()
+
+
+def test_ctrl_c_before_a_kernel_is_launched_leaves_no_reader_waiting(
+    sharded, reference, monkeypatch
+):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    model = gated(sharded)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cuda_gate, "_kernel", interrupt)
+        model(tiny.tokens(1))
+    assert mx.array_equal(model(tiny.tokens(9)), reference(tiny.tokens(9)))
+
+
+def test_faults_give_no_wrong_token(sharded, reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(gates, "FIRST_REST", 0)
+    test_gate.inject_faults(40, sharded, reference, tmp_path)
+
+
+def test_it_is_used_only_when_it_is_asked_for(sharded):
+    assert runtime_of(mep.load(sharded, resident=0.5)[0]).paging is mode.Mode.PYTHON
