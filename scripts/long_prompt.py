@@ -45,7 +45,7 @@ def main() -> None:
     for way in ("layer by layer", "chunk by chunk"):
         with closing(bench.Bench(args.model, options, work)) as run:
             if way == "chunk by chunk":
-                run.runtime.refuse_stretches("it was asked to")
+                run.runtime.stretches.refuse("it was asked to")
             results[way], chunk = run.paged(), run.runtime.plan.chunk
     resident, experts = resident_seconds(run, chunk), run.catalog.expert_bytes
     limit = max(resident, experts / args.read_rate)

@@ -33,7 +33,7 @@ def calibrate(
     runtime = session.runtime
     runtime.observe(_EveryLayer())
     # The template's own tokens belong to no task, so they are read once without learning.
-    with runtime.not_learning():
+    with runtime.learner.paused():
         session.chat([{"role": "user", "content": "?"}], max_tokens=1)
     for done, (task, prompt) in enumerate(prompts):
         report.progress("Calibrating", done, count, "prompts")
@@ -66,9 +66,9 @@ def mark_vital(session: Session) -> None:
     text = session.prompts.completion("The sea is wide", Request(), GENERAL)
     runtime.observe(outsized)
     try:
-        with runtime.not_learning():
+        with runtime.learner.paused():
             for prompt in (chat, text):
                 session.engine.probe(prompt.tokens[:4])
     finally:
         runtime.stop_observing(outsized)
-    runtime.save_profile(outsized.found)
+    runtime.learner.save(outsized.found)

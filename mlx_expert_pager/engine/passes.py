@@ -162,7 +162,7 @@ class Passes:
             for sequence in sequences:
                 sequence.interrupt_with(interrupt)
             interrupt()
-            with runtime.not_learning() if len(tasks) > 1 else nullcontext():
+            with runtime.learner.paused() if len(tasks) > 1 else nullcontext():
                 yield
         finally:
             for sequence in sequences:

@@ -74,7 +74,7 @@ class Prefiller:
         if self._borrower is sequence:
             self._close_stretch()
             self._borrower = None
-            self._runtime.lend(0, [])
+            self._runtime.stretches.lend(0, [])
 
     def _borrow(self, sequence: Sequence) -> None:
         cache = sequence.cache
@@ -82,7 +82,7 @@ class Prefiller:
         if len(chunks) > 1 and sequence.next_token is None:
             # On its own, the prompt's last token would read again what later layers have evicted.
             chunks.append(Chunk(1, has_logits=True))
-        loan = self._runtime.lend(len(cache.tokens), chunks)
+        loan = self._runtime.stretches.lend(len(cache.tokens), chunks)
         self._borrower = sequence if loan else None
         if loan:
             self._passes.leave(sequence)

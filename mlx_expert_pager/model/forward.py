@@ -98,7 +98,7 @@ class _Caller:
                 left = tokens - done
                 counts = [left] if fits else runtime.plan.chunks(position + done, left, batch)
                 chunks = [Chunk(count, has_logits=True) for count in counts if batch == 1]
-                if cache and not fits and (loan := runtime.lend(position + done, chunks)):
+                if cache and not fits and (loan := runtime.stretches.lend(position + done, chunks)):
                     logits += self._layer_by_layer(loan, cache, feed, done)
                     continue
                 chunk = functools.partial(feed, done, counts[0], cache)
@@ -106,7 +106,7 @@ class _Caller:
                 kvcache.compact(cache or [])
         finally:
             if not fits:
-                runtime.lend(position, [])
+                runtime.stretches.lend(position, [])
         return logits[0] if len(logits) == 1 else mx.concatenate(logits, axis=1)
 
     def _layer_by_layer(

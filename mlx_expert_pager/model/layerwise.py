@@ -28,7 +28,7 @@ class Layerwise:
         self._pairs = list(zip(kvcache.leaves(cache), kvcache.leaves(self._twin)))
         self._seen = [_fingerprint(twin) for _, twin in self._pairs]
         self._stops: list[tuple[int, bool, list[dict[str, Any]]]] = []
-        self._stretch = runtime.new_stretch(self._watch)
+        self._stretch = runtime.stretches.begin(self._watch)
         self._steps = self._all_steps()
         self._grown = 0  # Bytes of arrays that its steps have left behind.
         self.done = 0.0  # As a share of its work.
@@ -46,14 +46,14 @@ class Layerwise:
         try:
             self.done = runtime.run_step(self._measured_step, cancelled)
         except Unsuited as reason:
-            runtime.refuse_stretches(str(reason))
+            runtime.stretches.refuse(str(reason))
             return False
         return True
 
     def commit(self) -> Iterator[tuple[int, bool]]:
         """Once it is `done`. Moves the cache to the end of each chunk that `stops`, and of the
         last, and yields how many tokens it has gained by then and whether that chunk stops."""
-        self._runtime.end_stretch(self._stretch)
+        self._runtime.stretches.end(self._stretch)
         while self._stops:
             tokens, stops, states = self._stops.pop(0)
             for (layer, _), state in zip(self._pairs, states):
@@ -76,7 +76,7 @@ class Layerwise:
     def _all_steps(self) -> Generator[float, None, None]:
         tokens = 0
         for index, chunk in enumerate(self.chunks):
-            with self._runtime.deferring(self._stretch):
+            with self._runtime.stretches.deferring(self._stretch):
                 self._feed(chunk.tokens, self._twin)
             self._stretch.end_chunk()
             tokens += chunk.tokens

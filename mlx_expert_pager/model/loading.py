@@ -129,7 +129,7 @@ def _mask_absent(model: nn.Module, config: dict[str, Any], catalog: Catalog) -> 
 
 
 def _start_background(runtime: Runtime, store: Store, options: Options) -> None:
-    counts, paging = runtime.profile, runtime.stats().resident_fraction < 1
+    counts, paging = runtime.learner.profile, runtime.stats().resident_fraction < 1
     if paging and options.policy != "lru" and options.learn and not counts.tokens:
         report.inform(
             "This model has no profile yet, so it evicts by recent use alone, as plain LRU does, "

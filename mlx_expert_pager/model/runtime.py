@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,14 +11,12 @@ import mlx.nn as nn
 import numpy as np
 
 from shard_tools import report
-from shard_tools.formats.counts import Counts
 
 from ..counters import Stats
 from ..errors import GateGaveUp, PagerError, translated
 from ..memory import limits
 from ..memory.governor import Governor
 from ..memory.ledger import Ledger
-from ..memory.lending import Chunk, Loan
 from ..memory.plan import Plan
 from ..memory.system import System
 from ..paging import mode
@@ -28,7 +25,6 @@ from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
 from ..paging.observer import Observer, RoutingRecorder
 from ..paging.pager import Pager, Place
-from ..paging.stretch import Evaluate, Stretch
 from ..placement.policy import Lru, TaskPolicy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
@@ -37,14 +33,15 @@ from ..storage.store import Store
 from ..storage.traces import save_trace
 from .housekeeper import Housekeeper
 from .kvcache.undo import undo_for
+from .learner import Learner
+from .stretches import Stretches
 
 T = TypeVar("T")
-SAVE_TOKENS = 2048  # Learned between two saves of the profile.
 LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
 
 
 class Runtime:
-    """Owns the lock that gives the Pager to one thread at a time, and the task being learned.
+    """Owns the lock that gives the Pager to one thread at a time, and the parts' lifetimes.
 
     Any thread may call it. It never refers to the model, so that dropping the model can close it.
     """
@@ -62,7 +59,7 @@ class Runtime:
         plan, self.backend = ledger.plan, system.backend
         self._lock = threading.RLock()
         self._policy = (Lru if plan.options.policy == "lru" else TaskPolicy)(*plan.catalog.shape)
-        self._policy.set_profiles(profiles.rates())
+        self.learner = Learner(self._policy, profiles, self._lock, plan.options.learn)
         self._other_arrays = max(0, mx.get_active_memory() - ledger.statement()["trunk"])
         self._mode = mode.choose(plan.options, self.backend)
         in_python = self._mode is mode.Mode.PYTHON or not store.stays_local()
@@ -72,10 +69,9 @@ class Runtime:
         self._lookahead = Lookahead(self._pager, routers, _lookahead_mode(plan, store))
         early = self.backend.submits_early and plan.costs.largest_expert >= LARGE_EXPERT
         self._layers = PagedLayers(self._pager, self._lookahead, self.backend, self._lock, early)
-        self._task, self._learning, self._closed = "general", plan.options.learn, False
+        self.stretches = Stretches(ledger, self._pager, self._layers, self.learner, self._lock)
+        self._closed = False
         self._downloader: Downloader | None = None
-        # A stretch's outputs are written in place. Other ranks need each layer's input at once.
-        self._stretches = self.backend.slot_memory().in_place and not plan.options.distributed
         self._trace = RoutingRecorder(len(modules)) if plan.options.trace else None
         if self._trace:
             self._layers.add_observer(self._trace)
@@ -108,12 +104,8 @@ class Runtime:
         with self._lock, translated():
             self._prepare()
             before, began = self._pager.counters, time.perf_counter()
-            if (
-                phase is Phase.DECODE
-                and cache is not None
-                and self._gated
-                and not self.all_resident
-            ):
+            gated = phase is Phase.DECODE and self._gated and not self.all_resident
+            if gated and cache is not None:
                 logits = self._gated_step(call, cancelled, undo_for(cache), patient)
             else:
                 logits = self._attempt(phase, cancelled, False, call)
@@ -122,10 +114,18 @@ class Runtime:
                 waited = after.read_seconds - before.read_seconds
                 self._lookahead.record(seconds, waited, after.misses - before.misses)
             self._layers.pass_ended()
-            self._learn(tokens)
+            self.learner.pass_ended(tokens)
             self._pager.prefetch(idle=False)
             self._housekeeper.pass_ended()
         return logits
+
+    def run_step(self, step: Callable[[], T], cancelled: threading.Event | None) -> T:
+        """Of a stretch."""
+        with self._lock, translated():
+            self._prepare()
+            result = self._attempt(Phase.PREFILL, cancelled, False, step)
+            self._housekeeper.pass_ended()
+        return result
 
     def _prepare(self) -> None:
         if self._closed:
@@ -133,12 +133,6 @@ class Runtime:
         self._governor.wake()
         self.apply_budget()
         self._follow_download()
-
-    def _learn(self, tokens: int) -> None:
-        if (uses := self._policy.tick(tokens)) is not None and self._learning:
-            self._profiles.learn(self._task, uses, tokens)
-            if self._profiles.unsaved_tokens >= SAVE_TOKENS:
-                self.save_profile()
 
     def _gated_step(
         self,
@@ -214,45 +208,6 @@ class Runtime:
         with self._lock:
             self._pager.quiesce()
 
-    # Stretches of a prompt, which `layerwise.py` reads.
-
-    def lend(self, position: int, chunks: list[Chunk]) -> Loan | None:
-        """Memory to read the first of these layer by layer, in place of the last loan. None if
-        they are to be read one by one. Slots make room, or take it back, at the next step."""
-        pays = self._stretches and any(
-            map(self._pager.is_paged, range(len(self.plan.catalog.layers)))
-        )
-        return self._ledger.lend(position, chunks if pays else [])
-
-    def refuse_stretches(self, reason: str) -> None:
-        self._stretches = False
-        report.inform(f"This model reads long prompts chunk by chunk, which is slower: {reason}.")
-
-    def new_stretch(self, watch: Callable[[], Evaluate]) -> Stretch:
-        return self._layers.new_stretch(watch)
-
-    def deferring(self, stretch: Stretch) -> AbstractContextManager[None]:
-        """Within a step. The model's calls in here are only built."""
-        return self._layers.deferring(stretch)
-
-    def run_step(self, step: Callable[[], T], cancelled: threading.Event | None) -> T:
-        with self._lock, translated():
-            self._prepare()
-            result = self._attempt(Phase.PREFILL, cancelled, False, step)
-            self._housekeeper.pass_ended()
-        return result
-
-    def end_stretch(self, stretch: Stretch) -> None:
-        """The policy, the profile and observers hear of its chunks as of so many passes."""
-        with self._lock, translated():
-            for routing in stretch.routing:
-                heard = {n: ids for n, ids in routing.items() if self._layers.is_heard(n)}
-                for layer, ids in heard.items():
-                    self._policy.used(self._policy.keys(layer, ids))
-                self._layers.pass_ended(heard)
-                self._learn(len(next(iter(routing.values()))))
-            self._pager.refill()
-
     # The budget.
 
     @property
@@ -299,47 +254,22 @@ class Runtime:
     def return_freed_memory(self) -> None:
         self._system.return_freed_memory()
 
-    # Tasks and profiles.
+    # Prefetching.
 
     def expect(self, task: str | None, fixed: bool = False) -> None:
         """What comes next is of this task: learn under its name, and prefetch its experts."""
         with self._lock:
-            self._task = task or "general"
             if self._governor.wake():
                 self.apply_budget()
-            self._policy.expect(task, fixed)
+            self.learner.expect(task, fixed)
             if self._policy.task:
                 self._housekeeper.wake()
-
-    @contextmanager
-    def not_learning(self) -> Iterator[None]:
-        """For the passes of every thread, so only one thread at a time may be in here."""
-        learning, self._learning = self._learning, False
-        try:
-            yield
-        finally:
-            self._learning = learning
 
     def finish_prefetching(self) -> None:
         """Return when the slots hold what the policy wants."""
         with self._lock:
             while self._pager.prefetch(idle=True):
                 time.sleep(0.001)
-
-    @property
-    def profile(self) -> Counts:
-        return self._profiles.counts
-
-    def use_rates(self, rates: dict[str, np.ndarray]) -> None:
-        """Place experts by these profiles, until the model's own is next saved."""
-        with self._lock:
-            self._policy.set_profiles(rates)
-
-    def save_profile(self, vital: np.ndarray | None = None) -> None:
-        self._profiles.save()
-        if vital is not None:
-            self._profiles.merge(Counts(self.profile.structure, vital=vital))
-        self.use_rates(self._profiles.rates())
 
     # What can be read.
 
@@ -384,8 +314,7 @@ class Runtime:
         shape = self.plan.catalog.shape
         with self._lock:
             places = np.array([self._pager.place(*at) for at in np.ndindex(shape)]).reshape(shape)
-            rates = self._profiles.rates().get(self._policy.task or "", np.zeros(shape))
-        return np.where((places == Place.RESIDENT) & (rates > rates.mean()), 0, places)
+            return np.where((places == Place.RESIDENT) & self.learner.favourites(), 0, places)
 
     def check(self) -> None:
         """Raises AssertionError unless every slot is accounted for."""
@@ -428,9 +357,8 @@ class Runtime:
     def _idle_work(self, prefetching: bool) -> bool:
         resized_from = self._pager.slots
         self.apply_budget()
-        return (prefetching or self._pager.slots != resized_from) and self._pager.prefetch(
-            idle=True
-        )
+        wanted = prefetching or self._pager.slots != resized_from
+        return wanted and self._pager.prefetch(idle=True)
 
 
 def _lookahead_mode(plan: Plan, store: Store) -> str:
@@ -439,8 +367,5 @@ def _lookahead_mode(plan: Plan, store: Store) -> str:
         return "off"  # Plain LRU is the baseline, so it guesses only when asked to.
     # Reading a tiny expert is over sooner than the guess.
     pointless = plan.costs.largest_expert <= INLINE_BYTES and not store.throttle
-    return (
-        "off"
-        if options.setting("lookahead") == "auto" and pointless
-        else options.setting("lookahead")
-    )
+    setting = options.setting("lookahead")
+    return "off" if setting == "auto" and pointless else setting

@@ -1,7 +1,7 @@
 """The slots' one owner. Its users acquire experts and release them, prefetch, and resize."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -18,6 +18,7 @@ from ..placement.slots import EMPTY
 from ..storage.queue import AHEAD, BACKGROUND, DEMAND, ReadQueue
 from ..storage.store import Store
 from .experts import Experts
+from .slots.background import Background
 from .slots.core import Core, Counters
 from .slots.gates import Gates
 from .slots.native import NativeCore
@@ -28,7 +29,6 @@ MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the 
 # On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
 # costs. Reads from the page cache don't.
 SLOW_READ_SECONDS = 0.002
-REFILL_SHARE = 0.05  # Of all experts: the most that are read again after a stretch, unasked.
 LEFT_OUT = "The router chose an expert that this build left out. Shard it again."
 
 
@@ -89,8 +89,7 @@ class Pager:
             for layer in range(len(modules))
         ]
         self._running: list[tuple[Wave, mx.array]] = []  # Released, but maybe not yet computed.
-        self._lost: list[int] = []  # Experts that a resize dropped, best first.
-        self._sparing, self._refills = False, 0
+        self._background = Background(policy, self._pools, self._pool_of)
         self._unfinished = False  # Set during each change, so still set after one that broke off.
 
     # What a forward pass calls.
@@ -106,8 +105,7 @@ class Pager:
         """
         self._begin()
         keys = self._policy.keys(layer, ids)
-        if not self._sparing:
-            self._policy.used(keys)
+        self._policy.used(keys)
         flat, pools = keys.ravel().tolist(), self._pools_of_layer[layer]
         if not all(map(self._pool_of.__contains__, flat)):
             if not self._shared:
@@ -212,20 +210,9 @@ class Pager:
         pools = self._pools_of_layer[layer]
         return all(p.slots >= np.sum(p.members // self._per_layer == layer) for p in pools)
 
-    @contextmanager
-    def sparing(self, needed: Mapping[int, Collection[int]]) -> Iterator[None]:
-        """In here, layers that are finished give up their slots first, then those still to come,
-        and `needed` last. Uses are not counted: see `note`."""
-        tiers = np.zeros((len(self._modules), self._per_layer))
-        tiers[min(needed, default=len(tiers)) :] = 1
-        for tier, (layer, experts) in zip((3, 2), needed.items()):
-            tiers[layer, list(experts)] = tier
-        try:
-            self._sparing = True
-            with self._policy.tiered(tiers.ravel()):
-                yield
-        finally:
-            self._sparing = False
+    def sparing(self, needed: Mapping[int, Collection[int]]) -> AbstractContextManager[None]:
+        """See `Lru.sparing`."""
+        return self._policy.sparing(needed)
 
     def read_for_stretch(self, needed: Mapping[int, Collection[int]]) -> None:
         """Start on as many as their pools can hold."""
@@ -237,21 +224,23 @@ class Pager:
                 pool.table.prefetch(mine[: pool.slots], AHEAD)
         self._unfinished = False
 
-    def note(self, layer: int, ids: np.ndarray) -> None:
-        """A finished layer's last choices, which say what it should keep for the reply."""
+    def note(self, layer: int, ids: np.ndarray, for_now: bool = False) -> None:
+        """Count choices that were acquired while `sparing`. With `for_now` they only say what a
+        finished layer should keep for the reply, and nothing is learned from them."""
         self._policy.used(self._policy.keys(layer, ids))
-        self._policy.tick(0)  # They are learned from when the stretch ends.
+        if for_now:
+            self._policy.tick(0)
 
     def refill(self) -> None:
         """After a stretch, `prefetch` brings back the best of what made way for its layers."""
-        self._refills = int(REFILL_SHARE * len(self._pool_of))
+        self._background.refill()
 
     # What the Runtime calls between passes.
 
     def prefetch(self, idle: bool) -> bool:
         """Start reading what a resize dropped, or else what the policy wants. False once there is
         nothing left to do."""
-        if not (idle or self._lost or self._refills or self._policy.task):
+        if not (idle or self._background.pending):
             return False
         if idle:
             # The last layer's experts are still pinned. Left so, a better expert than they would be
@@ -261,17 +250,10 @@ class Pager:
         for pool in self._pools:
             pool.table.collect_reads()
         reading = sum(pool.table.reading for pool in self._pools)
-        room = max(0, MAX_PREFETCH - reading)
-        keys, self._lost[:room] = self._lost[:room], []
-        key_in = {pool: pool.table.key_in() for pool in self._pools}
-        keys = [key for key in keys if EMPTY in key_in[self._pool_of[key]]]
-        if room and not keys:
-            holdings, refills = [(p.members, key_in[p]) for p in self._pools], self._refills
-            keys = self._policy.wanted(holdings, min(room, refills or room), idle or refills > 0)
-            self._refills = max(0, refills - len(keys)) if keys else 0
+        keys = self._background.take(max(0, MAX_PREFETCH - reading), idle)
         started = self._prefetch(keys, BACKGROUND)
         self._unfinished = False
-        return bool(started or reading or self._lost)
+        return bool(started or reading or self._background.lost)
 
     def resize(self, pool: int, slots: int, once_freed: Callable[[], None] | None = None) -> None:
         """It empties the pool, and `prefetch` then reads the best of its experts again."""
@@ -279,8 +261,7 @@ class Pager:
         self._unfinished = True
         self._pools[pool].allocate(slots, once_freed)
         self._unfinished = False
-        # Twice in the list, an expert would get two slots.
-        self._lost = list(dict.fromkeys(self._lost + held))
+        self._background.lose(held)
 
     def carry(self, pool: int, slots: int) -> None:
         """Resize it by copying the best of its experts. Only for slots that the host can read."""
@@ -309,7 +290,7 @@ class Pager:
         for index, pool in enumerate(self._pools):
             if not pool.whole:
                 self.resize(index, pool.slots)
-        self._lost.clear()
+        self._background.lost.clear()
 
     def quiesce(self) -> None:
         """Leave no read and no kernel running."""

@@ -84,7 +84,7 @@ class Stretch:
                 outputs = self._outputs(layer, [(index, chunks[index][0]) for index in group])
                 if group[-1] == everything[-1]:
                     self._needed.pop(layer, None)
-                    self._pager.note(layer, self.routing[-1][layer])
+                    self._pager.note(layer, self.routing[-1][layer], for_now=True)
                     self._pager.read_for_stretch(self._needed)
                 for index in group:
                     self._fill(chunks[index].pop(0).blank, outputs.pop(0))

@@ -1,6 +1,6 @@
 """What each expert is worth keeping, and so which are evicted and which are prefetched."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Lru:
         self.worth = np.zeros(layers * experts + 1)
         self.worth[-1] = -1  # An empty slot.
         self.task: str | None = None
-        self._experts, self._clock = experts, 0
+        self._experts, self._clock, self._counting = experts, 0, True
 
     def keys(self, layer: int, ids: np.ndarray) -> np.ndarray:
         """Of a layer's experts, from the router's ids."""
@@ -46,6 +46,10 @@ class Lru:
 
     def used(self, keys: np.ndarray) -> None:
         """One layer's choices, `[tokens, top_k]`."""
+        if self._counting:
+            self._count(keys)
+
+    def _count(self, keys: np.ndarray) -> None:
         self.worth[keys.ravel()] = self.credit(*keys.shape).gains
 
     def credit(self, tokens: int, top_k: int) -> Credit:
@@ -57,14 +61,21 @@ class Lru:
         pass
 
     @contextmanager
-    def tiered(self, tiers: np.ndarray) -> Iterator[None]:
-        """In here, a key is worth more than any of a lower tier."""
+    def sparing(self, needed: Mapping[int, Collection[int]]) -> Iterator[None]:
+        """For a stretch, which has `needed` for the layer that it is computing and then the next.
+        In here, finished layers give up their slots first, then those still to come, and `needed`
+        last. Uses are not counted."""
         plain = self.worth.copy()
+        tiers = np.zeros(len(plain) - 1).reshape(-1, self._experts)
+        tiers[min(needed, default=len(tiers)) :] = 1
+        for tier, (layer, experts) in zip((3, 2), needed.items()):
+            tiers[layer, list(experts)] = tier
         try:
-            self.worth[:-1] += tiers * (np.ptp(plain) + 1)
+            self._counting = False
+            self.worth[:-1] += tiers.ravel() * (np.ptp(plain) + 1)
             yield
         finally:
-            self.worth[:] = plain
+            self.worth[:], self._counting = plain, True
 
     def tick(self, tokens: int) -> np.ndarray | None:
         """End a forward pass; returns its uses of each key, if the policy counts them."""
@@ -121,7 +132,7 @@ class TaskPolicy(Lru):
     def record(self, keys: np.ndarray) -> None:
         self._steps.append(keys)
 
-    def used(self, keys: np.ndarray) -> None:
+    def _count(self, keys: np.ndarray) -> None:
         self.record(keys)
         # A layer that has just run is the furthest from running again, so it gives up slots first.
         first = keys.item(0) - keys.item(0) % self._experts

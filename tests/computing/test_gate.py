@@ -128,9 +128,9 @@ def test_profiles_and_traces_hear_what_went_through_it(sharded):
         model, _ = mep.load(sharded, resident=0.25, one_graph=one_graph, task=one_graph)
         runtime_of(model).observe(recorder := RoutingRecorder(4))
         mx.eval(tiny.steps(model, 0, 10))
-        runtime_of(model).save_profile()
+        runtime_of(model).learner.save()
         routings.append(recorder.routing())
-    uses = runtime_of(model).profile.uses
+    uses = runtime_of(model).learner.profile.uses
     assert np.array_equal(*routings) and np.allclose(uses["on"], uses["off"]) and uses["on"].any()
 
 

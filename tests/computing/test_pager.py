@@ -286,7 +286,7 @@ def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
     mx.eval(tiny.steps(model, 0, 2))
     if damaged:
         shutil.rmtree(folder / "experts")
-    runtime_of(model).use_rates({"mine": np.random.default_rng(0).random((4, 16))})
+    runtime_of(model).learner.use_rates({"mine": np.random.default_rng(0).random((4, 16))})
     before = mep.stats(model).prefetched
     (thread := threading.Thread(target=runtime_of(model).finish_prefetching, daemon=True)).start()
     thread.join(60)

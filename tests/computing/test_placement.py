@@ -150,7 +150,7 @@ def test_a_long_prompt_leaves_the_hot_experts_alone(roomy):
     model, _ = mep.load(roomy, resident=0.25, task="mine", learn=False)
     hot = np.zeros((4, 256))
     hot[:, :32] = 0.9
-    runtime_of(model).use_rates({"mine": hot})
+    runtime_of(model).learner.use_rates({"mine": hot})
     runtime_of(model).finish_prefetching()
     model(tiny.tokens(256))
     assert mep.stats(model).misses > 100 and (runtime_of(model).expert_map()[:, :32] < 2).all()

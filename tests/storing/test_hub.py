@@ -187,7 +187,7 @@ def test_pull_takes_a_tasks_experts_as_far_as_the_disk_budget_goes(hub, sharded,
     cli("pull", name, "--task", "code", "--disk-budget", f"{DISK}B")
     assert DISK * 2 / 3 < folder_size(home / "cache" / "fetched") <= DISK
     runtime = runtime_of(model := mep.load(name, resident=0.25, on_demand=True)[0])
-    here, rates = runtime.expert_map() < 3, runtime.profile.popularity("code")
+    here, rates = runtime.expert_map() < 3, runtime.learner.profile.popularity("code")
     assert rates[here].min() >= rates[~here].max() and model
 
 

@@ -75,7 +75,7 @@ def calibrate(
     if files or task or not (incoming or (export and counts.tokens)):
         with Session(model, **flags.given(options)) as session:
             calibration.calibrate(session, prompts(), count, max_tokens)
-            counts = session.runtime.profile
+            counts = session.runtime.learner.profile
     if export:
         counts.save(export)
     show_table(("task", "tokens"), [(t, round(n)) for t, n in sorted(counts.tokens.items())])

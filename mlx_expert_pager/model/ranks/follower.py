@@ -84,7 +84,7 @@ class Follower:
                 router.update(tree_unflatten(list(weights.items())))
                 mx.eval(weights)
         rates = _from_leader(self._ring).arrays
-        self._runtime.use_rates({task: np.array(rate) for task, rate in rates.items()})
+        self._runtime.learner.use_rates({task: np.array(rate) for task, rate in rates.items()})
 
     def _serve_pass(self) -> None:
         head, arrays = self._request = self._request or _from_leader(self._ring)
