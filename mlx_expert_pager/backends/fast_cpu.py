@@ -1,69 +1,24 @@
-"""The CPU with the native module's kernels.
-
-The model code is mlx-lm's, and calls MLX by name. While a model with fast kernels builds a forward
-pass, those names lead through `_dispatcher`, which serves that thread alone. They are MLX's own
-again when the pass is built, so other models in the process never compute with ours.
-"""
+"""The CPU with the native module's kernels."""
 
 import contextlib
 import math
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 import psutil
 
-from shard_tools import mlxlm
 from shard_tools.formats.catalog import Layout
 
 from .. import native
+from . import stand_ins
 from .cpu import CpuBackend
 
 MAX_THREADS = 8  # A token's products are short, and memory bandwidth runs out before cores do.
 # A thread's activations, decoded weights and attention scores: see the constants in native/kernels.
 SCRATCH_BYTES = 2 * 2**20
 SCRATCH_BYTES_PER_TOKEN = 13 * 4  # Of context: the scores of twelve queries, and one mask.
-
-# Where each function lives, its name there, and the method of `Ops` that stands in for it.
-_STAND_INS = (
-    (mx, "quantized_matmul", "quantized_matmul"),
-    (mx, "gather_qmm", "gather_qmm"),
-    (mx, "gather_mm", "gather_mm"),
-    (mx, "addmm", "addmm"),
-    (mx, "conv1d", "conv1d"),
-    (mx.array, "__matmul__", "matmul"),
-    (mx.fast, "scaled_dot_product_attention", "attention"),
-    (mlxlm, "quantized_attention", "quantized_attention"),
-    (mx.fast, "rope", "rope"),
-    (mx.fast, "rms_norm", "rms_norm"),
-    (mlxlm.gated_delta, "gated_delta_ops", "gated_delta"),
-    (mlxlm.switch_layers, "swiglu", "swiglu"),
-)
-_lock = threading.Lock()
-_building: dict[int, Any] = {}  # The `Ops` of each thread that is in a pass.
-
-
-def _dispatcher(original: Callable[..., Any], method: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (ops := _building.get(threading.get_ident())) is not None:
-            try:
-                result = getattr(ops, method)(*args, **kwargs)
-            except TypeError:  # An argument that ours doesn't take.
-                result = None
-            if result is not None:
-                return result
-        return original(*args, **kwargs)
-
-    return call
-
-
-_SWAPS = [
-    (owner, name, getattr(owner, name), _dispatcher(getattr(owner, name), method))
-    for owner, name, method in _STAND_INS
-]
 
 
 class FastCpuBackend(CpuBackend):
@@ -86,21 +41,7 @@ class FastCpuBackend(CpuBackend):
         self._ops = module.Ops(instruction_set, self.threads)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        thread = threading.get_ident()
-        if thread in _building:
-            return function(*args)
-        try:
-            with _lock:
-                _building[thread] = self._ops
-                for owner, name, _, dispatcher in _SWAPS:
-                    setattr(owner, name, dispatcher)
-            return function(*args)
-        finally:
-            # First and on its own, so that Ctrl-C can at worst leave dispatchers that serve nobody.
-            _building.pop(thread, None)
-            with _lock:
-                for owner, name, original, _ in () if _building else _SWAPS:
-                    setattr(owner, name, original)
+        return stand_ins.run(self._ops, function, *args)
 
     def widens(self, layout: Layout) -> bool:
         return False

@@ -95,7 +95,7 @@ class Prefiller:
 
     def _step(self, sequence: Sequence, stretch: Layerwise) -> None:
         cache, start = sequence.cache, len(sequence.cache.tokens)
-        _show(sequence, stretch.done * sum(chunk.tokens for chunk in stretch.chunks))
+        _show(sequence, stretch.done * stretch.loan.tokens)
         with self._passes.serving([sequence], Phase.PREFILL):
             if not stretch.step(sequence.cancelled):
                 return self._close_stretch()
@@ -105,7 +105,7 @@ class Prefiller:
                 cache.extend(sequence.history[len(cache.tokens) : start + tokens])
                 if stops:
                     self._prefixes.checkpoint(cache)
-        if stretch.chunks[-1].has_logits and self._logits is not None:
+        if stretch.loan.chunks[-1].has_logits and self._logits is not None:
             sequence.next_token = sequence.sampler(self._logits[:, -1], sequence.history)
         self._close_stretch()
 

@@ -1,5 +1,6 @@
 """`mep plan`: where a budget goes, and how fast the model is likely to run."""
 
+import itertools
 import math
 import time
 from dataclasses import replace
@@ -97,22 +98,27 @@ def outlook(
     }
 
 
+def prompt_reads(ledger: Ledger, tokens: int) -> float:
+    """How many times over such a prompt reads the experts' bytes."""
+    plan, position, read = ledger.plan, 0, 0.0
+    kv, unchosen = plan.conversation(tokens), 1 - plan.shape.top_k / plan.catalog.shape[1]
+    chunks = [Chunk(count) for count in plan.chunks(0, tokens)]
+    starts = list(itertools.accumulate((chunk.tokens for chunk in chunks), initial=0))
+    while left := chunks[starts.index(position) :]:
+        loan = lend(plan, ledger.room(kv), position, left)
+        length = loan.tokens if loan else left[0].tokens
+        lent = max(0, loan.nbytes - plan.workspace) if loan else 0
+        read += (1 - plan.fraction(ledger.slots(kv + lent))) * (1 - unchosen**length)
+        position += length
+    return read
+
+
 def first_token(ledger: Ledger, tokens: int, reads: float, batched: float) -> float | None:
     """Seconds for a prompt of which nothing is cached, with warm slots. None if it doesn't fit."""
     plan, s = ledger.plan, ledger.plan.shape
     if not plan.fits or tokens >= plan.context:
         return None
-    catalog, kv = plan.catalog, plan.conversation(tokens)
-    chunks = [Chunk(count) for count in plan.chunks(0, tokens)]
-    position, read = 0, 0.0
-    while chunks:
-        loan = lend(plan, ledger.room(kv), position, chunks)
-        count = len(loan.chunks) if loan else 1
-        length, chunks = sum(chunk.tokens for chunk in chunks[:count]), chunks[count:]
-        lent = max(0, loan.nbytes - plan.workspace) if loan else 0
-        absent = 1 - plan.fraction(ledger.slots(kv + lent))
-        read += absent * (1 - (1 - s.top_k / catalog.shape[1]) ** length) * catalog.expert_bytes
-        position += length
+    catalog, read = plan.catalog, prompt_reads(ledger, tokens) * plan.catalog.expert_bytes
     # Prefill looks the embedding up and skips the output head. Attention is counted as weights are:
     # a key and a value of the hidden size for each token that it looks back on.
     trunk = max(0, catalog.trunk_bytes - 2 * s.vocabulary * s.hidden * WEIGHT_BYTES)

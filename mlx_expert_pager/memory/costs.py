@@ -8,6 +8,7 @@ from ..backends import Backend
 
 CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
 WAVE = 16  # Experts that prefill computes together, while twice as many load.
+PART_ROWS = 2048  # Uses of experts that are computed at once, where many chunks go together.
 SHORT_CONVERSATION = 384  # Tokens that are cheap to read again, and so get few checkpoints.
 # Logits, their float32 copies, and the sorted values and indices of top-p: about ten arrays of two
 # to eight bytes an item.
@@ -63,6 +64,7 @@ class Shape:
     kv_quantization: tuple[int, int] | None  # Group size and bits.
     plain_attention: bool  # All of it is MLX's one attention call, which a backend may fuse.
     gated_delta: bool  # Its recurrent layers, if any, follow the gated delta rule.
+    loops: bool  # They follow another, whose graph has nodes for each token.
 
     @property
     def rewinds(self) -> bool:
@@ -103,15 +105,23 @@ class Costs:
     def waiting(self, tokens: int, position: int, layers: int) -> int:
         """What a chunk that ends at `position` holds between two of so many MoE layers, while a
         prompt is read layer by layer."""
-        s, backend = self.shape, self.backend
+        s = self.shape
         # The residual, the experts' input and a float32 copy or two, then the router's choices.
         token = 6 * s.hidden * s.itemsize + 2 * layers * s.top_k
         # Masks that all layers share: a window's, and unless attention makes its own, the rest's.
         token += max(min(layer.window or 0, position) for layer in s.cache) + tokens
         token += 0 if s.plain_attention and not s.kv_quantization else position
-        if backend.unrolls_scans and not (s.gated_delta and backend.fuses_gated_delta):
+        if s.loops:
             token += SCAN_GRAPH_BYTES * sum(layer.window == 1 for layer in s.cache)
         return tokens * token + LAYER_GRAPH_BYTES * max(layers, len(s.cache))
+
+    def together(self, tokens: int) -> int:
+        """What it takes besides, for a layer's experts to take so many tokens at once: their inputs
+        joined, their outputs, and the work on one part."""
+        s = self.shape
+        held = tokens * (1 + s.top_k) * s.hidden * s.itemsize
+        need = held + self.experts_work(min(tokens, -(-PART_ROWS // s.top_k)))
+        return need * (2 if self.backend.frees_late else 1)
 
     def experts_work(self, tokens: int) -> int:
         """For each chosen expert: its input, and its output as computed, joined and put in order;

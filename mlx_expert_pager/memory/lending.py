@@ -1,12 +1,13 @@
 """How long a stretch of a prompt can be read layer by layer, with memory that slots lend it."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .plan import Plan
+from .plan import MIN_CHUNK, Plan
 
 # Of the slots. What they held is read again afterwards, but each further stretch would read
 # every cold expert again. The rest leaves room for other requests to join.
@@ -29,10 +30,14 @@ class Loan:
     most_growth: float  # Of arrays between two steps, the KV cache's included.
     budget: int | None  # It is void under another.
 
+    @property
+    def tokens(self) -> int:
+        return sum(chunk.tokens for chunk in self.chunks)
+
 
 def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | None:
-    """For as many of `chunks` as `room`, which is what slots have, can spare. None if that is too
-    few to save reads."""
+    """For as many of `chunks` as `room`, which is what slots have, can spare, and maybe with some
+    of them joined. None if that is too few to save reads."""
     fitting = _share_that_fits_a_layer(plan)
     if plan.budget is None:
         slots = plan.share(0)
@@ -43,12 +48,34 @@ def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | No
         above = room - int(min(1, FIT_MARGIN * fitting) * plan.catalog.expert_bytes)
         limits = [(False, min(most, above))] if above >= 0 else []
         limits.append((True, most))
-    loans = [_longest(plan, position, chunks, *limit) for limit in limits]
-    best = max(loans, key=lambda loan: len(loan.chunks))
+    loans = (
+        _longest(plan, position, cut, *limit) for cut in _cuts(plan, chunks) for limit in limits
+    )
+    best = max(loans, key=lambda loan: (len(loan.chunks) > 1) * loan.tokens)
     later = sum(chunk.tokens for chunk in best.chunks[1:])
     # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
     return best if later and worthwhile else None
+
+
+def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+    """As they are, and then joined in ever larger ones. Deep in a prompt the workspace allows only
+    small chunks, and their many graphs can take more than a larger workspace would."""
+    yield chunks
+    if not plan.costs.backend.parallel_rows:
+        return  # The CPU's rounding may not depend on what else holds memory.
+    size = MIN_CHUNK
+    while (size := 2 * size) <= plan.chunk:
+        joined = chunks[:1]
+        for chunk in chunks[1:]:
+            last = joined[-1]
+            alike = not last.stops and last.has_logits == chunk.has_logits
+            if alike and last.tokens + chunk.tokens <= size:
+                joined[-1] = chunk._replace(tokens=last.tokens + chunk.tokens)
+            else:
+                joined.append(chunk)
+        if len(joined) < len(chunks):
+            yield joined
 
 
 def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, limit: int) -> Loan:
@@ -59,11 +86,10 @@ def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, lim
         end += chunk.tokens
         state = costs.snapshot(end, chunk.tokens)
         waiting += costs.waiting(chunk.tokens, end, layers) + chunk.stops * state
-        waiting += together * costs.experts_work(chunk.tokens)
         waiting += chunk.has_logits * chunk.tokens * s.top_k * s.hidden * s.itemsize
         work = max(work, costs.work(chunk.tokens, end))
         # Beside its own state, the one that it may go back to and the one between two chunks.
-        nbytes = work + waiting + 2 * state
+        nbytes = work + waiting + 2 * state + together * costs.together(end - position)
         if nbytes > plan.workspace + limit:
             break
         gained = s.cache_bytes(end) - position * sum(x.token_bytes for x in s.cache if x.rewinds)

@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..memory.lending import Chunk, Loan
+from ..memory.lending import Loan
 from ..paging.stretch import Evaluate, Unsuited
 from . import kvcache
 from .runtime import Runtime
@@ -23,7 +23,7 @@ class Layerwise:
     a time may use it, and must `close` it."""
 
     def __init__(self, runtime: Runtime, loan: Loan, cache: list[Any], feed: Feed):
-        self._runtime, self._loan, self._feed = runtime, loan, feed
+        self._runtime, self.loan, self._feed = runtime, loan, feed
         self._twin = copy.deepcopy(cache)  # Copies of arrays share their memory.
         self._pairs = list(zip(kvcache.leaves(cache), kvcache.leaves(self._twin)))
         self._seen = [_fingerprint(twin) for _, twin in self._pairs]
@@ -33,15 +33,11 @@ class Layerwise:
         self._grown = 0  # Bytes of arrays that its steps have left behind.
         self.done = 0.0  # As a share of its work.
 
-    @property
-    def chunks(self) -> list[Chunk]:
-        return self._loan.chunks
-
     def step(self, cancelled: threading.Event | None = None) -> bool:
         """Build one chunk, or compute one layer of one. False if the stretch had to be given up:
         the cache is as it was, and the Runtime's next loan allows for the reason."""
         runtime = self._runtime
-        if runtime.plan.budget != self._loan.budget:
+        if runtime.plan.budget != self.loan.budget:
             return False
         try:
             self.done = runtime.run_step(self._measured_step, cancelled)
@@ -69,23 +65,22 @@ class Layerwise:
         done = next(self._steps)
         mx.synchronize()
         self._grown += mx.get_active_memory() - before
-        if self._grown > self._loan.most_growth:
+        if self._grown > self.loan.most_growth:
             raise Unsuited("it keeps more between its layers than the budget allows for")
         return done
 
     def _all_steps(self) -> Generator[float, None, None]:
         tokens = 0
-        for index, chunk in enumerate(self.chunks):
-            with self._runtime.stretches.deferring(self._stretch):
-                self._feed(chunk.tokens, self._twin)
-            self._stretch.end_chunk()
+        for index, chunk in enumerate(self.loan.chunks):
+            feed = functools.partial(self._feed, chunk.tokens, self._twin)
+            self._runtime.stretches.build(self._stretch, feed)
             tokens += chunk.tokens
-            if chunk.stops or index == len(self.chunks) - 1:
+            if chunk.stops or index == len(self.loan.chunks) - 1:
                 self._stops.append(
                     (tokens, chunk.stops, [_at_stop(twin) for _, twin in self._pairs])
                 )
             yield 0.0
-        yield from self._stretch.steps(self._loan.together)
+        yield from self._stretch.steps(self.loan.together)
 
     def _watch(self) -> Evaluate:
         """Left lazy, what a layer has cached would keep its chunk's activations alive."""

@@ -1,5 +1,6 @@
-"""The figures that a budget needs, from one forward pass that is traced and never evaluated."""
+"""The figures that a budget needs, from forward passes that are traced and never evaluated."""
 
+import io
 import sys
 from typing import Any
 
@@ -46,6 +47,8 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
 
     projections = [p for _, module in modules for p in mlxlm.projections(module).values()]
     hidden = max(largest("hidden_size"), *(x.shape[-1] for x, _ in seen))
+    layers, gated_delta = kvcache.describe(cache), _imports(model, "gated_delta_update")
+    recurrent = any(layer.window == 1 for layer in layers)
     return Shape(
         top_k=max(indices.shape[-1] for _, indices in seen),
         hidden=hidden,
@@ -57,13 +60,21 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
         vocabulary=logits.shape[-1],
         itemsize=max(x.itemsize for x, _ in seen),
         max_context=largest("max_position_embeddings", "model_max_length") or 2**17,
-        cache=kvcache.describe(cache),
+        cache=layers,
         kv_quantization=quantized,
         # Latent attention passes a part of its scores as a mask, which is then as large as they.
         plain_attention=not merged.get("kv_lora_rank")
         and _imports(model, "scaled_dot_product_attention"),
-        gated_delta=_imports(model, "gated_delta_update"),
+        gated_delta=gated_delta,
+        loops=recurrent and not gated_delta and _graph_lines(model, 4) > _graph_lines(model, 3),
     )
+
+
+def _graph_lines(model: nn.Module, tokens: int) -> int:
+    """A measure of a forward pass's nodes, which MLX offers no other way to count."""
+    drawing = io.StringIO()
+    mx.export_to_dot(drawing, model(mx.zeros((1, tokens), mx.int32), cache=kvcache.make(model)))
+    return drawing.getvalue().count("\n")
 
 
 def _imports(model: nn.Module, function: str) -> bool:

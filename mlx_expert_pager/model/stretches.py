@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from types import SimpleNamespace
 
 from shard_tools import report
 
+from ..backends import stand_ins
 from ..errors import translated
 from ..memory.ledger import Ledger
 from ..memory.lending import Chunk, Loan
@@ -45,9 +46,15 @@ class Stretches:
     def begin(self, watch: Callable[[], Evaluate]) -> Stretch:
         return self._layers.new_stretch(watch)
 
-    def deferring(self, stretch: Stretch) -> AbstractContextManager[None]:
-        """Within a step. The model's calls in here are only built."""
-        return self._layers.deferring(stretch)
+    def build(self, stretch: Stretch, feed: Callable[[], object]) -> None:
+        """Within a step. `feed` runs the model on the next chunk, which is only built."""
+        costs = self._ledger.plan.costs
+        with self._layers.deferring(stretch):
+            if costs.shape.gated_delta and not costs.backend.fuses_gated_delta:
+                stand_ins.run(SimpleNamespace(gated_delta=stretch.defer_scan), feed)
+            else:
+                feed()
+        stretch.end_chunk()
 
     def end(self, stretch: Stretch) -> None:
         """The policy, the profile and observers hear of its chunks as of so many passes."""

@@ -1,8 +1,9 @@
 """The module that stands in for a layer's experts, and hands its calls to decode or prefill."""
 
+import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -21,8 +22,8 @@ from .experts import Adapt
 from .lookahead import Lookahead
 from .observer import Observer
 from .pager import Pager, Wave
-from .prefill import prefill
-from .stretch import Evaluate, Stretch
+from .prefill import prefill, prefill_together
+from .stretch import Evaluate, Routed, Stretch
 
 T = TypeVar("T")
 MAX_GATED_ROWS = 16  # Enough for a draft or a batch.
@@ -169,11 +170,23 @@ class PagedLayers:
                 observer.computed(layer, indices, y)
         return y
 
-    def _in_stretch(self, layer: int, x: mx.array, indices: mx.array, ids: np.ndarray) -> mx.array:
-        began = time.perf_counter()
-        if (y := self._whole(layer, x, indices)) is None:
-            y = prefill(self._pager, self._waves(layer, ids, [], False), x, ids, indices.shape)
-            self._timings.layer_seconds += time.perf_counter() - began
+    def _in_stretch(self, layer: int, chunks: list[Routed]) -> Iterator[mx.array]:
+        """Each chunk's output. Those of several chunks need no slot any more."""
+        began, (x, indices, ids) = time.perf_counter(), chunks[0]
+        outputs: Iterable[mx.array]
+        if len(chunks) > 1:
+            xs, _, each = map(list, zip(*chunks))
+            waves = self._waves(layer, np.concatenate(each), [], False)
+            outputs = prefill_together(self._pager, waves, xs, each)
+        elif (y := self._whole(layer, x, indices)) is not None:
+            outputs = [y]
+        else:
+            outputs = [prefill(self._pager, self._waves(layer, ids, [], False), x, ids, ids.shape)]
+        self._timings.layer_seconds += time.perf_counter() - began
+        return map(self._told, itertools.repeat(layer), [c.indices for c in chunks], outputs)
+
+    def _told(self, layer: int, indices: mx.array, y: mx.array) -> mx.array:
+        y = y.reshape(*indices.shape, -1)
         for observer in self._observers:
             observer.computed(layer, indices, y)
         return y

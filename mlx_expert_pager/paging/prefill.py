@@ -1,41 +1,82 @@
-"""A chunk's experts, wave by wave: each expert gets all of its tokens at once."""
+"""A chunk's experts, wave by wave: each expert gets all of its tokens at once.
 
+A row is one use of an expert: token × top_k + rank.
+"""
+
+import itertools
 from collections.abc import Iterator
 
 import mlx.core as mx
 import numpy as np
 
+from ..memory.costs import PART_ROWS
 from ..memory.plan import MAX_ROWS
 from .pager import Pager, Wave
+
+Part = tuple[np.ndarray, mx.array]  # Some rows, and their outputs.
 
 
 def prefill(
     pager: Pager, waves: Iterator[Wave], x: mx.array, ids: np.ndarray, shape: tuple[int, ...]
 ) -> mx.array:
-    # A row is one use of an expert: token × top_k + rank.
-    flat, top_k = ids.ravel(), ids.shape[1]
-    order = np.argsort(flat, kind="stable")
-    distinct, starts = np.unique(flat[order], return_index=True)
-    rows_of = dict(zip(distinct.tolist(), np.split(order, starts[1:])))
-    tokens = x.reshape(-1, x.shape[-1])
-    outputs, placed = [], []
+    rows_of, done = _rows_by_expert(ids), []
     for wave in waves:
-        each = [rows_of[expert] for expert in wave.slot_of]
-        rows = np.concatenate(each)
-        slots = np.repeat(list(wave.slot_of.values()), list(map(len, each))).astype(np.uint32)
-        parts = []
-        for start in range(0, len(rows), MAX_ROWS):
-            span = slice(start, start + MAX_ROWS)
-            inputs = tokens[mx.array((rows[span] // top_k).astype(np.uint32))]
-            indices = mx.array(slots[span, None])
-            parts.append(wave.experts.by_slot(inputs, indices, slots[span].tolist()))
-        y = mx.concatenate(parts)
-        pager.release(wave, y, submit=True)
-        outputs.append(y)
-        placed.append(rows)
-    if not outputs:
+        rows, outputs = zip(*_parts(wave, rows_of, x, ids.shape[1], MAX_ROWS))
+        pager.release(wave, y := mx.concatenate(list(outputs)), submit=True)
+        done.append((np.concatenate(rows), y))
+    if not done:
         return mx.zeros((*shape, x.shape[-1]), x.dtype)
+    return _in_order(done, ids.size).reshape(*shape, -1)
+
+
+def prefill_together(
+    pager: Pager, waves: Iterator[Wave], xs: list[mx.array], ids: list[np.ndarray]
+) -> Iterator[mx.array]:
+    """For many chunks. All are computed when this returns, a part at a time, and each chunk's rows
+    are collected only when it is asked for. So no more than one copy of the outputs is held."""
+    x = mx.concatenate([each.reshape(-1, each.shape[-1]) for each in xs])
+    rows_of, done = _rows_by_expert(np.concatenate(ids)), []
+    for wave in waves:
+        for number, (rows, y) in enumerate(_parts(wave, rows_of, x, ids[0].shape[1], PART_ROWS)):
+            if not number:
+                pager.release(wave, y, submit=False)  # It keeps its slots until the next is taken.
+            mx.eval(y)
+            done.append((rows, y))
+    edges = itertools.accumulate((each.size for each in ids), initial=0)
+    return (
+        _in_order(_between(done, *span), span[1] - span[0]) for span in itertools.pairwise(edges)
+    )
+
+
+def _rows_by_expert(ids: np.ndarray) -> dict[int, np.ndarray]:
+    order = np.argsort(flat := ids.ravel(), kind="stable")
+    distinct, starts = np.unique(flat[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts[1:])))
+
+
+def _parts(
+    wave: Wave, rows_of: dict[int, np.ndarray], x: mx.array, top_k: int, most: int
+) -> Iterator[Part]:
+    each, tokens = [rows_of[expert] for expert in wave.slot_of], x.reshape(-1, x.shape[-1])
+    rows = np.concatenate(each)
+    slots = np.repeat(list(wave.slot_of.values()), list(map(len, each))).astype(np.uint32)
+    for start in range(0, len(rows), most):
+        span = slice(start, start + most)
+        inputs = tokens[mx.array((rows[span] // top_k).astype(np.uint32))]
+        indices = mx.array(slots[span, None])
+        yield rows[span], wave.experts.by_slot(inputs, indices, slots[span].tolist())
+
+
+def _between(parts: list[Part], start: int, end: int) -> list[Part]:
+    """Those rows alone, numbered from `start`."""
+    found = ((rows, y, np.flatnonzero((start <= rows) & (rows < end))) for rows, y in parts)
+    return [
+        (rows[at] - start, y[mx.array(at.astype(np.uint32))]) for rows, y, at in found if len(at)
+    ]
+
+
+def _in_order(parts: list[Part], count: int) -> mx.array:
     # The rows of other ranks' experts are never used, so any output will do for them.
-    back, rows = np.zeros(flat.size, np.uint32), np.concatenate(placed)
+    back, rows = np.zeros(count, np.uint32), np.concatenate([rows for rows, _ in parts])
     back[rows] = np.arange(len(rows))
-    return mx.concatenate(outputs)[mx.array(back)].reshape(*shape, -1)
+    return mx.concatenate([y for _, y in parts])[mx.array(back)]

@@ -3,18 +3,24 @@
 import logging
 import math
 
+import mac
 import mlx.core as mx
 import pytest
 import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager import backends
 from mlx_expert_pager.engine import turns
 from mlx_expert_pager.measure import forecast
+from mlx_expert_pager.memory.costs import Costs
+from mlx_expert_pager.memory.ledger import Ledger
+from mlx_expert_pager.memory.plan import Plan
+from mlx_expert_pager.memory.system import System
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
-from mlx_expert_pager.paging import prefill
+from mlx_expert_pager.paging import layer, prefill
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from shard_tools import mlxlm
 
@@ -72,8 +78,63 @@ def test_a_short_prompt_reads_only_what_it_needs(roomy):
 
 def test_a_wave_with_too_many_rows_for_one_gather(stock, reference, monkeypatch):
     monkeypatch.setattr(prefill, "MAX_ROWS", 5)
+    monkeypatch.setattr(prefill, "PART_ROWS", 5)
     model, _ = mep.load(stock, resident=0.125, prefill_chunk=CHUNK)
-    tiny.assert_same_in_chunks(model, reference, 3 * CHUNK, CHUNK)
+    for count in (CHUNK, 3 * CHUNK):
+        tiny.assert_same_in_chunks(model, reference, count, CHUNK)
+
+
+def test_chunks_that_go_together_hold_one_copy_of_their_outputs(tmp_path, monkeypatch):
+    monkeypatch.setattr(prefill, "PART_ROWS", 256)
+    folder = tiny.make(tmp_path / "stock", num_experts=32, num_experts_per_tok=8)
+    model, _ = mep.load(folder, resident=0.125, prefill_chunk=64, kernels="fast")
+    peaks, together = [], prefill.prefill_together
+
+    def measured(pager, waves, xs, ids):
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before, outputs = mx.get_active_memory(), together(pager, waves, xs, ids)
+        peaks.append((mx.get_peak_memory() - before) / (8 * sum(x.nbytes for x in xs)))
+        return outputs
+
+    monkeypatch.setattr(layer, "prefill_together", measured)
+    read(model, 2048)
+    assert len(peaks) == 4 and all(1 <= peak < 1.5 for peak in peaks)
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="Metal has a kernel for it")
+def test_a_recurrence_without_a_kernel_is_built_only_in_its_turn(hybrid, monkeypatch):
+    model, _ = mep.load(hybrid, resident=0.5, prefill_chunk=CHUNK, kernels="mlx")
+    steps, seen, step = [], [], mlxlm.gated_delta._gated_delta_step_ops
+
+    class Counter(Observer):
+        def computed(self, layer, indices, output):
+            seen.append(len(steps))
+
+    monkeypatch.setattr(
+        mlxlm.gated_delta, "_gated_delta_step_ops", lambda *a: steps.append(1) or step(*a)
+    )
+    runtime_of(model).observe(Counter())
+    read(model, 4 * CHUNK)
+    assert seen[0] < 5 * CHUNK and seen[-1] >= 2 * 4 * CHUNK  # One layer's, and then both.
+
+
+@pytest.mark.parametrize("family", ["jamba", "nemotron_h", "lfm2_moe"])
+def test_other_recurrences_are_charged_only_if_they_loop_over_tokens(family, tmp_path):
+    plan = ModelSpec(tiny.make(tmp_path / "stock", family), Options(resident=0.5)).ledger().plan
+    assert plan.shape.loops == (family == "jamba")
+
+
+def test_a_gpu_joins_small_chunks_in_a_stretch(roomy, steady, monkeypatch):
+    monkeypatch.setattr(backends.CpuBackend, "parallel_rows", True)
+    monkeypatch.setattr(Plan, "next_chunk", lambda plan, at, left, batch=1: min(left, 4))
+    monkeypatch.setattr("mlx_expert_pager.memory.costs.LAYER_GRAPH_BYTES", 500_000)
+    options = {"context": 512, "prefill_chunk": 32, "kernels": "fast"}
+    least = ModelSpec(roomy, Options("1GB", **options)).ledger().smallest_budget
+    model, _ = mep.load(roomy, budget=least + 50 * 10**6, **options)
+    runtime_of(model).observe(recorder := RoutingRecorder(4))
+    tiny.assert_same_in_chunks(model, mep.load(roomy, resident=1.0, kernels="fast")[0], 160, 32)
+    assert [len(chunk) for chunk in recorder.passes[0]] == [32] * 5 + [1]
 
 
 def test_a_hook_that_evaluates_gets_the_same_answers(hybrid, caplog):
@@ -182,3 +243,17 @@ def test_the_forecast_counts_one_reading_for_an_agents_prompt(stock):
     assert seconds == pytest.approx(0.75)
     assert forecast.first_token(ledger, 1, ledger.plan.catalog.expert_bytes, math.inf) < 0.1
     assert forecast.first_token(ledger, 20_000, 1, 1) is None
+
+
+@pytest.mark.parametrize(
+    "backend", [backends.CudaBackend(), backends.MetalBackend()], ids=lambda b: b.name
+)
+def test_the_plan_for_20000_tokens_of_qwen_in_8_gb_reads_its_experts_twice_at_most(backend):
+    catalog, figures = mac.true_shape()
+    costs, options = (
+        Costs(figures, backend, (catalog.layers[0].layout,)),
+        Options("8GB", context=20_480),
+    )
+    sizes = 700 * 10**6, catalog.trunk_bytes
+    ledger = Ledger(catalog, costs, options, System(backend), *sizes, hypothetical=True)
+    assert 0.7 < forecast.prompt_reads(ledger, 20_000) <= 2
