@@ -41,7 +41,8 @@ class Backend:
 
     # For paging.
     # A GPU idles while a paged layer waits for its router, so whole layers pay sooner than on the
-    # CPU. From CUDA's timings the best share is near a half; for Metal that is a forecast.
+    # CPU. From CUDA's timings the best share is near a half. For Metal that is a forecast: with
+    # gates of 180 µs and a MacBook Air's SSD, the miss curve puts it from 0.5 to 0.6.
     paged_share = 0.5
     submits_early = True  # The device computes a layer's experts while Python builds the next.
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
