@@ -74,7 +74,8 @@ class Display(logging.Handler):
                 self.mid_line = True
             else:
                 self._close_markdown()
-                click.secho(text, nl=False, dim=reasoning or None, err=reasoning)
+                styled = click.style(text, dim=True) if reasoning and terminal else text
+                click.echo(styled, nl=False, err=reasoning, color=True)  # Or it strips escapes.
                 self.mid_line = not text.endswith("\n")
 
     def end_reply(self, reasoning: bool) -> None:

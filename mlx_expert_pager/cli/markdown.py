@@ -1,18 +1,26 @@
 """Drawing Markdown on a terminal while it is being written."""
 
+import re
 import time
+from collections.abc import Iterator
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import CodeBlock, Markdown
+from rich.markdown import CodeBlock, ListItem, Markdown, TableElement
 from rich.segment import Segment, SegmentLines
 from rich.syntax import Syntax
+from rich.table import Table
 
 REFRESH_SECONDS = 0.05
-# Without HTML, which rich would leave out: `List<String>` is text.
+SHORT_BLOCK = 1000  # Characters. A longer one costs more to draw, so it is drawn less often.
+# rich would leave out HTML, such as `List<String>`, and the addresses of references and images. An
+# autolink's %-escapes would be decoded, into control characters too.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+_PARSER.disable(["reference", "image", "autolink"])
+_OPERAND = re.compile(r"[A-Za-z0-9)\]]")
 
 
 class _Code(CodeBlock):
@@ -26,16 +34,73 @@ class _Code(CodeBlock):
         yield text
 
 
+class _Table(TableElement):
+    """A long word is wrapped, and not cut."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
+class _Item(ListItem):
+    """With the number that was written, and not the next in line."""
+
+    number: int
+
+    @classmethod
+    def create(cls, markdown: Markdown, token: Token) -> "_Item":
+        item = cls()
+        item.number = int(token.info or 0)
+        return item
+
+    def render_number(
+        self, console: Console, options: ConsoleOptions, number: int, last_number: int
+    ) -> RenderResult:
+        return super().render_number(console, options, self.number, max(self.number, last_number))
+
+
 class _Markdown(Markdown):
-    elements: ClassVar = Markdown.elements | {"fence": _Code, "code_block": _Code}
+    elements: ClassVar = Markdown.elements | {
+        "fence": _Code,
+        "code_block": _Code,
+        "table_open": _Table,
+        "list_item_open": _Item,
+    }
 
     def __init__(self, text: str):
         super().__init__("", hyperlinks=False)  # A link's text could hide where it leads.
-        self.parsed = _PARSER.parse(text)
+        self.parsed = list(_blocks(text))
         for token in self.parsed:
-            for child in token.children or ():
-                if child.type == "softbreak":  # Verse and addresses keep their lines.
-                    child.type = "hardbreak"
+            _mend_line(token.children or [])
+
+
+def _blocks(text: str) -> Iterator[Token]:
+    tokens, lines, before = iter(_PARSER.parse(text)), text.split("\n"), ""
+    for token in tokens:
+        if token.type == "table_open" and token.map:
+            rows = lines[slice(*token.map)]
+            bars = [row.replace("\\|", "").strip(" >").strip("|").count("|") for row in rows]
+            if max(bars) > bars[0]:  # A bar in a cell would push the last cell out of the table.
+                next(end for end in tokens if end.type == "table_close")
+                token = Token("code_block", "code", 0, content="\n".join(rows), block=True)
+        elif (before, token.type) == ("list_item_open", "list_item_close"):
+            yield from _PARSER.parse("&nbsp;")  # rich skips an empty item, and "42." is one.
+        before = token.type
+        yield token
+
+
+def _mend_line(parts: list[Token]) -> None:
+    literal: list[bool] = []  # For each emphasis that is open.
+    for before, part in zip([Token("text", "", 0), *parts], parts):
+        if part.type == "softbreak":  # Verse and addresses keep their lines.
+            part.type = "hardbreak"
+        elif part.tag in ("em", "strong"):
+            if part.nesting > 0:  # `__init__` and `2*3*4` are no emphasis.
+                literal.append(part.markup == "__" or bool(_OPERAND.match(before.content[-1:])))
+            if literal[-1] if part.nesting > 0 else literal.pop():
+                part.type, part.tag, part.nesting, part.content = "text", "", 0, part.markup
 
 
 class MarkdownStream:
@@ -51,7 +116,9 @@ class MarkdownStream:
 
     def write(self, text: str) -> None:
         self._text += text
-        if time.monotonic() - self._drawn >= REFRESH_SECONDS:
+        if time.monotonic() - self._drawn >= REFRESH_SECONDS * max(
+            1, len(self._text) / SHORT_BLOCK
+        ):
             self._draw(final=False)
             self._drawn = time.monotonic()
 

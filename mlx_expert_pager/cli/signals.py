@@ -19,9 +19,8 @@ def unwinding() -> Iterator[list[tuple[int, float]]]:
         received.append((number, time.monotonic()))
         if number == signal.SIGINT:
             raise KeyboardInterrupt
-        if (
-            not ending
-        ):  # A closing terminal sends several, and the later ones would stop the saving.
+        # A closing terminal sends several, and the later ones would stop the saving.
+        if not ending:
             sys.exit(128 + number)
 
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 from prompt_toolkit.application import create_app_session
@@ -49,13 +50,19 @@ def test_the_commands(chat, say, script):
     for text in ("[first]", "[second]", "[third]", "[fourth]"):
         say("qwen3_6", "", text)
     lines = '/system Be [brief].\n"""two\n\nlines"""\n/think off\n/retry\n[next]\n/clear\n[new]\n'
-    result = chat(f"/retry\n/think maybe\n{lines}/bye\nnever read\n")
+    result = chat(f"/retry\n/think maybe\n{lines}/bye now\nnever read\n")
     asked, again, later, new = (turn.prompt for turn in script.turns)
     assert "Be [brief]." in asked and "two\n\nlines<" in asked and asked.endswith("<think>\n")
     assert again == f"{asked}\n</think>\n\n"
     assert "[second]" in later and "[first]" not in later
     assert "Be [brief]." in new and "lines" not in new
     assert "no message to answer" in result.stderr and "/think takes on, off" in result.stderr
+
+
+def test_code_keeps_the_indentation_of_its_first_line(chat, say, script):
+    say("qwen3", "", "Yes.")
+    chat('"""\n    a = 1\n    b = 2\n"""\n', name="qwen3")
+    assert "user\n    a = 1\n    b = 2<" in script.prompt
 
 
 def test_continue_resumes_the_last_conversation_with_its_model(chat, say, script, home):
@@ -119,12 +126,51 @@ def test_markdown_is_drawn_as_it_streams_and_ends_as_it_would_whole(height, monk
     assert not re.search(r"\*\*|```|# ", screen(whole))
 
 
+@pytest.mark.parametrize(
+    ("reply", "wanted"),
+    [
+        ("42.", "42"),
+        ("3. a\n2. b\n10. c", "3 a 2 b 10 c"),
+        ("2*3 + 4*5, x**2 + (y)**2 in __init__.py", "2*3 + 4*5, x**2 + (y)**2 in __init__.py"),
+        ("*a* **b**, 是**c**", "a b, 是c"),
+        ("See [1].\n\n[1]: http://a.example", "See [1]. [1]: http://a.example"),
+        ("![chart](c.png)", "!chart (c.png)"),
+        (f"| a | b |\n|-|-|\n| 1 | {'x' * 60}y |", f"a b 1 {'x' * 60}y"),
+        ("| a | b |\n|-|-|\n| `1 | 2` | or |", "| a | b | |-|-| | `1 | 2` | or |"),
+    ],
+)
+def test_drawing_loses_nothing_that_a_reply_says(reply, wanted):
+    stream = markdown.MarkdownStream(Console(file=(file := io.StringIO()), width=40))
+    stream.write(reply)
+    stream.close()
+    assert re.sub(r"[\s─]", "", file.getvalue()) == wanted.replace(" ", "")
+
+
+def test_a_long_block_is_drawn_less_often(monkeypatch):
+    """Each draw costs its whole length, and takes the interpreter from the reply."""
+    clock, drawn = SimpleNamespace(now=1.0, monotonic=lambda: clock.now), []
+    monkeypatch.setattr(markdown, "time", clock)
+    stream = markdown.MarkdownStream(Console(file=io.StringIO()))
+    monkeypatch.setattr(stream, "_draw", lambda final: drawn.append(len(stream._text)))
+    for _ in range(4000):
+        clock.now += 0.06
+        stream.write("word ")
+    assert drawn[:3] == [5, 10, 15] and sum(drawn) < 4000 * 2000
+
+
+def test_a_pipe_gets_a_reply_as_it_was_written(capsys):
+    with display.showing():
+        display.display().write("\x1b[31mred\x1b[0m", markdown=True)
+    assert capsys.readouterr().out == "\x1b[31mred\x1b[0m"
+
+
 @pytest.mark.parametrize("kind", [{}, {"markdown": True}, {"reasoning": True}])
 def test_a_reply_cannot_drive_the_terminal(kind, capsys, monkeypatch):
     for stream in (sys.stdout, sys.stderr):
         monkeypatch.setattr(stream, "isatty", lambda: True)
     with display.showing():
-        for piece in ("a\x1b", "]0;title\x07 \x1b[2J \x9b2J \x08 &#27;[2J &#x9b; &#13;z"):
+        link = " <http://a.example/%1B%5B2J%C2%9B>"
+        for piece in ("a\x1b", "]0;title\x07 \x1b[2J \x9b2J \x08 &#27;[2J &#x9b; &#13;z", link):
             display.display().write(piece, **kind)
         display.display().end_reply(False)
     shown = "".join(capsys.readouterr())

@@ -107,12 +107,13 @@ class Chat:
             self._resume(earlier)
         while True:
             try:
-                line = texts.tidy(read()).strip()
+                line = texts.tidy(read()).rstrip()
             except EOFError:
                 return
             except KeyboardInterrupt:
                 continue
-            if line.lower() in ("/bye", "/exit", "/quit"):
+            line = line.lstrip("\n" if "\n" in line else None)  # Code keeps its indentation.
+            if line.lower().partition(" ")[0] in ("/bye", "/exit", "/quit"):
                 return
             try:
                 self._handle(line)
@@ -245,10 +246,7 @@ class Chat:
     def do_budget(self, budget: str) -> None:
         if budget:
             self.session.set_budget(budget)
-        now, fraction = (
-            self.session.budget,
-            self.session.stats().resident_fraction,
-        )
+        now, fraction = self.session.budget, self.session.stats().resident_fraction
         click.echo(f"Budget: {size(now) if now else 'none'}. {fraction:.0%} of experts have slots.")
 
     def do_save(self, file: str) -> None:
