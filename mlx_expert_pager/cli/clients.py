@@ -20,7 +20,8 @@ class Target:
     @property
     def longest_reply(self) -> int:
         """Clients keep this much of the context free."""
-        return self.defaults.get("max_tokens") or min(self.context // 8, 16384)
+        wanted = self.defaults.get("max_tokens") or min(self.context // 8, 16384)
+        return min(wanted, self.context // 2)
 
 
 @dataclass(frozen=True)

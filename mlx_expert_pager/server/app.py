@@ -62,6 +62,7 @@ class Server:
         self.allowed, self.idle, self.started = allowed or Allowed(), idle, int(time.time())
         self.max_body = min(max(32 * session.context, 2**20), 8 * 2**20)
         self.metrics, self.active = Metrics(), 0
+        self._parallel = session.runtime.plan.options.parallel or 1
         # Where neither the request nor the model names a temperature, these APIs' own holds.
         sampling = {"temperature": 1.0} | session.prompts.model_sampling
         sampling = {} if session.sampling == "greedy" else sampling
@@ -134,7 +135,7 @@ class Server:
         try:
             key = None if scope["path"] == "/health" else self.api_key
             guard.check(request.headers, self.local, key, self.allowed)
-            if works and self.active > self.queue:
+            if works and self.active >= self._parallel + self.queue:
                 raise Refusal(429, f"{self.queue} requests are waiting already. Try again shortly.")
         except Refusal as refusal:
             return await (await _failure(request, refusal))(scope, receive, send)

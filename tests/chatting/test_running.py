@@ -7,12 +7,13 @@ import re
 import shlex
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 from serving import serving
-from waiting import wait_until
+from waiting import occupied, wait_until
 
 from mlx_expert_pager.cli import display
 from mlx_expert_pager.cli.main import main
@@ -94,6 +95,17 @@ def test_defaults_yield_to_the_request(model, script):
         assert (entry["id"], entry["context_length"]) == ("qwen3_6", 4096)
 
 
+def test_replies_that_run_together_do_not_count_as_waiting(model):
+    with serving(model("qwen3"), {"parallel": 2}, queue=0) as served, ThreadPoolExecutor() as pool:
+        body = {"messages": HI, "max_tokens": 1}
+        with occupied(served.session):
+            both = [pool.submit(served.post, "chat/completions", **body) for _ in range(2)]
+            wait_until(lambda: served.app.active == 2 or any(one.done() for one in both))
+            assert served.app.active == 2
+            served.post("chat/completions", 429, **body)
+        assert all(one.result()["choices"] for one in both)
+
+
 def test_named_hosts_and_origins(model, server):
     origin, asking = "https://chat.example", {"Access-Control-Request-Method": "POST"}
     asking["Access-Control-Request-Headers"] = "authorization"
@@ -173,6 +185,9 @@ def test_launch_prints_a_command_and_starts_nothing(model, cli, home, monkeypatc
     config = json.loads(words("opencode")[1].removeprefix("OPENCODE_CONFIG_CONTENT="))
     assert config["provider"]["mep"]["models"]["qwen3"]["limit"]["context"] == 32768
     assert not list(home.rglob("launch-*.log"))
+    flags = ["--port", 0, "--print", "--no-thinking", "--max-tokens", 99999]
+    text = cli("launch", "codex", model("qwen3"), *flags).stdout
+    assert "--no-thinking" in text and "model_auto_compact_token_limit=16384" in text
 
 
 def test_progress_shows_the_time_left(monkeypatch, capsys):

@@ -1,6 +1,8 @@
 """serve and launch."""
 
+import shlex
 import shutil
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -72,8 +74,6 @@ def serve(
 
     The flags for sampling and reasoning are defaults, which a request may override.
     """
-    import signal
-
     from ...api.session import Session
     from ...server.app import Server
     from ...server.guard import Allowed, is_loopback
@@ -151,22 +151,20 @@ def launch(
     click.get_current_context().exit(status)
 
 
-def _given_flags() -> list[click.Parameter]:
+def _given_flags() -> list[str]:
     """Those of `launch` that were typed, and are for the server that it starts."""
     ctx = click.get_current_context()
     typed = click.core.ParameterSource.COMMANDLINE
     own = ("client", "model", "port", "only_print", "api_key")
     return [
-        p
+        (p.secondary_opts if ctx.params[p.name or ""] is False else p.opts)[0]
         for p in ctx.command.params
         if p.name not in own and ctx.get_parameter_source(p.name or "") == typed
     ]
 
 
 def _serve_command(model: str, port: int, context: int) -> str:
-    import shlex
-
-    others = [p.opts[0] for p in _given_flags() if p.name != "context"]
+    others = [flag for flag in _given_flags() if flag != "--context"]
     command = shlex.join(["mep", "serve", model, "--port", str(port), "--context", str(context)])
     return command + (f", with your {', '.join(others)}" if others else "")
 
@@ -183,7 +181,7 @@ def _among(running: list[Target], model: str | None, port: int) -> Target:
         )
     target = by_name.get(model or "", target)
     report.inform(f"Using the server at {target.url}, which runs {target.model}.")
-    if unused := [p.opts[0] for p in _given_flags()]:
+    if unused := _given_flags():
         report.warn(f"It keeps its own settings, so {', '.join(unused)} can't apply.")
     _check_context(target.context)
     return target
