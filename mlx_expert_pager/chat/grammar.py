@@ -3,6 +3,10 @@
 It is imported on first use, so that a chat without schemas keeps that memory for slots.
 """
 
+import copy
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +24,10 @@ from .schemas import Json, properties, required
 BUILDING_BYTES, VOCABULARY_BYTES = 1200, 400
 MAX_OPTIONAL = 490  # Properties of one object. llguidance gives up at 499, in mid-reply.
 _UNUSABLE = "The JSON schema can't be used"
+_UNENFORCED = "A part of the JSON schema is not enforced"
+# llguidance knows these keywords, and so fails on a value that it can't follow, such as a pattern
+# that looks ahead or a bound of 64 bits.
+_VALUED = ("pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,7 @@ def enforced(request: Request) -> list[Json]:
 def for_reply(request: Request, format: Format, style: Style, state: State) -> Grammar | None:
     if not enforced(request):
         return None
-    rules = Rules()
-    return _checked(request, rules.grammar(format.reply_rule(rules, request, style, state)))
+    return _checked(request, lambda rules, asked: format.reply_rule(rules, asked, style, state))
 
 
 def for_answer(request: Request, begun: str = "") -> Grammar | None:
@@ -47,26 +54,61 @@ def for_answer(request: Request, begun: str = "") -> Grammar | None:
         raise UsageError("A reply that continues a text can't be a call. Leave tool_choice out.")
     if request.schema is None:
         return None
-    rules = Rules()
     return _checked(
-        request, rules.grammar(rules.json(request.schema, strict=request.strict)), begun
+        request, lambda rules, asked: rules.json(asked.schema or {}, strict=asked.strict), begun
     )
 
 
-def _checked(request: Request, rules: str, begun: str = "") -> Grammar:
+def _checked(request: Request, start: Callable[[Rules, Request], str], begun: str = "") -> Grammar:
     import llguidance
 
     _check_width(enforced(request))
-    failed, notes = llguidance.LLMatcher.validate_grammar_with_warnings(rules)
+    rules, failed, notes = _compiled(lambda rules: start(rules, request))
+    if failed:
+        rules, failed, notes = _compiled(lambda rules: start(rules, _loosened(request)))
     if failed:
         raise UsageError(f"{_UNUSABLE}: {_brief(notes[0])}")
     for note in notes:
-        report.warn(f"A part of the JSON schema is not enforced: {_brief(note)}")
+        report.warn(f"{_UNENFORCED}: {_brief(note)}")
     if begun:
         matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), rules, log_level=0)
         if not matcher.consume_tokens(list(begun.encode())):
             raise UsageError("The answer to continue doesn't start as its JSON schema demands.")
     return Grammar(rules, begun)
+
+
+def _compiled(start: Callable[[Rules], str]) -> tuple[str, bool, list[str]]:
+    """A grammar, whether it fails, and its error or its warnings."""
+    import llguidance
+
+    rules = Rules()
+    text = rules.grammar(start(rules))
+    return text, *llguidance.LLMatcher.validate_grammar_with_warnings(text)
+
+
+def _loosened(request: Request) -> Request:
+    """Without the keywords whose values can't be followed, except where it is strict."""
+
+    def fails(node: Json) -> bool:
+        return _compiled(lambda rules: rules.json(node))[1]
+
+    def followed(node: Json) -> Json:
+        kind = {"type": node["type"]} if "type" in node else {}
+        for key in _VALUED:
+            # A property that has such a name holds a schema.
+            if type(node.get(key)) in (str, int, float) and fails(kind | {key: node[key]}):
+                report.warn(f"{_UNENFORCED}: the value of a {key} can't be followed.")
+                del node[key]
+        return node
+
+    def loose(schema: Any) -> Any:
+        return json.loads(json.dumps(schema), object_hook=followed)
+
+    looser = copy.copy(request)
+    looser.schema = request.schema if request.strict else loose(request.schema)
+    names = set(request.callable if request.must_call else ()) - request.strict_tools
+    looser.parameters = request.parameters | {n: loose(request.parameters[n]) for n in names}
+    return looser
 
 
 def _check_width(nodes: list[Any]) -> None:
@@ -84,7 +126,10 @@ def _check_width(nodes: list[Any]) -> None:
 
 
 def _brief(problem: str) -> str:
-    return problem.splitlines()[0][:300]
+    """Without its place in the grammar, which the caller never sees. A pattern's has more lines."""
+    first, *others = problem.splitlines()
+    cause = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+    return re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", "".join([first, *cause]))[:300]
 
 
 def vocabulary(tokenizer: Any, size: int) -> Any:

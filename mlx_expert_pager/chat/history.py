@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from .formats.base import Format, Style
-from .messages import Message, call_entry, joined
+from .messages import Message, call_entry, first_turn, joined
 from .request import Request
 from .schemas import Json, flattened
 
@@ -20,6 +20,7 @@ Render = Callable[..., str]  # From messages, tools and the template's own argum
 _SHIELD, _SYSTEM, _PREAMBLE = (f"z{uuid.uuid4().hex}z" for _ in range(3))
 # Qwen's templates don't count such a message as a new question, after which they drop reasoning.
 _DISGUISE = (f"<tool_response>{_SYSTEM}", f"{_SYSTEM}</tool_response>")
+_RESULT = re.compile(r"\s*<tool_response>.*</tool_response>\s*", re.DOTALL)
 _SYSTEM_HEADERS = {
     "<|im_start|>user\n": "<|im_start|>system\n",
     "<|start|>user<|message|>": "<|start|>developer<|message|>",
@@ -87,13 +88,14 @@ class History:
         tools = request.listed if self._can.tools else []
         if self._format.own_notation:
             functions = (tool["function"] for tool in tools)
-            flat = (f | {"parameters": flattened(f["parameters"])} for f in functions)
+            nests = self._format.notation_nests
+            flat = (f | {"parameters": flattened(f["parameters"], nests)} for f in functions)
             tools = [{"type": "function", "function": function} for function in flat]
         return tools or None
 
     def messages(self, messages: list[Message], request: Request) -> list[Message]:
         can = self._can
-        first = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+        first = first_turn(messages)
         system = joined(
             *(m["content"] for m in messages[:first]), self._tools_note(messages, request)
         )
@@ -102,7 +104,7 @@ class History:
             rest = [self._disguised(m) if m["role"] == "system" else m for m in rest]
         if system and not can.system:
             rest.insert(0, {"role": "user", "content": system})
-        no_question = can.needs_user and all(m["role"] != "user" for m in messages)
+        no_question = can.needs_user and not any(map(_is_question, messages))
         if no_question or (can.alternates and rest and rest[0]["role"] != "user"):
             rest.insert(0, {"role": "user", "content": ""})
         if can.alternates or not can.system:
@@ -191,6 +193,10 @@ class History:
         for marker in self._markers:
             text = text.replace(marker, marker[0] + _SHIELD + marker[1:])
         return text
+
+
+def _is_question(message: Message) -> bool:
+    return message["role"] == "user" and not _RESULT.fullmatch(message["content"])
 
 
 def _merged(messages: list[Message], role: str) -> Iterator[Message]:

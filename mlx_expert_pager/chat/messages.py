@@ -39,6 +39,11 @@ def joined(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
+def first_turn(messages: list[Message]) -> int:
+    """Where the leading system messages end."""
+    return next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
+
+
 def call_entry(id: str | None, name: str, arguments: Any) -> dict[str, Any]:
     """One of a message's `tool_calls`."""
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -91,4 +96,8 @@ def _part_text(part: Any, result: bool) -> str:
     if result and isinstance(part, dict):
         kind = "An image" if "image" in str(part.get("type")) else "A file"
         return f"[{kind} was left out here: this model reads text only.]"
-    raise UsageError("mep runs text only. Remove images, audio and files from the messages.")
+    if not isinstance(part, dict) or part.get("type") in (None, "text"):
+        raise UsageError('A part of a message must look like {"type": "text", "text": "..."}.')
+    raise UsageError(
+        f"mep runs text only. Remove the parts of type {part['type']!r:.60} from the messages."
+    )

@@ -14,7 +14,7 @@ from ..placement.classifier import classify
 from . import grammar
 from .formats.base import State
 from .grammar import Grammar
-from .messages import Message, joined
+from .messages import Message, first_turn, joined
 from .request import Request
 from .template import ChatTemplate, continues
 
@@ -145,7 +145,7 @@ class PromptBuilder:
             form = "JSON."
         if request.callable:
             note = f"Once you have what you need from the tools, give your final answer as {form}"
-            at = _first_turn(messages)
+            at = first_turn(messages)
             return [*messages[:at], {"role": "system", "content": note}, *messages[at:]]
         at = _last_question(messages)
         told = messages[at] | {"content": joined(messages[at]["content"], f"Answer in {form}")}
@@ -190,7 +190,7 @@ class PromptBuilder:
         asked, marks = _last_question(messages), set()
         in_round = any("tool_calls" in message for message in messages[asked:])
         for variant in (
-            [*messages[: _first_turn(messages)], question],
+            [*messages[: first_turn(messages)], question],
             [*messages, answer] if in_round else [*messages[:asked], question],
             [*messages, answer, question],
         ):
@@ -221,10 +221,6 @@ def _unstuck(messages: list[Message], request: Request) -> Request:
     if others:
         report.inform(f"A forced call gave the same result {REPEATS} times, so another is forced.")
     return replace(request, tools=others or request.tools)
-
-
-def _first_turn(messages: list[Message]) -> int:
-    return next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
 def _last_question(messages: list[Message]) -> int:

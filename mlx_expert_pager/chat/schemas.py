@@ -9,7 +9,7 @@ from urllib.parse import unquote
 Json = dict[str, Any]
 KINDS = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _MAX_BRANCHES, _MAX_DEPTH = 256, 16
-_MAX_NODES = 2000  # In a flattened schema. References can multiply its size without end.
+_MAX_GROWTH = 8  # Of a schema whose references are filled in. They can multiply it without end.
 _KIND_OF_TYPE = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
 
 
@@ -38,9 +38,11 @@ class Schema:
         return [name for branch in self.branches for name in properties(branch)]
 
     def member(self, name: str) -> "Schema":
+        """In a union, a branch that merely doesn't forbid it yields to those that name it."""
         objects = [branch for branch in self.branches if "object" in kinds_of(branch)]
-        nodes = [properties(b).get(name, b.get("additionalProperties", {})) for b in objects]
-        return Schema(*(node for node in nodes if node is not False), root=self.root)
+        found = [properties(b).get(name, b.get("additionalProperties")) for b in objects]
+        nodes = [node for i, node in enumerate(found) if node not in (None, False, *found[:i])]
+        return Schema(*nodes, root=self.root)
 
     def item(self, index: int) -> "Schema":
         nodes = []
@@ -59,16 +61,14 @@ class Schema:
             yield node
             return
         value, rest = node[key], {k: v for k, v in node.items() if k != key}
-        members = value if isinstance(value, list) else [self._resolve(value)]
+        members = value if isinstance(value, list) else [self.resolve(value)]
         if key == "allOf":
             rest, members = rest | {"allOf": members[1:]}, members[:1]
         for member in members:
             for branch in self._branches(member, depth + 1):
-                both = properties(branch) | properties(rest)
-                merged = branch | rest | ({"properties": both} if both else {})
-                yield from self._branches(merged, depth + 1)
+                yield from self._branches(_merged(branch, rest), depth + 1)
 
-    def _resolve(self, reference: Any) -> Any:
+    def resolve(self, reference: Any) -> Any:
         node = self.root
         for step in unquote(str(reference)).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
@@ -101,37 +101,38 @@ def kinds_of(branch: Json) -> frozenset[str]:
     return kinds | {"null"} if branch.get("nullable") else kinds
 
 
-def flattened(parameters: Json) -> Json:
+def flattened(parameters: Json, nests: bool) -> Json:
     """For templates that write schemas in a notation of their own, and know only single types.
 
-    References are filled in, and what such a notation can't say goes into the description.
+    References are filled in, and what such a notation can't say goes into the description. Unless
+    it `nests`, that is also what a parameter's items and members look like.
     """
-    left = _MAX_NODES
+    unsaid = ["prefixItems", "additionalProperties", "patternProperties"]
+    unsaid += [] if nests else ["items", "properties"]
 
     def flat(schema: Schema, depth: int) -> Json:
-        nonlocal left
-        left -= 1
         branches = [b for b in schema.branches if kinds_of(b) != {"null"}] or schema.branches
         branch, kinds = branches[0], sorted(schema.kinds - {"null"}) or ["null"]
         node: Json = {"type": kinds[0]} if len(kinds) == 1 else {}
         notes = [str(branch.get("description") or "")]
+        shapes = [{k: v for k, v in b.items() if k != "description"} for b in branches]
         listed = constants(branch)
         if len(branches) > 1 or (len(kinds) > 1 and schema.kinds != KINDS):
-            shapes = [{k: v for k, v in b.items() if k != "description"} for b in branches]
             notes.append(f"One of: {json.dumps(shapes, ensure_ascii=False)}")
-            left -= len(notes[-1]) // 40
         elif listed and kinds == ["string"]:
             node["enum"] = [value for value in listed if value is not None]
         elif listed:
             notes.append(f"One of: {json.dumps(listed, ensure_ascii=False)}")
-        elif depth < _MAX_DEPTH // 2 and left > 0:
+        elif depth < _MAX_DEPTH // 2:
+            if (nests or depth == 1) and any(_says_more(branch, key) for key in unsaid):
+                notes.append(f"Schema: {json.dumps(shapes[0], ensure_ascii=False)}")
             if members := properties(branch):
                 node["properties"] = {
                     name: flat(schema.member(name), depth + 1) for name in members
                 }
                 node["required"] = required(branch)
             if kinds == ["array"] and isinstance(branch.get("items"), dict):
-                node["items"] = flat(Schema(branch["items"], root=schema.root), depth + 1)
+                node["items"] = flat(Schema(branch["items"]), depth + 1)
         if "null" in schema.kinds != KINDS:
             node["nullable"] = True
         if "default" in branch:
@@ -141,4 +142,45 @@ def flattened(parameters: Json) -> Json:
             node["default"] = json.dumps(default) if as_text else default
         return node | ({"description": " ".join(filter(None, notes))} if any(notes) else {})
 
-    return flat(Schema(parameters), 0) | {"type": "object"}
+    # No notation has a place for a union of whole objects, so all their members are listed.
+    root = Schema(_filled(parameters))
+    members = {name: flat(root.member(name), 1) for name in dict.fromkeys(root.names)}
+    needed = [name for name in members if all(name in required(b) for b in root.branches)]
+    return {"type": "object", "properties": members, "required": needed}
+
+
+def _says_more(branch: Json, key: str) -> bool:
+    """Than that an array's items have one type."""
+    inner = branch.get(key)
+    if key == "items" and isinstance(inner, dict):
+        return bool(inner.keys() - {"type"})
+    return isinstance(inner, (dict, list)) and bool(inner)
+
+
+def _filled(parameters: Json) -> Json:
+    """With no references. One that leads back to itself, or is one too many, leaves its type."""
+    root, room = Schema(parameters), _MAX_GROWTH * len(json.dumps(parameters))
+
+    def fill(node: Any, within: tuple[str, ...]) -> Any:
+        nonlocal room
+        if not isinstance(node, dict):
+            return [fill(item, within) for item in node] if isinstance(node, list) else node
+        if not isinstance(reference := node.get("$ref"), str):
+            return {key: fill(value, within) for key, value in node.items()}
+        target = target if isinstance(target := root.resolve(reference), dict) else {}
+        if reference in within or room <= 0:
+            target = {"type": target["type"]} if isinstance(target.get("type"), str) else {}
+        room -= len(json.dumps(target))
+        rest = {key: value for key, value in node.items() if key != "$ref"}
+        return fill(_merged(target, rest), (*within, reference))
+
+    return fill({k: v for k, v in parameters.items() if k not in ("$defs", "definitions")}, ("#",))
+
+
+def _merged(branch: Json, rest: Json) -> Json:
+    """What both ask for. The members of `rest` come first, and it wins where they differ."""
+    both = {
+        "properties": properties(rest) | properties(branch) | properties(rest),
+        "required": list(dict.fromkeys(required(rest) + required(branch))),
+    }
+    return branch | rest | {key: part for key, part in both.items() if part}

@@ -102,6 +102,13 @@ def test_allowed_tools(server, script):
         talk = api(server("qwen3_coder").url, tools=TOOLS)
         said = talk.ask("Go.", tool_choice={"type": "allowed_tools", **choice})
         assert said.calls == [("other", {})]
+    hosted = {"type": "web_search"}
+    tools = [{"type": "namespace", "name": "n", "tools": functions()}, hosted]
+    allowed = [{"type": "function", "namespace": "n", "name": "other"}, hosted]
+    choice = {"type": "allowed_tools", "tools": allowed}
+    body = {"input": "Go.", "tools": tools, "tool_choice": choice, "max_output_tokens": 0}
+    server("qwen3_coder").post("responses", **body)
+    assert "n__other" in script.prompt and "n__pick" not in script.prompt
 
 
 def test_the_older_functions(server, script, say):
@@ -179,6 +186,36 @@ def test_what_cannot_be_used_is_refused_with_its_cause(server, caplog):
     message = refusal(messages=[*HI, {"role": "assistant", "tool_calls": [call]}])
     assert "messages[1].tool_calls[0]" in message and "template" not in message
     assert "no adapter" in refusal(adapter="mine", stream=True)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "cause"),
+    [
+        ({"type": "string", "pattern": r"^(?!\.)\w+$"}, "a", "look-ahead"),  # As zod's for email.
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 7, "range"),
+        ({"type": "number", "maximum": 1.7e308}, 0.5, "range"),
+    ],
+)
+def test_a_value_that_cannot_be_enforced_is_noted_unless_strict(
+    schema, value, cause, server, say, caplog
+):
+    served, schema = server("qwen3_coder"), shape("pattern", pattern=schema)
+    say("qwen3_coder", "", json.dumps(wanted := {"pattern": value}))
+    assert json.loads(Chat(served.url).ask("Go.", **in_format(schema)).text) == wanted
+    say("qwen3_coder", "", "", [("f", wanted)])
+    talk = Chat(served.url, tools={"f": schema})
+    assert talk.ask("Go.", tool_choice="required").calls == [("f", wanted)]
+    assert "not enforced" in caplog.text
+    refusal = served.post("chat/completions", 400, messages=HI, **in_format(schema, strict=True))
+    assert cause in refusal["error"]["message"]
+
+
+def test_a_strict_call_needs_what_each_part_of_its_schema_requires(server, say):
+    both = {"allOf": [shape("a", a="integer"), shape("b", b="integer")]}
+    tools = [{"name": "f", "strict": True, "parameters": shape("v", v=both)}]
+    for value, status in (({"a": 1}, 400), ({"b": 2}, 400), ({"a": 1, "b": 2}, 200)):
+        say("qwen3_coder", "", "", [("f", {"v": value})])
+        server("qwen3_coder").post("chat/completions", status, messages=HI, tools=tools)
 
 
 def test_the_models_own_sampling(model, tmp_path, script, cli):

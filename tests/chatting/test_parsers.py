@@ -221,6 +221,8 @@ def test_a_value_has_the_type_that_its_schema_says(name, reading):
     ]:
         one = reading(name, shape(v=schema) | {"$defs": {"n": {"type": "integer"}}})
         assert same(one.arguments(v=Raw(written)), {"v": wanted}), (schema, written)
+    one = reading(name, {"anyOf": [shape(zip="string"), shape(n="integer")]})
+    assert one.arguments(zip=Raw("94107")) == {"zip": "94107"}
     one = reading(name, shape(v="number", **{"-i": "boolean"}))
     assert one.arguments(**{"-i": True}) == {"-i": True}
     one.arguments(v=Raw("0.12345678901234567890"))
@@ -237,6 +239,18 @@ def test_a_call_before_the_end_of_reasoning(name, reading):
     # One that the reasoning goes on from was only a plan.
     planned = one.parse(one.write(f"I could {written} but no.", "Done.", []))
     assert planned == (f"I could {written} but no.", "Done.", [])
+
+
+def test_a_call_whose_first_tag_is_missing(reading):
+    """Qwen3-Coder often leaves it out after a sentence."""
+    one, call = reading("qwen3_coder", shape(a="string")), ("f", {"a": "x" * 90})
+    whole = one.dialect.call(*call)
+    bare = whole.removeprefix("<tool_call>")
+    for text in (bare, bare.removesuffix("</tool_call>")):
+        assert one.parse(*f"Looking.\n{text}") == ("", "Looking.", [call])
+    for text in (bare.replace("=f>", "=other>"), "Use <function=f> here.", whole[:-40]):
+        assert one.parse(*text) == ("", text, [])
+    assert sum(chunk.call.first for chunk in one.chunks if chunk.call) == 1
 
 
 def test_gpt_oss_headers_in_each_order(reading):

@@ -63,6 +63,7 @@ def test_every_system_message_reaches_the_prompt_in_its_place(name, prompt_of):
 def test_odd_conversations_lose_nothing(name, prompt_of):
     for messages in (
         [turn("system", "[0]")],
+        [turn("user", "<tool_response>[0]</tool_response>")],
         [turn("assistant", "[0]"), turn("user", "[1]"), turn("user", "[2]")],
         [
             *HI,
@@ -110,6 +111,35 @@ def test_any_schema_is_listed(name, prompt_of):
     ]
     prompt = prompt_of(name, HI, tools=tools)
     assert all(word in prompt for word in ("odd", "bare", "23", "inner_name", "[fixed]"))
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4"])
+def test_what_a_templates_own_notation_cannot_say_is_still_listed(name, prompt_of):
+    todo = shape("state", state={"enum": ["[open]"]}, text={"description": "[text]"})
+    one = shape(
+        todos={"type": "array", "items": {"$ref": "#/$defs/todo"}},
+        tags={"type": "array", "items": {"enum": ["[tag]"]}},
+        pair={"type": "array", "prefixItems": [{"const": "[first]"}]},
+        named={"type": "object", "additionalProperties": {"enum": ["[value]"]}},
+        nested=shape(inner={"type": "string", "description": "[inner]"}),
+        some={"anyOf": [{"type": "string"}, {"items": {"$ref": "#/$defs/other"}}]},
+    ) | {"$defs": {"todo": todo, "other": {"const": "[other]"}}}
+    either = {"anyOf": [shape("by_id", by_id="integer"), shape("by_name", by_name="string")]}
+    tools = [{"name": "one", "parameters": one}, {"name": "either", "parameters": either}]
+    prompt = prompt_of(name, HI, tools=tools)
+    words = "[open] [text] [tag] [first] [value] [inner] [other] by_id by_name"
+    assert [word for word in words.split() if word not in prompt] == []
+
+
+def test_references_do_not_multiply_a_tools_length(server):
+    def tokens(parameters):
+        body = {"messages": HI, "tools": [{"name": "f", "input_schema": parameters}]}
+        return server("gemma4").post("messages/count_tokens", **body)["input_tokens"]
+
+    again, words = {"$ref": "#"}, {"enum": [f"word{n}" for n in range(300)]}
+    assert tokens(shape(left=again, right=again, parent=again, name="string")) < 500
+    many = shape(**{f"p{n}": {"$ref": "#/$defs/words"} for n in range(100)})
+    assert tokens(many | {"$defs": {"words": words}}) < 20 * tokens(shape(p=words))
 
 
 def test_effort_and_template_arguments_reach_the_template(prompt_of, server, script):
@@ -209,6 +239,14 @@ def test_blocks_that_are_text_in_another_shape(prompt_of):
     )
 
 
+def test_thinking_in_a_turn_of_its_own_is_kept(prompt_of):
+    use = {"type": "tool_use", "id": "1", "name": "a", "input": {}}
+    thought = {"type": "thinking", "thinking": "[why]"}
+    results = turn("user", [{"type": "tool_result", "tool_use_id": "1"}])
+    messages = [*HI, turn("assistant", [thought]), turn("assistant", [use]), results]
+    assert "[why]" in prompt_of("qwen3_6", messages, "messages")
+
+
 def test_an_image_is_a_note_in_a_result_and_refused_in_a_question(server, script, prompt_of):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}
     history = [*HI, calling("", "a"), turn("tool", [image], tool_call_id="id-a")]
@@ -219,6 +257,9 @@ def test_an_image_is_a_note_in_a_result_and_refused_in_a_question(server, script
     assert "image was left out" in script.prompt
     refusal = server("qwen3_6").post("chat/completions", 400, messages=[turn("user", [image])])
     assert "text only" in refusal["error"]["message"]
+    searched = [*HI, turn("assistant", [{"type": "server_tool_use"}]), *HI]
+    refusal = server("qwen3_6").post("messages", 400, messages=searched, max_tokens=1)
+    assert "server_tool_use" in refusal["error"]["message"]
 
 
 @pytest.mark.parametrize("api", APIS)

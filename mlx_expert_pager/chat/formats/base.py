@@ -82,6 +82,7 @@ class Format:
     think_markers: tuple[str, str] | None = None  # Where the tokenizer doesn't name them.
     efforts: tuple[str, ...] = ()  # The values of `reasoning_effort`, if the template takes any.
     own_notation = False  # Its template rewrites schemas, and needs them flattened.
+    notation_nests = True  # That notation says all of what is inside a parameter.
     call_header = ""  # What its template writes before a call's name, if it misplaces text there.
     result_role = "tool"
 

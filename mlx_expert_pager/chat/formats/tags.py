@@ -27,7 +27,11 @@ class Tagged(Format):
         if (yield from reader.sees("{")):
             return (yield from super().read_call(job, out))
         yield from reader.expect(self.name_tags[0])
-        name = yield from job.read_name()
+        yield from self._read_function(job, out, (yield from job.read_name()))
+
+    def _read_function(self, job: Job, out: Events, name: str) -> Parse[None]:
+        """From after its name."""
+        reader = job.reader
         yield from reader.expect(self.name_tags[1])
         key_start, schema, count = self.key_tags[0], job.schema(name), 0
         # Models sometimes leave closing tags out.
@@ -115,6 +119,21 @@ class QwenXml(Tagged):
         ("", "</parameter>"),
     )
     padding, last_tags = "\n", ("</function>", "</tool_call>")
+
+    def _starts(self, job: Job) -> tuple[Marker, ...]:
+        """Qwen3-Coder often leaves the opener out."""
+        return (*super()._starts(job), ("", self.name_tags[0])) if job.request.names else ()
+
+    def read_call(self, job: Job, out: Events) -> Parse[None]:
+        reader, request = job.reader, job.request
+        if reader.text.endswith(self.openers, 0, reader.at):
+            return (yield from super().read_call(job, out))
+        failed_already = reader.text.endswith(self.openers, 0, reader.marker_start)
+        name = yield from job.read_name()
+        # A grammar holds only the calls that have their opener.
+        if failed_already or name not in request.names or name in request.strict_tools:
+            raise Malformed
+        yield from self._read_function(job, out, name)
 
 
 class Glm(Tagged):

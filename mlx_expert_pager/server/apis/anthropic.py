@@ -204,7 +204,7 @@ def _translate(turn: Turn, tools: list[Any]) -> Iterator[Message]:
             message["reasoning_content"] = joined(message.get("reasoning_content"), text)
         elif kind != "redacted_thinking":
             message["content"].append(_part(block, tools))
-    if message["content"] or "tool_calls" in message:
+    if message["content"] or "tool_calls" in message or message.get("reasoning_content"):
         yield message
 
 

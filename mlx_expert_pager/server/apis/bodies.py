@@ -63,6 +63,10 @@ class Body(Model):
 # OpenAI's.
 
 
+def flat_name(name: str | None, namespace: str | None) -> str:
+    return f"{namespace}__{name}" if namespace else name or ""
+
+
 class StreamOptions(Model):
     include_usage: bool | None = None
 
@@ -99,8 +103,9 @@ class ToolChoice(Model):
     allowed_tools: "ToolChoice | None" = None
 
     @property
-    def tool(self) -> str | None:
-        return self.function.name if self.function else self.name
+    def tool(self) -> str:
+        """Empty for one that its maker's servers run."""
+        return self.function.name if self.function else flat_name(self.name, self.namespace)
 
 
 class JsonSchema(Model):

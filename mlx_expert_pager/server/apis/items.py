@@ -6,7 +6,7 @@ from typing import Any
 
 from ...chat.messages import Message, call_entry, joined, text_of
 from ...errors import UsageError
-from .bodies import Item, ResponsesTool
+from .bodies import Item, ResponsesTool, flat_name
 from .protocol import Json, unsealed, without_hosted
 
 CUSTOM_INPUT = "input"  # A custom tool is shown to the model as a function of this one string.
@@ -21,10 +21,6 @@ class Offered:
     function: Json  # As a Session takes it.
 
 
-def flat_name(name: str | None, namespace: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name or ""
-
-
 def offered(tools: list[Any], namespace: str | None = None) -> Iterator[Offered]:
     for tool in map(ResponsesTool.of, without_hosted(tools, lambda kind: kind not in _OURS)):
         if tool.type == "namespace":
@@ -37,8 +33,8 @@ def offered(tools: list[Any], namespace: str | None = None) -> Iterator[Offered]
             if tool.format and tool.format.definition:
                 rules = f"The input must follow this {tool.format.syntax} grammar:"
                 description = joined(description, rules, tool.format.definition)
-        function = {"name": flat_name(tool.name, namespace), "description": description}
-        function |= {"parameters": parameters, "strict": tool.strict}  # type: ignore[dict-item]
+        function: Json = {"name": flat_name(tool.name, namespace), "description": description}
+        function |= {"parameters": parameters, "strict": tool.strict}
         yield Offered(tool.name, namespace, tool.type == "custom", function)
 
 

@@ -148,7 +148,7 @@ def choice_options(tools: list[Any] | None, choice: ToolChoice | str | None) -> 
         return {"tools": tools, "tool_choice": choice.tool}
     allowed = choice.allowed_tools or choice
     by_name = {schema_of(tool)["function"]["name"]: tool for tool in tools or ()}
-    names = {tool.tool for tool in allowed.tools or ()}
+    names = {tool.tool for tool in allowed.tools or () if tool.tool}
     if unknown := names - by_name.keys():
         raise UsageError(f"`tool_choice` allows {unknown.pop()!r}, which is not among the tools.")
     kept = [tool for name, tool in by_name.items() if name in names]

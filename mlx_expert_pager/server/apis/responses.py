@@ -13,8 +13,8 @@ from ...chat.messages import Message
 from ...chat.replies import CallDelta, Chunk, Reply
 from ...errors import UsageError
 from ..guard import Refusal
-from .bodies import ResponsesBody, ToolChoice
-from .items import CUSTOM_INPUT, flat_name, messages_of, offered
+from .bodies import ResponsesBody
+from .items import CUSTOM_INPUT, messages_of, offered
 from .openai import Completion, choice_options, format_options
 from .protocol import Adapter, Json, Site, event, sealed
 from .store import MAX_BYTES, MAX_RESPONSES
@@ -89,8 +89,6 @@ class Responses(Adapter):
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         if not system + self._history:
             raise UsageError("`input` is required.")
-        if isinstance(choice, ToolChoice) and choice.namespace:
-            choice = choice.model_copy(update={"name": flat_name(choice.name, choice.namespace)})
         options = choice_options([tool.function for tool in self._tools.values()], choice)
         options |= format_options(body.text.format if body.text else None, "text.format")
         return system + self._history, options | {
