@@ -1,7 +1,11 @@
 """Listening."""
 
 import asyncio
+import signal
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import uvicorn
@@ -60,6 +64,16 @@ class _Connection(H11Protocol):
 
 
 class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """A closed terminal's too, unless it is ignored, as under nohup."""
+        with super().capture_signals(), ExitStack() as stack:
+            main = threading.current_thread() is threading.main_thread()
+            if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                before = signal.signal(signal.SIGHUP, self.handle_exit)
+                stack.callback(signal.signal, signal.SIGHUP, before)
+            yield
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert isinstance(self.config.app, Server)
         self.config.app.wait_for_idleness()
@@ -73,6 +87,8 @@ class _Uvicorn(uvicorn.Server):
 
 def make_server(app: Server) -> uvicorn.Server:
     limits: dict[str, Any] = {"timeout_graceful_shutdown": 10, "limit_concurrency": MAX_CONNECTIONS}
+    # uvicorn's own 5 s is also httpx's, which could then send on a connection that is closing.
+    limits["timeout_keep_alive"] = IDLE_SECONDS
     return _Uvicorn(
         uvicorn.Config(app, http=_Connection, log_level="error", lifespan="off", **limits)
     )

@@ -26,13 +26,18 @@ def model(tmp_path_factory):
 @pytest.fixture
 def server(model):
     """Its server, by the same name. It runs on for as long as this folder's tests do."""
+    used = set()
 
     def running(name):
+        used.add(name)
         if name not in _servers:
             _servers[name] = _open.enter_context(serving(model(name)))
         return _servers[name]
 
-    return running
+    yield running
+    for name in used & _servers.keys():
+        # A request is logged after it is answered, and its line must not fall into the next test.
+        _servers[name].request("GET", "/health")
 
 
 @pytest.hookimpl(trylast=True)

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+import signal
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -127,13 +128,30 @@ def test_named_hosts_and_origins(model, server):
 
 
 def test_an_idle_server_gives_its_slots_back_and_warms_them_again(roomy):
-    with serving(roomy, {"resident": 0.5, "learn": True, "context": 256}, idle=0.3) as served:
+    with serving(roomy, {"resident": 0.5, "learn": True, "context": 256}) as served:
         stats, body = served.session.stats, {"messages": HI, "max_tokens": 4, "temperature": 0}
+        served.request("GET", "/health")  # It has started, so only the next request sets a timer.
+        served.app.idle = 0.01
         first = served.post("chat/completions", **body)
         wait_until(lambda: stats().resident_fraction < 0.05)
         served.app.idle, before = 60, stats()
         assert served.post("chat/completions", **body)["choices"] == first["choices"]
         assert stats().resident_fraction == 0.5 and stats().prefetched > before.prefetched
+
+
+def test_a_closed_terminal_stops_the_server_as_sigterm_does(server):
+    running, passed_on = listener.make_server(server("qwen3").app), []
+    before = signal.signal(signal.SIGHUP, lambda *_: passed_on.append(running.should_exit))
+    try:
+        with running.capture_signals():
+            signal.raise_signal(signal.SIGHUP)
+        assert passed_on == [True]
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As nohup does.
+        with running.capture_signals():
+            assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert running.config.timeout_keep_alive == listener.IDLE_SECONDS
 
 
 @pytest.fixture
