@@ -28,6 +28,8 @@ _UNENFORCED = "A part of the JSON schema is not enforced"
 # llguidance knows these keywords, and so fails on a value that it can't follow, such as a pattern
 # that looks ahead or a bound of 64 bits.
 _VALUED = ("pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# A string, which is kept, or whitespace between JSON's tokens, of which the grammar allows little.
+_PADDING = re.compile(r'("(?:\\.?|[^"\\])*"?)|(?<![\w\s])\s+|\s+(?=[,}\]])')
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def for_answer(request: Request, begun: str = "") -> Grammar | None:
         raise UsageError("A reply that continues a text can't be a call. Leave tool_choice out.")
     if request.schema is None:
         return None
+    begun = _PADDING.sub(r"\1", begun)
     return _checked(
         request, lambda rules, asked: rules.json(asked.schema or {}, strict=asked.strict), begun
     )

@@ -215,6 +215,14 @@ def test_a_prefill_continues_the_answer(name, server, script):
     assert before.endswith("<|channel|>final<|message|>") == (name == "gptoss")
 
 
+def test_a_prefill_under_a_schema_may_be_indented(server, script):
+    script.replies.append("42}")
+    talk = Messages(server("qwen3").url)
+    talk.history = [*HI, turn("assistant", '{\n  "n":  ')]
+    shaped = {"format": {"type": "json_schema", "schema": NUMBER}}
+    assert talk.send(output_config=shaped).text == "42}"
+
+
 def test_blocks_that_are_text_in_another_shape(prompt_of):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}}
     parts = [
