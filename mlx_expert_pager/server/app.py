@@ -19,12 +19,13 @@ from shard_tools import report
 from ..api.session import Session
 from ..api.stream import Stream
 from ..chat.replies import Chunk, Reply
+from ..chat.schemas import Json
 from ..errors import BudgetError, ContextError, PagerError, UsageError
 from ..model.ranks.ring import join
 from . import guard
 from .apis.anthropic import Messages, MessagesCount
 from .apis.openai import ChatCompletion, Completion
-from .apis.protocol import Adapter, Json, Site
+from .apis.protocol import Adapter, Site
 from .apis.responses import Responses, not_kept
 from .apis.store import ResponseStore
 from .guard import Allowed, Refusal

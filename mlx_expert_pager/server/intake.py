@@ -6,8 +6,8 @@ import json
 from starlette.requests import Request
 
 from ..api.session import Session
+from ..chat.schemas import Json
 from ..errors import UsageError
-from .apis.protocol import Json
 from .guard import Refusal
 
 BODY_SECONDS = 30.0

@@ -7,11 +7,12 @@ from typing import Any
 
 from ...chat.messages import Message, call_entry, joined, text_of
 from ...chat.replies import Chunk, Reply
+from ...chat.schemas import Json
 from ...chat.tools import schema_of
 from ...errors import UsageError
 from ..guard import Refusal
 from .bodies import Block, CountBody, Document, MessagesBody, Thinking, ToolUse, Turn
-from .protocol import Adapter, Json, event, sealed, unsealed, without_hosted
+from .protocol import Adapter, event, sealed, unsealed, without_hosted
 
 _ERRORS = {
     401: "authentication_error",

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...chat.messages import Message, call_entry, joined, text_of
+from ...chat.schemas import Json
 from ...errors import UsageError
 from .bodies import Item, ResponsesTool, flat_name
-from .protocol import Json, unsealed, without_hosted
+from .protocol import unsealed, without_hosted
 
 CUSTOM_INPUT = "input"  # A custom tool is shown to the model as a function of this one string.
 _OURS = ("function", "custom", "namespace")

@@ -8,11 +8,12 @@ from typing import Any
 from ...api.stream import Stream
 from ...chat.messages import Message, call_entry
 from ...chat.replies import Chunk, Reply
+from ...chat.schemas import Json
 from ...chat.tools import schema_of
 from ...errors import UsageError
 from ..guard import Refusal
 from .bodies import ChatBody, CompletionBody, OpenAiBody, ResponseFormat, ToolChoice
-from .protocol import Adapter, Json, Site, event
+from .protocol import Adapter, Site, event
 
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

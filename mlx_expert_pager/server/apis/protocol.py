@@ -12,12 +12,12 @@ from ...api.session import Session
 from ...api.stream import Stream
 from ...chat.messages import Message
 from ...chat.replies import Chunk, Reply
+from ...chat.schemas import Json
 from ...errors import UsageError
 from ..guard import Refusal
 from .bodies import Body
 from .store import ResponseStore
 
-Json = dict[str, Any]
 _SEAL = "mep1:"
 
 

@@ -11,12 +11,13 @@ from typing import Any
 from ...api.stream import Stream
 from ...chat.messages import Message
 from ...chat.replies import CallDelta, Chunk, Reply
+from ...chat.schemas import Json
 from ...errors import UsageError
 from ..guard import Refusal
 from .bodies import ResponsesBody
 from .items import CUSTOM_INPUT, messages_of, offered
 from .openai import Completion, choice_options, format_options
-from .protocol import Adapter, Json, Site, event, sealed
+from .protocol import Adapter, Site, event, sealed
 from .store import MAX_BYTES, MAX_RESPONSES
 
 _ECHOED = "instructions max_output_tokens previous_response_id reasoning temperature top_p"
