@@ -5,14 +5,16 @@ import logging
 import os
 import re
 import shlex
+import signal
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 from serving import serving
-from waiting import wait_until
+from waiting import occupied, wait_until
 
 from mlx_expert_pager.cli import display
 from mlx_expert_pager.cli.main import main
@@ -94,6 +96,17 @@ def test_defaults_yield_to_the_request(model, script):
         assert (entry["id"], entry["context_length"]) == ("qwen3_6", 4096)
 
 
+def test_replies_that_run_together_do_not_count_as_waiting(model):
+    with serving(model("qwen3"), {"parallel": 2}, queue=0) as served, ThreadPoolExecutor() as pool:
+        body = {"messages": HI, "max_tokens": 1}
+        with occupied(served.session):
+            both = [pool.submit(served.post, "chat/completions", **body) for _ in range(2)]
+            wait_until(lambda: served.app.active == 2 or any(one.done() for one in both))
+            assert served.app.active == 2
+            served.post("chat/completions", 429, **body)
+        assert all(one.result()["choices"] for one in both)
+
+
 def test_named_hosts_and_origins(model, server):
     origin, asking = "https://chat.example", {"Access-Control-Request-Method": "POST"}
     asking["Access-Control-Request-Headers"] = "authorization"
@@ -115,13 +128,30 @@ def test_named_hosts_and_origins(model, server):
 
 
 def test_an_idle_server_gives_its_slots_back_and_warms_them_again(roomy):
-    with serving(roomy, {"resident": 0.5, "learn": True, "context": 256}, idle=0.3) as served:
+    with serving(roomy, {"resident": 0.5, "learn": True, "context": 256}) as served:
         stats, body = served.session.stats, {"messages": HI, "max_tokens": 4, "temperature": 0}
+        served.request("GET", "/health")  # It has started, so only the next request sets a timer.
+        served.app.idle = 0.01
         first = served.post("chat/completions", **body)
         wait_until(lambda: stats().resident_fraction < 0.05)
         served.app.idle, before = 60, stats()
         assert served.post("chat/completions", **body)["choices"] == first["choices"]
         assert stats().resident_fraction == 0.5 and stats().prefetched > before.prefetched
+
+
+def test_a_closed_terminal_stops_the_server_as_sigterm_does(server):
+    running, passed_on = listener.make_server(server("qwen3").app), []
+    before = signal.signal(signal.SIGHUP, lambda *_: passed_on.append(running.should_exit))
+    try:
+        with running.capture_signals():
+            signal.raise_signal(signal.SIGHUP)
+        assert passed_on == [True]
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As nohup does.
+        with running.capture_signals():
+            assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert running.config.timeout_keep_alive == listener.IDLE_SECONDS
 
 
 @pytest.fixture
@@ -173,6 +203,9 @@ def test_launch_prints_a_command_and_starts_nothing(model, cli, home, monkeypatc
     config = json.loads(words("opencode")[1].removeprefix("OPENCODE_CONFIG_CONTENT="))
     assert config["provider"]["mep"]["models"]["qwen3"]["limit"]["context"] == 32768
     assert not list(home.rglob("launch-*.log"))
+    flags = ["--port", 0, "--print", "--no-thinking", "--max-tokens", 99999]
+    text = cli("launch", "codex", model("qwen3"), *flags).stdout
+    assert "--no-thinking" in text and "model_auto_compact_token_limit=16384" in text
 
 
 def test_progress_shows_the_time_left(monkeypatch, capsys):

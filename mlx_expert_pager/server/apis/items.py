@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...chat.messages import Message, call_entry, joined, text_of
+from ...chat.schemas import Json
 from ...errors import UsageError
-from .bodies import Item, ResponsesTool
-from .protocol import Json, unsealed, without_hosted
+from .bodies import Item, ResponsesTool, flat_name
+from .protocol import unsealed, without_hosted
 
 CUSTOM_INPUT = "input"  # A custom tool is shown to the model as a function of this one string.
 _OURS = ("function", "custom", "namespace")
@@ -19,10 +20,6 @@ class Offered:
     namespace: str | None
     custom: bool
     function: Json  # As a Session takes it.
-
-
-def flat_name(name: str | None, namespace: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name or ""
 
 
 def offered(tools: list[Any], namespace: str | None = None) -> Iterator[Offered]:
@@ -37,8 +34,8 @@ def offered(tools: list[Any], namespace: str | None = None) -> Iterator[Offered]
             if tool.format and tool.format.definition:
                 rules = f"The input must follow this {tool.format.syntax} grammar:"
                 description = joined(description, rules, tool.format.definition)
-        function = {"name": flat_name(tool.name, namespace), "description": description}
-        function |= {"parameters": parameters, "strict": tool.strict}  # type: ignore[dict-item]
+        function: Json = {"name": flat_name(tool.name, namespace), "description": description}
+        function |= {"parameters": parameters, "strict": tool.strict}
         yield Offered(tool.name, namespace, tool.type == "custom", function)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from ...api.stream import Stream
 from ...chat.messages import Message, call_entry
 from ...chat.replies import Chunk, Reply
+from ...chat.schemas import Json
 from ...chat.tools import schema_of
 from ...errors import UsageError
 from ..guard import Refusal
 from .bodies import ChatBody, CompletionBody, OpenAiBody, ResponseFormat, ToolChoice
-from .protocol import Adapter, Json, Site, event
+from .protocol import Adapter, Site, event
 
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -148,7 +149,7 @@ def choice_options(tools: list[Any] | None, choice: ToolChoice | str | None) -> 
         return {"tools": tools, "tool_choice": choice.tool}
     allowed = choice.allowed_tools or choice
     by_name = {schema_of(tool)["function"]["name"]: tool for tool in tools or ()}
-    names = {tool.tool for tool in allowed.tools or ()}
+    names = {tool.tool for tool in allowed.tools or () if tool.tool}
     if unknown := names - by_name.keys():
         raise UsageError(f"`tool_choice` allows {unknown.pop()!r}, which is not among the tools.")
     kept = [tool for name, tool in by_name.items() if name in names]
