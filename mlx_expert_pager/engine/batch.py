@@ -37,6 +37,7 @@ class Batch:
         self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
         self._waiting: list[Sequence] = []
         self._may_admit = False  # Something has happened that a sequence may have been waiting for.
+        self._budget = runtime.plan.budget
 
     @property
     def running(self) -> list[Sequence]:
@@ -57,6 +58,10 @@ class Batch:
         for sequence in [*self._running, *self._waiting]:
             if sequence.cancelled.is_set():
                 self._end(sequence, Cancelled())
+        if (budget := self._runtime.plan.budget) != self._budget:
+            self._budget, self._may_admit = budget, True
+            for sequence in self._running:
+                self._prefiller.drop(sequence)  # A loan is void, and its next step may be far off.
         for sequence in self.running:
             while sequence in self._running and not self._reserve(sequence):
                 self._pause(self.running[-1])
@@ -149,6 +154,8 @@ class Batch:
         finally:
             if broke_off:
                 cache.recover()
+            elif sequence.prefill_ends:
+                cache.shrink()  # A stretch gives its first layers the keys of all its tokens.
             self._prefixes.release(cache)
 
     def _end(

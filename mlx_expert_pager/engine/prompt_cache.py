@@ -100,13 +100,15 @@ class PromptCache:
     def rewind(self, length: int) -> None:
         """To a length that `reusable` gave."""
         if length < len(self.tokens):
-            self.restore(self._checkpoints.get(length, {}), length)
+            self._go_back(length)
 
     def recover(self) -> None:
         """After a forward pass that broke off, and left some layers a step ahead of the rest."""
-        length = len(self.tokens) if self.rewinds else max(self._checkpoints)
-        self.restore(self._checkpoints.get(length, {}), length)
+        self._go_back(len(self.tokens) if self.rewinds else max(self._checkpoints))
         self.shrink()
+
+    def _go_back(self, length: int) -> None:
+        self.restore({} if self.rewinds else self._checkpoints[length], length)
 
     def shrink(self) -> None:
         """Drop what rewinding left unused, so that the cache weighs what its length says."""
@@ -114,9 +116,9 @@ class PromptCache:
             kvcache.cut_to_offset(layer)
 
     def fork(self, length: int) -> "PromptCache":
+        """It takes no memory of its own until it is shrunk or written."""
         twin = copy.deepcopy(self)
         twin.rewind(length)
-        twin.shrink()
         return twin
 
     @property

@@ -62,8 +62,8 @@ class Turns:
         self._repaying = self._owed > (0 if self._repaying else SLICE_SECONDS)
         prefills = bool(reading) and not self._repaying
         chosen = [self._longest_waiting(reading)] if prefills else self._next_replies(replying)
-        if len(chosen) == 1:  # A step together moves nobody back in line.
-            self._served[chosen[0]] = next(self._count)
+        for sequence in sorted(chosen, key=self._last_served):  # A batch keeps its own order.
+            self._served[sequence] = next(self._count)
         self._step = 0 if prefills else len(chosen), self._clock(), self._read_seconds()
         return chosen
 
@@ -92,4 +92,7 @@ class Turns:
         return group if shares and turn.together else [turn.leader]
 
     def _longest_waiting(self, sequences: list[Sequence]) -> Sequence:
-        return min(sequences, key=lambda sequence: self._served.get(sequence, 0))
+        return min(sequences, key=self._last_served)
+
+    def _last_served(self, sequence: Sequence) -> int:
+        return self._served.get(sequence, 0)

@@ -16,13 +16,16 @@ from waiting import occupied, wait_until
 import mlx_expert_pager as mep
 from mlx_expert_pager.engine import prefill, turns
 from mlx_expert_pager.engine.batch import Batch
+from mlx_expert_pager.engine.engine import Engine
 from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.engine.prefixes import cache, room
 from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.sampler import Sampler
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.errors import GateGaveUp
+from mlx_expert_pager.memory.lending import Chunk
 from mlx_expert_pager.model.kvcache import rows
+from mlx_expert_pager.model.layerwise import Layerwise
 from mlx_expert_pager.paging.layer import PagedLayers, Phase
 
 pytestmark = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
@@ -227,6 +230,61 @@ def test_a_system_prompt_that_several_share_is_read_once(kind, request, widths):
     assert max(widths) == 3 and [reply.tokens for reply in replies] == alone(folder, requests)
 
 
+def test_one_goes_on_from_a_checkpoint_that_its_own_room_displaces(windowed, at_token):
+    """Alone, the first keeps a fifth checkpoint, at 512 tokens. Beside the second it can't."""
+    first, second, joined = TEXT[:2561], (TEXT[:520] + "X", {"max_tokens": 8}), []
+
+    def join():
+        joined.append(session.complete(second[0], **second[1]))
+        wait_until(lambda: session.engine._scheduler._waiting)
+
+    with session_on(windowed, resident=1, context=3072) as session:
+        at_token[first, 1] = join
+        session.complete(first, max_tokens=4).result()
+        reply = joined[0].result()
+    assert reply.stats.cached_tokens == 512
+    assert [reply.tokens] == alone(windowed, [second], resident=1)
+
+
+def test_a_cancelled_stretch_leaves_no_keys_that_are_not_charged(stock, steady, monkeypatch):
+    step = Layerwise.step
+
+    def cancelling(self, *args):
+        going_on = step(self, *args)
+        if self.done > 0.5:
+            session.cancel()
+        return going_on
+
+    monkeypatch.setattr(Layerwise, "step", cancelling)
+    with session_on(stock, prefill_chunk=256) as session:
+        session.complete(TEXT[:40], max_tokens=1).result()
+        assert session.complete(TEXT[:2500]).result().finish_reason == "cancelled"
+        assert session.complete(TEXT[:50], max_tokens=1).result().stats.cached_tokens == 40
+        held = session.run(lambda: sum(cache.nbytes for cache in session.engine._prefixes._idle))
+        assert held <= session.runtime.statement()["kv_cache"]
+
+
+def test_a_lower_budget_takes_back_a_loan_before_the_next_token(roomy, steady, monkeypatch):
+    excess, advance = [], Engine._advance
+
+    def advancing(self, sequences, alone):
+        """The last prompt is read until it has a loan. Then the budget falls, and it waits."""
+        runtime, running = self.runtime, self._batch.running
+        if runtime.plan.budget < generous:
+            excess.append(sum(runtime.statement().values()) - runtime.plan.budget)
+            return advance(self, running[:1], alone)
+        advance(self, running[-1:], alone)
+        if runtime.statement()["prefill"] > runtime.plan.workspace:
+            runtime.set_budget(runtime.plan.min_budget + 10**6)
+
+    monkeypatch.setattr(Engine, "_advance", advancing)
+    with session_on(roomy, budget="1GB", resident=None, context=2048) as session:
+        session.set_budget(generous := session.runtime.plan.min_budget + 6 * 10**7)
+        reply, _ = start(session, [("X", {"max_tokens": 2}), (TEXT[:900], {})])
+        reply.result()
+    assert max(excess) <= 0
+
+
 @pytest.mark.parametrize("kind", ["hybrid", "windowed"])
 def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, widths, monkeypatch):
     folder, paused, pause = request.getfixturevalue(kind), [], Batch._pause
@@ -251,14 +309,23 @@ def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, wi
         assert held[0]["replies"] > 0 == session.runtime.statement()["replies"]
 
 
-def test_at_the_least_budget_requests_wait_for_room(stock, steady, widths):
+def test_at_the_least_budget_requests_wait_for_room(stock, steady, widths, at_token):
     requests = [(letter + TEXT[:8], {"max_tokens": 5}) for letter in "ABCDEFGH"]
     with session_on(stock, 8, budget="1GB", resident=None, context=256) as session:
         session.set_budget(budget := session.runtime.plan.min_budget)
         few = together(session, requests)
         assert max(widths) == 1
-        session.set_budget(budget + 10**8)
+        at_token[requests[0][0], 1] = lambda: session.set_budget(budget + 10**8)
         assert together(session, requests) == few and max(widths) == 8
+
+
+def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
+    with session_on(roomy, budget="1GB", resident=None, context=8192) as session:
+        runtime, ours = session.runtime, session.engine._prefixes._room
+        session.set_budget(runtime.plan.min_budget + 10**8)
+        lent = runtime.lend(0, [Chunk(runtime.plan.chunk)] * 200).nbytes
+        session.engine.charge("schemas", 10**8 - lent - 10**6)
+        assert session.run(lambda: ours.hold(int(ours.limit(2))))
 
 
 def test_a_conversations_turns_stay_in_order(stock, monkeypatch):
@@ -300,8 +367,8 @@ def test_a_later_turn_sent_as_messages_waits_for_the_earlier(stock, widths):
 
 
 class Waiting:
-    def __init__(self, prefill_ends=()):
-        self.prefill_ends, self.cache = prefill_ends, types.SimpleNamespace(adapter=None)
+    def __init__(self, prefill_ends=(), adapter=None):
+        self.prefill_ends, self.cache = prefill_ends, types.SimpleNamespace(adapter=adapter)
 
 
 def simulate(running, cost, steps):
@@ -324,6 +391,13 @@ def test_requests_take_turns_where_a_batch_loses(batch, least, most):
     tokens = [sum(sequence in chosen for chosen in taken) for sequence in running]
     assert least <= sum(len(chosen) for chosen in taken if len(chosen) > 1) / sum(tokens) <= most
     assert max(tokens) - min(tokens) <= 2 * turns.TURN_TOKENS
+
+
+def test_the_batches_of_different_adapters_take_turns():
+    running = [Waiting(adapter=name) for name in "aabbc"]
+    taken = simulate(running, lambda _: (0.1, 0), 640)
+    tokens = [sum(sequence in chosen for chosen in taken) for sequence in running]
+    assert tokens == [160, 160, 160, 160, 320]
 
 
 def test_prompts_and_replies_share_the_time():

@@ -44,7 +44,7 @@ class PrefixCache:
     def has_room(self, length: int) -> bool:
         """For one more running cache. The first always has."""
         lengths = [*(lease.tokens for lease in self._running.values()), self._with_spare(length)]
-        return self._room.needed(lengths) <= self._room.limit(len(lengths))
+        return not self._running or self._room.needed(lengths) <= self._room.limit(len(lengths))
 
     def take(self, prompt: list[int], marks: Sequence[int], adapter: str | None) -> PromptCache:
         """A cache with as much of `prompt` as is known, until `release`. `marks` are where the next
@@ -182,8 +182,11 @@ class PrefixCache:
                     best.shrink()
                 return best
             self._idle.append(best)
+        twin = best.fork(reused)  # First, because making room may drop the checkpoint it needs.
         self._fit(lease)
-        return best.fork(reused)
+        twin.thin(lease.marks, lease.extra_checkpoints)
+        twin.shrink()
+        return twin
 
     def _with_spare(self, length: int) -> int:
         return min(length + CACHE_STEP // 2, self._runtime.plan.context)

@@ -36,8 +36,14 @@ class Room:
         plan = self._runtime.plan
         if replies < 2:
             return self.planned
-        spare = math.inf if plan.budget is None else plan.budget - plan.min_budget + self.charged
-        return self.planned + BATCH_SHARE * spare
+        if plan.budget is None:
+            return math.inf
+        free = plan.budget - plan.min_budget
+        most = BATCH_SHARE * (free + self.charged)
+        # Other charges may have cut what is free since a prompt borrowed its half.
+        if (lent := self._runtime.statement()["prefill"]) > plan.workspace:
+            most = min(most, self.charged + max(0, free - lent))
+        return self.planned + most
 
     def for_writing(self, length: int) -> int:
         """A copy of a segment or of a state, on its way to the disk."""
