@@ -121,6 +121,11 @@ class Conversation:
         def converse(first: Prompt, stream: Stream) -> Reply:
             if not own:
                 return self._loop(given, first, request, stream, own)
+            stream.on_cancel(lambda: self._line.leave(ticket))
+            self._line.wait(ticket)
+            if stream.cancelled.is_set():  # It adds nothing to the history, so it needs no turn.
+                self._line.leave(ticket)
+                return self._session.generate(first, request, stream)
             with self._line.turn(ticket):
                 _answering.set(self)
                 messages = self.messages + given

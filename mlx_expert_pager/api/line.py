@@ -24,6 +24,11 @@ class Line:
             self._changed.notify_all()
             self._tickets.remove(ticket)
 
+    def wait(self, ticket: object) -> None:
+        """Until it is the first in line, or has left."""
+        with self._changed:
+            self._changed.wait_for(lambda: ticket not in self._tickets[1:])
+
     @contextmanager
     def turn(self, ticket: object | None = None) -> Iterator[None]:
         """Without a ticket, after all who have one now."""

@@ -18,6 +18,7 @@ from ..chat.request import Request, check_messages
 from ..counters import Stats
 from ..engine.engine import Engine
 from ..engine.prefixes.saved import Saved
+from ..engine.scheduler import CLOSED
 from ..engine.sequence import Sequence
 from ..errors import PagerError, translated
 from ..memory.admission import Admission
@@ -29,7 +30,6 @@ from .conversation import Conversation, Input
 from .stream import Stream
 
 T = TypeVar("T")
-_CLOSED = "This session is closed. Open a new one."
 
 
 class Session(Conversation):
@@ -138,6 +138,8 @@ class Session(Conversation):
         """Frees the memory, the threads and the files. Closing twice is harmless."""
         self.cancel()
         with self._lock:
+            if self._engine:
+                self._last_stats = self.stats()
             engine, self._engine, self._prompts = self._engine, None, None
         if engine:
             engine.close()
@@ -148,13 +150,13 @@ class Session(Conversation):
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            raise PagerError(_CLOSED)
+            raise PagerError(CLOSED)
         return self._engine
 
     @property
     def prompts(self) -> PromptBuilder:
         if self._prompts is None:
-            raise PagerError(_CLOSED)
+            raise PagerError(CLOSED)
         return self._prompts
 
     @property
@@ -193,14 +195,18 @@ class Session(Conversation):
         return stream
 
     def generate(self, prompt: Prompt, request: Request, stream: Stream) -> Reply:
-        engine = self.engine
         sequence = Sequence(prompt, request, stream.put, bool(request.task or self.task))
-        stream.follow(sequence)
-        engine.add(sequence)
+        stream.on_cancel(sequence.cancel)
+        try:
+            self.engine.add(sequence)
+        except PagerError:
+            if not sequence.future.cancelled():  # Closing cancels the replies that came before it.
+                raise
         try:
             return sequence.future.result()
         except CancelledError:
-            return sequence.reply(engine.runtime.stats())
+            engine = self._engine
+            return sequence.reply(engine.runtime.stats() if engine else self._last_stats)
 
 
 def _close_anywhere(engine: Engine) -> None:

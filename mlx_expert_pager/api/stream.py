@@ -7,7 +7,6 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from ..chat.replies import Chunk, Reply
-from ..engine.sequence import Sequence
 
 
 class Stream:
@@ -19,7 +18,7 @@ class Stream:
     def __init__(self, prompt_tokens: int):
         self.prompt_tokens = prompt_tokens
         self.reply: Reply | None = None
-        self._sequence: Sequence | None = None  # A reply that runs tools has one for each round.
+        self._stop: Callable[[], None] | None = None
         self.cancelled = threading.Event()
         self._finished = threading.Event()
         self._items: SimpleQueue[Chunk | BaseException] = SimpleQueue()
@@ -31,13 +30,14 @@ class Stream:
         """From any thread. What was generated so far stands, with the finish reason "cancelled"."""
         if not self._finished.is_set():
             self.cancelled.set()
-            if sequence := self._sequence:
-                sequence.cancel()
+            if stop := self._stop:
+                stop()
 
-    def follow(self, sequence: Sequence) -> None:
-        self._sequence = sequence
+    def on_cancel(self, stop: Callable[[], None]) -> None:
+        """It ends what the reply now waits for: its conversation's turn, or a round's tokens."""
+        self._stop = stop
         if self.cancelled.is_set():
-            sequence.cancel()
+            stop()
 
     def result(self) -> Reply:
         try:
@@ -58,7 +58,7 @@ class Stream:
             return
         self._items.put(item)
         if self._error or self.reply:
-            self._sequence = None
+            self._stop = None
             self._finished.set()
         if self._wake:
             with suppress(RuntimeError):  # The event loop has closed.

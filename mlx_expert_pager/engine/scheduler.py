@@ -13,6 +13,7 @@ from ..errors import PagerError, translated
 from .sequence import Sequence
 
 T = TypeVar("T")
+CLOSED = "This session is closed. Open a new one."
 Job = tuple[Callable[[], Any], Future[Any]]
 # MLX starts a thread for each CPU stream and never ends it, so a closed engine's is used again.
 _spare_streams: list[mx.Stream] = []
@@ -66,7 +67,7 @@ class Scheduler:
     def _enqueue(self, queue: deque[Any], item: Sequence | Job) -> None:
         with self._changed:
             if self._closed:
-                raise PagerError("This session is closed. Open a new one.")
+                raise PagerError(CLOSED)
             queue.append(item)
             self._changed.notify()
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 import psutil
 import pytest
 import tiny
-from waiting import occupied
+from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat.request import Request
@@ -233,6 +233,26 @@ def test_a_queued_request_is_cancelled_without_waiting_its_turn(session):
         stream = session.stream("Hi")
         stream.close()
     assert stream.result().finish_reason == "cancelled" and session.messages == []
+
+
+def test_so_is_a_turn_that_waits_for_the_one_before(session):
+    with occupied(session):
+        first, second, third = (session.stream(text, max_tokens=2) for text in "ABC")
+        second.cancel()
+        wait_until(lambda: second.reply)
+    assert [s.result().finish_reason for s in (first, second)] == ["length", "cancelled"]
+    assert third.result() and [m["content"] for m in session.messages[::2]] == ["A", "C"]
+
+
+def test_closing_cancels_the_replies_that_have_not_begun(session, monkeypatch):
+    late = []
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda thread: late.append(thread))
+        streams = [session.stream(prompt) for prompt in ("A", "B", [user("C")])]
+    session.close()
+    for thread in late:
+        thread.start()
+    assert [stream.result().finish_reason for stream in streams] == ["cancelled"] * 3
 
 
 def test_cancelling_a_task_cancels_its_reply(session, monkeypatch):
