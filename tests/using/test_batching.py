@@ -409,18 +409,21 @@ def test_prompts_and_replies_share_the_time():
     assert max(map(len, order.split("2"))) * 0.4 < 1.5 * turns.SLICE_SECONDS
 
 
-def test_a_request_that_is_cancelled_as_it_is_admitted_harms_no_other(stock, monkeypatch):
+def test_a_request_that_is_cancelled_as_it_is_admitted_harms_no_other(stock, monkeypatch, at_token):
     has_room, late = PrefixCache.has_room, []
 
     def cancelling(self, length):
-        wait_until(lambda: late)
         late[0].cancel()
         return has_room(self, length)
 
-    with mep.Session(stock, resident=0.5, parallel=2) as session:
-        wanted = session.complete("a", max_tokens=200).result().tokens
-        next(chunks := iter(other := session.complete("a", max_tokens=200)))
+    def join():
         monkeypatch.setattr(PrefixCache, "has_room", cancelling)
         late.append(session.complete("b", max_tokens=4))
+        wait_until(lambda: session.engine._scheduler._waiting)
+
+    with mep.Session(stock, resident=0.5, parallel=2) as session:
+        wanted = session.complete("a", max_tokens=20).result().tokens
+        at_token["a", 2] = join
+        chunks = list(other := session.complete("a", max_tokens=20))
         assert late[0].result().finish_reason == "cancelled"
-        assert list(chunks) and other.result().tokens == wanted
+        assert chunks and other.result().tokens == wanted

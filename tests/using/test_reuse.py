@@ -78,24 +78,27 @@ def test_edits_and_other_conversations(kind, kernels, request):
 
 RESUME = """
 import sys, mlx_expert_pager as mep
-with mep.Session(sys.argv[1], resident=0.5) as session:
-    reply = session.resume(sys.argv[2]).chat("More", max_tokens=6)
-    print([reply.tokens, reply.stats.cached_tokens])
+for folder, file in zip(sys.argv[1::2], sys.argv[2::2]):
+    with mep.Session(folder, resident=0.5) as session:
+        reply = session.resume(file).chat("More", max_tokens=6)
+        print([reply.tokens, reply.stats.cached_tokens])
 """
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_saved_and_resumed_in_another_process(kind, request, tmp_path):
-    folder, file = request.getfixturevalue(kind), tmp_path / "talk.safetensors"
-    with mep.Session(folder, resident=0.25, system="Rules. " * 20) as session:
-        session.chat("Hi", max_tokens=6)
-        session.save(file)
-        reply = session.chat("More", max_tokens=6)
-    output = subprocess.check_output([sys.executable, "-c", RESUME, folder, file])
-    tokens, cached = json.loads(output)
-    assert cached == reply.stats.cached_tokens
-    assert tokens == reply.tokens or not tiny.ON_CPU  # A GPU's prefill rounds by its slots.
-    assert reply.stats.cached_tokens > 140
+def test_saved_and_resumed_in_another_process(request, tmp_path):
+    paths, replies = [], []
+    for kind in KINDS:
+        folder, file = request.getfixturevalue(kind), tmp_path / f"{kind}.safetensors"
+        with mep.Session(folder, resident=0.25, system="Rules. " * 20) as session:
+            session.chat("Hi", max_tokens=6)
+            session.save(file)
+            replies.append(session.chat("More", max_tokens=6))
+        paths += [folder, file]
+    output = subprocess.check_output([sys.executable, "-c", RESUME, *paths])
+    for kind, reply, line in zip(KINDS, replies, output.splitlines(), strict=True):
+        tokens, cached = json.loads(line)
+        assert cached == reply.stats.cached_tokens > 140, kind
+        assert tokens == reply.tokens or not tiny.ON_CPU, kind  # A GPU rounds by its slots.
 
 
 def test_a_foreign_or_damaged_cache_costs_only_a_prefill(stock, hybrid, tmp_path, caplog):
