@@ -12,7 +12,7 @@ from ..model.runtime import Runtime
 from .passes import Passes
 from .prefill import Prefiller, pauses
 from .prefixes.cache import PrefixCache
-from .prompt_cache import SPACING, PromptCache
+from .prompt_cache import PromptCache
 from .sequence import Sequence
 
 WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read,
@@ -75,9 +75,9 @@ class Batch:
             for token in tokens:
                 if not sequence.finish_reason:
                     sequence.append(token)
-            length = len(sequence.cache.tokens)
-            if length == sequence.mark or length % SPACING == 0:
-                self._prefixes.checkpoint(sequence.cache, marked=length == sequence.mark)
+            if sequence.checkpoint_due:
+                marked = len(sequence.cache.tokens) == sequence.mark
+                self._prefixes.checkpoint(sequence.cache, marked)
             if sequence.finish_reason:
                 self._end(sequence)
 

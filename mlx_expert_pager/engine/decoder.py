@@ -75,12 +75,12 @@ class Decoder:
 
     def _ahead(self, sequences: list[Sequence]) -> list[Sequence]:
         """Those whose next step is built while this one runs, if no layer waits on the host. A
-        first token waits for no second."""
+        first token waits for no second, and a cache waits for its checkpoint."""
         if not self._runtime.builds_ahead or any(
             s.sampler.needs_history or len(s.history) == len(s.prompt.tokens) for s in sequences
         ):
             return []
-        return [s for s in sequences if s.tokens_left > 1]
+        return [s for s in sequences if s.tokens_left > 1 and not s.checkpoint_due]
 
     def _propose(self, sequence: Sequence) -> list[int]:
         if not self._pacer or sequence.sampler.constrained:

@@ -13,7 +13,7 @@ from ..chat.replies import Chunk, Reply, ReplyStats
 from ..chat.request import Request
 from ..chat.template import ChatTemplate
 from ..counters import Stats
-from .prompt_cache import PromptCache
+from .prompt_cache import SPACING, PromptCache
 from .sampler import Sampler
 from .speculation import MAX_DRAFT, Ngrams
 
@@ -84,6 +84,11 @@ class Sequence:
     @property
     def tokens_left(self) -> int:
         return self._end - len(self.history)
+
+    @property
+    def checkpoint_due(self) -> bool:
+        length = len(self.cache.tokens)
+        return self.cache.settled < length and (length == self.mark or length % SPACING == 0)
 
     def append(self, token: int) -> None:
         """Take the reply's next token, pass its text on, and see whether the reply ends there."""

@@ -28,12 +28,12 @@ def remove_prompts(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(home: Path) -> Iterator[None]:
+def _locked(home: Path, patient: bool = True) -> Iterator[None]:
     home.mkdir(0o700, parents=True, exist_ok=True)
     home.chmod(0o700)
     lock = FileLock(home / ".lock", mode=0o600)
     try:
-        lock.acquire(LOCK_SECONDS)
+        lock.acquire(LOCK_SECONDS if patient else 0)
     except TimeoutError as error:
         raise OSError(0, "Another process keeps it locked", str(home)) from error
     try:
@@ -53,6 +53,7 @@ class PromptFolder:
     def __init__(self, name: str, limit: int):
         self._home, self.limit = prompts_home(), limit
         self.path = self._home / name
+        self._patient = True
 
     def names(self) -> list[str]:
         try:
@@ -73,14 +74,14 @@ class PromptFolder:
 
     def tidy(self) -> None:
         """Clear what killed processes left, and come down to the limit, which may be a new one."""
-        with _locked(self._home):
+        with self._turn():
             self._record(self._evict(self.limit, self.limit, set()))
 
     @contextmanager
     def adding(self, name: str, nbytes: int, needs: Sequence[str]) -> Iterator[BinaryIO | None]:
         """A file to write at most `nbytes` to, or None if it exists or can't fit. It is of no use
         without the files that it `needs`, so they never make way for it, and will outlast it."""
-        with _locked(self._home):
+        with self._turn():
             if (self.path / name).exists() or not self._make_room(nbytes, set(needs)):
                 yield None
                 return
@@ -90,6 +91,14 @@ class PromptFolder:
                 os.fchmod(file.fileno(), 0o600)
                 yield file
             self.touch([*needs, name])
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Replies wait for writes, so a lock that was not to be had is not waited for again."""
+        patient, self._patient = self._patient, False
+        with _locked(self._home, patient):
+            self._patient = True
+            yield
 
     def _make_room(self, nbytes: int, kept: set[str]) -> bool:
         if nbytes > self.limit:

@@ -17,6 +17,7 @@ from waiting import wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.engine.prefixes import entry, room
+from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.prompt_cache import SPACING
 from mlx_expert_pager.storage import prompts
 
@@ -89,6 +90,41 @@ def test_a_prompt_may_part_in_the_middle_of_a_reply(speculation, windowed):
         prompt = tiny.encode(TEXT[:490]) + reply.tokens[:30] + [7, 7]
         session.engine.template.encode = lambda *_, **__: prompt
         assert answer(session, "?").stats.cached_tokens == SPACING
+
+
+def test_a_step_that_is_built_ahead_skips_no_checkpoint(windowed):
+    with mep.Session(windowed, resident=1) as session:
+        reply = answer(session, TEXT[: SPACING - 1], max_tokens=8)
+        prompt = tiny.encode(TEXT[: SPACING - 1]) + reply.tokens[:4] + [7, 7]
+        session.engine.template.encode = lambda *_, **__: prompt
+        assert answer(session, "?").stats.cached_tokens == SPACING
+
+
+def test_a_resumed_conversation_keeps_no_other_from_the_disk(stock, tmp_path):
+    with session_on(stock, system=TEXT[:100]) as session:
+        session.chat("Hi", max_tokens=1)
+        session.save(tmp_path / "talk")
+        resumed = session.resume(tmp_path / "talk")
+        for cached in (False, True):
+            session.rest()
+            reply = session.conversation(TEXT[200:300]).chat("Hi", max_tokens=1)
+            assert (reply.stats.cached_tokens > 100) == cached
+            session.rest()
+            assert len(session.engine._prefixes._idle) == 1
+        assert resumed.chat("More", max_tokens=1).stats.cached_tokens > 100
+
+
+def test_the_copy_of_an_earlier_prompts_segment_is_charged(stock, monkeypatch):
+    """A short request runs while a long one's segments are still being written."""
+    wanted, for_writing = [], room.Room.for_writing
+    monkeypatch.setattr(PrefixCache, "write_behind", lambda self: False)
+    with session_on(stock) as session:
+        answer(session, TEXT[:600], max_tokens=1)
+        monkeypatch.setattr(
+            room.Room, "for_writing", lambda *a: wanted.append(a[1]) or for_writing(*a)
+        )
+        answer(session, "X", max_tokens=1)
+    assert min(wanted) >= SPACING
 
 
 def test_nothing_is_written_twice_or_on_the_engines_thread(hybrid, monkeypatch):
@@ -216,6 +252,7 @@ def test_a_kill_loses_only_the_file_being_written(stock):
 SHARING = """
 import json, random, sys, mlx_expert_pager as mep
 from mlx_expert_pager.storage import prompts
+prompts.LOCK_SECONDS = 120  # A busy machine may stop the one that holds it for long.
 folder, limit, texts = sys.argv[1], int(sys.argv[2]), sys.argv[3:]
 with mep.Session(folder, resident=0.5, prompt_cache=limit, learn=False) as session:
     print(flush=True)
@@ -297,6 +334,22 @@ def test_a_cache_that_cannot_be_written_is_said_once(trouble, stock, home, monke
     with session_on(stock) as session:
         assert [len(answer(session, letter + TEXT[:100]).tokens) for letter in "AB"] == [4, 4]
     assert caplog.text.count("The prompt cache can't be saved") == 1 and not files()
+
+
+def test_a_lock_that_is_kept_is_waited_for_once(monkeypatch):
+    waits, acquire = [], prompts.FileLock.acquire
+    folder = prompts.PromptFolder("model", 1000)
+    monkeypatch.setattr(
+        prompts.FileLock, "acquire", lambda lock, wait: waits.append(wait) or acquire(lock, 0)
+    )
+    for _ in range(2):
+        with prompts._locked(prompts.prompts_home()):
+            waits.clear()
+            for _ in range(3):
+                with pytest.raises(OSError, match="locked"), folder.adding("file", 1, []):
+                    pass
+        assert waits == [prompts.LOCK_SECONDS, 0, 0]
+        folder.tidy()
 
 
 def test_a_size_that_can_hold_nothing_is_said_once(stock, caplog):

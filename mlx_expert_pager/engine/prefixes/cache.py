@@ -10,7 +10,7 @@ from ...chat.prompt import shared_length
 from ...memory.costs import CACHE_STEP, checkpoints
 from ...model import kvcache
 from ...model.runtime import Runtime
-from ..prompt_cache import PromptCache
+from ..prompt_cache import SPACING, PromptCache
 from ..speculation import MAX_DRAFT
 from .disk import DiskPrefixes
 from .room import Room
@@ -157,7 +157,12 @@ class PrefixCache:
 
     def _from_memory(self, prompt: list[int], adapter: str | None, lease: _Lease) -> PromptCache:
         def reusable(cache: PromptCache) -> int:
-            return cache.reusable(prompt[: cache.settled + 1] if cache in self._running else prompt)
+            count = cache.reusable(
+                prompt[: cache.settled + 1] if cache in self._running else prompt
+            )
+            # What goes on from a resumed cache is never stored, which a few tokens aren't worth.
+            barred = self._disk and cache.resumed and count < min(SPACING, len(cache.tokens) / 2)
+            return 0 if barred else count
 
         ours = [c for c in (*reversed(self._idle), *self._running) if c.adapter == adapter]
         best = max(ours, key=reusable, default=None)
@@ -199,7 +204,8 @@ class PrefixCache:
         chunk, self._chunk = self._runtime.plan.chunk, 0  # Until it fits, every step tries again.
         if (total := room.needed(lengths)) > limit:
             return False
-        copy = room.for_writing(max(lengths)) if self._disk and lengths else 0
+        unsaved = [len(cache.tokens) for cache in self._unsaved]
+        copy = room.for_writing(max(lengths + unsaved)) if self._disk and lengths else 0
         in_background = 0 < copy <= limit - total
         total += copy if in_background else 0
         if self._disk and not (in_background and self._disk.in_background):
