@@ -319,6 +319,32 @@ def test_at_the_least_budget_requests_wait_for_room(stock, steady, widths, at_to
         assert together(session, requests) == few and max(widths) == 8
 
 
+def test_the_charge_for_replies_follows_the_chunk_that_it_leaves(windowed, steady):
+    """Windows hold a chunk, and a chunk has a share of what the charge leaves."""
+
+    def admit_and_step():
+        runtime, prefixes = session.runtime, session.engine._prefixes
+        least, narrowed = runtime.plan.min_budget, 0
+        for spare in range(2, 40):
+            runtime.set_budget(least + spare * 10**6)
+            chunk, caches = runtime.plan.chunk, []
+            while len(caches) < 3 and prefixes.has_room(1500):
+                caches.append(prefixes.take([1] * 1500, [], None))
+            for running in caches:
+                assert prefixes.reserve(running, 1500)
+                parts = runtime.statement()
+                needed = prefixes._room.needed([prefixes._with_spare(1500)] * len(caches))
+                assert needed <= parts["kv_cache"] + parts.get("replies", 0)
+                assert sum(parts.values()) <= runtime.plan.budget
+            narrowed += runtime.plan.chunk < chunk
+            for running in caches:
+                prefixes.release(running)
+        return narrowed
+
+    with session_on(windowed, budget="1GB", resident=None, context=2048) as session:
+        assert session.run(admit_and_step)
+
+
 def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
     with session_on(roomy, budget="1GB", resident=None, context=8192) as session:
         runtime, ours = session.runtime, session.engine._prefixes._room

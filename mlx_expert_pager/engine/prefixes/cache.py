@@ -196,7 +196,7 @@ class PrefixCache:
     def _with_spare(self, length: int) -> int:
         return min(length + CACHE_STEP // 2, self._runtime.plan.context)
 
-    def _fit(self, *coming: _Lease) -> bool:
+    def _fit(self, *coming: _Lease, least_charge: int = 0) -> bool:
         """Share out the room: to running caches, then to the copy that lets a write go on in the
         background, to further checkpoints, and to idle caches. False if the first don't fit."""
         room, leases = self._room, [*self._running.values(), *coming]
@@ -220,8 +220,12 @@ class PrefixCache:
         while sizes and (total + sum(sizes) > room.planned or len(sizes) > MAX_IDLE):
             self._save(self._idle[0])
             del self._idle[0], sizes[0]
-        if not room.hold(total + sum(sizes)):
+        if not room.hold(total + sum(sizes), least_charge):
             return False
+        if self._runtime.plan.chunk != chunk:
+            # The charge has changed the chunk, and so what windows hold. If it could fall again,
+            # the two might swing for ever.
+            return self._fit(*coming, least_charge=room.charged)
         self._chunk = chunk
         if self._disk:
             self._disk.in_background = in_background

@@ -60,10 +60,10 @@ class Room:
         wanted = length // SPACING + 4 - checkpoints(length)  # And at three marks, and the end.
         return max(0, min(wanted, min(free, EXTRA_CHECKPOINT_BYTES) // size)) if size else 0
 
-    def hold(self, nbytes: int) -> bool:
+    def hold(self, nbytes: int, least_charge: int = 0) -> bool:
         """Slots have made room for so much when this returns, unless it returns False."""
         planned = self.planned
-        if (beyond := max(0, nbytes - planned)) != self.charged:
+        if (beyond := max(least_charge, nbytes - planned)) != self.charged:
             try:
                 self._runtime.charge("replies", beyond)
             except BudgetError:
