@@ -12,7 +12,7 @@ from ..model.runtime import Runtime
 from .passes import Passes
 from .prefill import Prefiller, pauses
 from .prefixes.cache import PrefixCache
-from .prompt_cache import SPACING, PromptCache
+from .prompt_cache import PromptCache
 from .sequence import Sequence
 
 WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read,
@@ -37,6 +37,7 @@ class Batch:
         self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
         self._waiting: list[Sequence] = []
         self._may_admit = False  # Something has happened that a sequence may have been waiting for.
+        self._budget = runtime.plan.budget
 
     @property
     def running(self) -> list[Sequence]:
@@ -57,6 +58,10 @@ class Batch:
         for sequence in [*self._running, *self._waiting]:
             if sequence.cancelled.is_set():
                 self._end(sequence, Cancelled())
+        if (budget := self._runtime.plan.budget) != self._budget:
+            self._budget, self._may_admit = budget, True
+            for sequence in self._running:
+                self._prefiller.drop(sequence)  # A loan is void, and its next step may be far off.
         for sequence in self.running:
             while sequence in self._running and not self._reserve(sequence):
                 self._pause(self.running[-1])
@@ -70,9 +75,9 @@ class Batch:
             for token in tokens:
                 if not sequence.finish_reason:
                     sequence.append(token)
-            length = len(sequence.cache.tokens)
-            if length == sequence.mark or length % SPACING == 0:
-                self._prefixes.checkpoint(sequence.cache, marked=length == sequence.mark)
+            if sequence.checkpoint_due:
+                marked = len(sequence.cache.tokens) == sequence.mark
+                self._prefixes.checkpoint(sequence.cache, marked)
             if sequence.finish_reason:
                 self._end(sequence)
 
@@ -149,6 +154,8 @@ class Batch:
         finally:
             if broke_off:
                 cache.recover()
+            elif sequence.prefill_ends:
+                cache.shrink()  # A stretch gives its first layers the keys of all its tokens.
             self._prefixes.release(cache)
 
     def _end(

@@ -10,7 +10,7 @@ from ...chat.prompt import shared_length
 from ...memory.costs import CACHE_STEP, checkpoints
 from ...model import kvcache
 from ...model.runtime import Runtime
-from ..prompt_cache import PromptCache
+from ..prompt_cache import SPACING, PromptCache
 from ..speculation import MAX_DRAFT
 from .disk import DiskPrefixes
 from .room import Room
@@ -44,7 +44,7 @@ class PrefixCache:
     def has_room(self, length: int) -> bool:
         """For one more running cache. The first always has."""
         lengths = [*(lease.tokens for lease in self._running.values()), self._with_spare(length)]
-        return self._room.needed(lengths) <= self._room.limit(len(lengths))
+        return not self._running or self._room.needed(lengths) <= self._room.limit(len(lengths))
 
     def take(self, prompt: list[int], marks: Sequence[int], adapter: str | None) -> PromptCache:
         """A cache with as much of `prompt` as is known, until `release`. `marks` are where the next
@@ -157,7 +157,12 @@ class PrefixCache:
 
     def _from_memory(self, prompt: list[int], adapter: str | None, lease: _Lease) -> PromptCache:
         def reusable(cache: PromptCache) -> int:
-            return cache.reusable(prompt[: cache.settled + 1] if cache in self._running else prompt)
+            count = cache.reusable(
+                prompt[: cache.settled + 1] if cache in self._running else prompt
+            )
+            # What goes on from a resumed cache is never stored, which a few tokens aren't worth.
+            barred = self._disk and cache.resumed and count < min(SPACING, len(cache.tokens) / 2)
+            return 0 if barred else count
 
         ours = [c for c in (*reversed(self._idle), *self._running) if c.adapter == adapter]
         best = max(ours, key=reusable, default=None)
@@ -182,13 +187,16 @@ class PrefixCache:
                     best.shrink()
                 return best
             self._idle.append(best)
+        twin = best.fork(reused)  # First, because making room may drop the checkpoint it needs.
         self._fit(lease)
-        return best.fork(reused)
+        twin.thin(lease.marks, lease.extra_checkpoints)
+        twin.shrink()
+        return twin
 
     def _with_spare(self, length: int) -> int:
         return min(length + CACHE_STEP // 2, self._runtime.plan.context)
 
-    def _fit(self, *coming: _Lease) -> bool:
+    def _fit(self, *coming: _Lease, least_charge: int = 0) -> bool:
         """Share out the room: to running caches, then to the copy that lets a write go on in the
         background, to further checkpoints, and to idle caches. False if the first don't fit."""
         room, leases = self._room, [*self._running.values(), *coming]
@@ -196,7 +204,8 @@ class PrefixCache:
         chunk, self._chunk = self._runtime.plan.chunk, 0  # Until it fits, every step tries again.
         if (total := room.needed(lengths)) > limit:
             return False
-        copy = room.for_writing(max(lengths)) if self._disk and lengths else 0
+        unsaved = [len(cache.tokens) for cache in self._unsaved]
+        copy = room.for_writing(max(lengths + unsaved)) if self._disk and lengths else 0
         in_background = 0 < copy <= limit - total
         total += copy if in_background else 0
         if self._disk and not (in_background and self._disk.in_background):
@@ -211,8 +220,12 @@ class PrefixCache:
         while sizes and (total + sum(sizes) > room.planned or len(sizes) > MAX_IDLE):
             self._save(self._idle[0])
             del self._idle[0], sizes[0]
-        if not room.hold(total + sum(sizes)):
+        if not room.hold(total + sum(sizes), least_charge):
             return False
+        if self._runtime.plan.chunk != chunk:
+            # The charge has changed the chunk, and so what windows hold. If it could fall again,
+            # the two might swing for ever.
+            return self._fit(*coming, least_charge=room.charged)
         self._chunk = chunk
         if self._disk:
             self._disk.in_background = in_background
