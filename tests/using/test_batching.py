@@ -349,7 +349,7 @@ def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
     with session_on(roomy, budget="1GB", resident=None, context=8192) as session:
         runtime, ours = session.runtime, session.engine._prefixes._room
         session.set_budget(runtime.plan.min_budget + 10**8)
-        lent = runtime.lend(0, [Chunk(runtime.plan.chunk)] * 200).nbytes
+        lent = runtime.stretches.lend(0, [Chunk(runtime.plan.chunk)] * 200).nbytes
         session.engine.charge("schemas", 10**8 - lent - 10**6)
         assert session.run(lambda: ours.hold(int(ours.limit(2))))
 
