@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..chat.messages import check_messages
 from ..chat.prompt import Prompt, PromptBuilder
 from ..chat.replies import Reply
-from ..chat.request import Request, check_messages
+from ..chat.request import Request
 from ..counters import Stats
 from ..engine.engine import Engine
 from ..engine.prefixes.saved import Saved
@@ -22,6 +23,7 @@ from ..engine.scheduler import CLOSED
 from ..engine.sequence import Sequence
 from ..errors import PagerError, translated
 from ..memory.admission import Admission
+from ..model.finalizer import close_with
 from ..model.runtime import Runtime
 from ..model.spec import ModelSpec
 from ..options import Options
@@ -55,7 +57,7 @@ class Session(Conversation):
             engine = Engine(ModelSpec(source, checked))
         self._engine: Engine | None = engine
         # It also runs at exit: MLX may not be left computing while the interpreter goes down.
-        self._finalizer = weakref.finalize(self, _close_anywhere, engine)
+        self._finalizer = close_with(self, engine.close)
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._lock = threading.Lock()
         self.name, self.task = engine.name, checked.task  # No task leaves it to the classifier.
@@ -207,11 +209,3 @@ class Session(Conversation):
         except CancelledError:
             engine = self._engine
             return sequence.reply(engine.runtime.stats() if engine else self._last_stats)
-
-
-def _close_anywhere(engine: Engine) -> None:
-    """The garbage collector may run this on a thread that closing has to wait for."""
-    if threading.current_thread().name.startswith("mep-"):
-        threading.Thread(target=engine.close, daemon=False).start()
-    else:
-        engine.close()

@@ -7,8 +7,6 @@ from typing import Any
 
 from ..errors import UsageError, unknown_option
 from ..placement.classifier import check_task
-from .messages import Message as Message
-from .messages import check_messages as check_messages
 from .tools import Tool, has_flag, schema_of
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")

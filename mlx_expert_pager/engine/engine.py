@@ -9,7 +9,7 @@ from shard_tools import report
 from shard_tools.errors import ShardError
 
 from ..chat import grammar
-from ..chat.request import Message
+from ..chat.messages import Message
 from ..chat.template import ChatTemplate
 from ..model.forward import runtime_of
 from ..model.loading import open_model

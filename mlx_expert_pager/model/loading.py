@@ -1,6 +1,5 @@
 """Loading a model: the trunk is read, and the experts never are."""
 
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +20,7 @@ from ..storage.download import Downloader, by_popularity, pull
 from ..storage.store import Store, Throttle
 from .adapters import Adapters
 from .embedding import PagedEmbedding
+from .finalizer import close_with
 from .forward import attach
 from .ranks import follower, leader
 from .runtime import Runtime
@@ -77,7 +77,7 @@ def _open(
     except BaseException:
         store.close()
         raise
-    weakref.finalize(model, runtime.close_soon)
+    close_with(model, runtime.close)
     for index, (layer, module) in enumerate(zip(catalog.layers, modules)):
         replace_module(model, layer.path, runtime.paged_module(module, index))
     attach(model, runtime)

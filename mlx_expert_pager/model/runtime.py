@@ -329,13 +329,6 @@ class Runtime:
 
     # The end.
 
-    def close_soon(self) -> None:
-        """For the garbage collector, which may run on a thread that closing has to wait for."""
-        if threading.current_thread().name.startswith("mep-"):
-            threading.Thread(target=self.close, daemon=False).start()
-        else:
-            self.close()
-
     def close(self) -> None:
         """Frees the slots, the threads and the files, and saves the profile and the trace."""
         with self._lock:

@@ -13,7 +13,7 @@ from shard_tools.formats.arrays import as_bytes, filled, spec_of
 from shard_tools.formats.tensorfile import MAX_HEADER, make_header, parse_header
 from shard_tools.sources.local_files import read_fully
 
-from ...chat.request import Message, check_messages
+from ...chat.messages import Message, check_messages
 from ...errors import PagerError
 
 VERSION = 2
