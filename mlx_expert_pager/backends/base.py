@@ -55,6 +55,7 @@ class Backend:
     compiles_kernels = True  # On their first use, which is then slow.
     scores_in_float32 = False  # Whether `mep eval` does by default.
     parallel_rows = True  # A few tokens in one pass take little longer to compute than one.
+    orders_windows = False  # A full sliding window is summed in one order for any number of tokens.
     probe_rows = 32768  # Of a matrix 4,096 wide that takes long enough to time.
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

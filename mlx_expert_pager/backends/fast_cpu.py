@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import psutil
 
 from shard_tools.formats.catalog import Layout
@@ -21,12 +22,33 @@ SCRATCH_BYTES = 2 * 2**20
 SCRATCH_BYTES_PER_TOKEN = 13 * 4  # Of context: the scores of twelve queries, and one mask.
 
 
+class _Kernels:
+    """The native ones, for one pass. It tells attention where each sliding window's ring starts, so
+    that a decoded token rounds as it would in a prompt or a draft."""
+
+    def __init__(self, ops: Any):
+        self._ops, self._rings = ops, dict[int, Any]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def ring_fetched(self, cache: Any) -> None:
+        self._rings[id(cache.keys)] = cache
+
+    def attention(self, q: mx.array, k: mx.array, *args: Any, **kwargs: Any) -> mx.array | None:
+        ring = self._rings.get(id(k))
+        if ring is not None and ring.keys is k and not ring.keep and kwargs.get("mask") is None:
+            kwargs["oldest"] = ring._idx % k.shape[2]
+        return self._ops.attention(q, k, *args, **kwargs)
+
+
 class FastCpuBackend(CpuBackend):
     fuses_attention = True
     fuses_quantized_attention = True
     fuses_gated_delta = True
     compiles_experts = False  # A compiled function would keep to MLX's kernels.
     casts_weights = False
+    orders_windows = True
     probe_rows = 4096
     paged_share = 1.0  # A gate costs so little that no layer is worth the slots to make it whole.
 
@@ -41,7 +63,7 @@ class FastCpuBackend(CpuBackend):
         self._ops = module.Ops(instruction_set, self.threads)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        return stand_ins.run(self._ops, function, *args)
+        return stand_ins.run(_Kernels(self._ops), function, *args)
 
     def widens(self, layout: Layout) -> bool:
         return False

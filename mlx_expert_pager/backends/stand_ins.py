@@ -22,6 +22,7 @@ _STAND_INS = (
     (mx, "conv1d", "conv1d"),
     (mx.array, "__matmul__", "matmul"),
     (mx.fast, "scaled_dot_product_attention", "attention"),
+    (mlxlm.cache.RotatingKVCache, "keys_and_values", "ring_fetched"),
     (mlxlm, "quantized_attention", "quantized_attention"),
     (mx.fast, "rope", "rope"),
     (mx.fast, "rms_norm", "rms_norm"),

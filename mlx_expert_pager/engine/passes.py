@@ -82,8 +82,11 @@ class Passes:
     def may_regroup(self, sequence: Sequence) -> bool:
         """Whether its tokens may be taken more or fewer to a pass. A GPU is allowed to round them
         differently then, and the CPU is not. Float32 BLAS, latent attention and Mamba scans do."""
-        if self._runtime.backend.parallel_rows:
+        backend, layers = self._runtime.backend, self._runtime.plan.shape.cache
+        if backend.parallel_rows:
             return True
+        if not backend.orders_windows and any((layer.window or 0) > 1 for layer in layers):
+            return False  # Too few tokens are tried below to fill a window.
         if (adapter := sequence.cache.adapter) not in self._chunks_alike:
             ids = mx.array([(sequence.history * 4)[-4:]])
             together, apart = kvcache.make(self._model), kvcache.make(self._model)

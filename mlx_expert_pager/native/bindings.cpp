@@ -31,7 +31,7 @@ NB_MODULE(_native, module) {  // NOLINT
       .def("gather_mm", &Ops::gather_mm, "a"_a, "b"_a, "lhs_indices"_a = none,
            "rhs_indices"_a = none, "sorted_indices"_a = false)
       .def("attention", &Ops::attention, "q"_a, "k"_a, "v"_a, "scale"_a, "mask"_a = none,
-           "sinks"_a = none)
+           "sinks"_a = none, "oldest"_a = 0)
       .def("quantized_attention", &Ops::quantized_attention, "queries"_a, "q_keys"_a, "q_values"_a,
            "scale"_a, "mask"_a = none, "group_size"_a = 64, "bits"_a = 8)
       .def("gated_delta", &Ops::gated_delta, "q"_a, "k"_a, "v"_a, "g"_a, "beta"_a, "state"_a,

@@ -178,9 +178,9 @@ Maybe Ops::gather_mm(Array a, Array b, const Maybe& lhs_indices, const Maybe& rh
   return product(a, *w, {}, {}, rhs_indices, p, mx::promote_types(a.dtype(), w->dtype()));
 }
 
-Maybe Ops::attention(Array q, Array k, Array v, float scale, const Mask& mask,
-                     const Maybe& sinks) const {
-  return floats(k, v) ? attend(q, {k}, {v}, scale, mask, sinks, 0, 0) : Maybe{};
+Maybe Ops::attention(Array q, Array k, Array v, float scale, const Mask& mask, const Maybe& sinks,
+                     int oldest) const {
+  return floats(k, v) ? attend(q, {k}, {v}, scale, mask, sinks, 0, 0, oldest) : Maybe{};
 }
 
 Maybe Ops::quantized_attention(Array q, const Packed& k, const Packed& v, float scale,
@@ -196,7 +196,7 @@ Maybe Ops::quantized_attention(Array q, const Packed& k, const Packed& v, float 
 }
 
 Maybe Ops::attend(Array q, const Packed& k, const Packed& v, float scale, const Mask& mask,
-                  const Maybe& sinks, int group_size, int bits) const {
+                  const Maybe& sinks, int group_size, int bits, int oldest) const {
   const auto unpacked = [&](const Packed& p) {
     return bits == 0 ? p[0].shape() : with_last(p[1].shape(), p[1].shape(3) * group_size);
   };
@@ -220,11 +220,11 @@ Maybe Ops::attend(Array q, const Packed& k, const Packed& v, float scale, const 
       "FastAttention",
       {q, k[0], v[0], spread, sinks, part(k, 1), part(k, 2), part(v, 1), part(v, 2)},
       {{{q.shape(0), q.shape(2), q.shape(1), values[3]}, mx::promote_types(q.dtype(), stored)}},
-      [ops = *this, scale, causal = mode != nullptr, bits, group_size](const Tensors& t) {
+      [ops = *this, scale, causal = mode != nullptr, bits, group_size, oldest](const Tensors& t) {
         const Scaling of_keys{t[5], t[6]};
         const Scaling of_values{t[7], t[8]};
         ops.kernels_->attention({t[0], t[1], t[2], t[3], t[4], t[9], scale, causal, bits,
-                                 group_size, of_keys, of_values},
+                                 group_size, of_keys, of_values, oldest},
                                 ops.threads_);
       }));
   return out ? mx::swapaxes(*out, 1, 2) : out;

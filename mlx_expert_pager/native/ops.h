@@ -31,8 +31,8 @@ class Ops {
   Maybe addmm(Array c, Array a, Array b) const;
   Maybe gather_mm(Array a, Array b, const Maybe& lhs_indices, const Maybe& rhs_indices,
                   bool sorted_indices) const;
-  Maybe attention(Array q, Array k, Array v, float scale, const Mask& mask,
-                  const Maybe& sinks) const;
+  Maybe attention(Array q, Array k, Array v, float scale, const Mask& mask, const Maybe& sinks,
+                  int oldest) const;
   Maybe quantized_attention(Array q, const Packed& k, const Packed& v, float scale,
                             const Mask& mask, int group_size, int bits) const;
   std::optional<std::pair<mx::array, mx::array>> gated_delta(Array q, Array k, Array v, Array g,
@@ -49,7 +49,7 @@ class Ops {
                 Product settings, mx::Dtype dtype) const;
   // `k` and `v` are one array each, or three with `bits`.
   Maybe attend(Array q, const Packed& k, const Packed& v, float scale, const Mask& mask,
-               const Maybe& sinks, int group_size, int bits) const;
+               const Maybe& sinks, int group_size, int bits, int oldest = 0) const;
 
   const Kernels* kernels_ = nullptr;
   int threads_;

@@ -13,6 +13,7 @@ import mlx_expert_pager as mep
 from mlx_expert_pager import backends, native
 from mlx_expert_pager.backends import CpuBackend, FastCpuBackend, fast_cpu
 from mlx_expert_pager.measure import tune
+from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.native import build
@@ -69,6 +70,22 @@ def test_chunks_change_no_bit(kind, request):
     folder = request.getfixturevalue(kind)
     whole, cut = (mep.load(folder, kernels="fast", prefill_chunk=n)[0] for n in (64, 7))
     assert same(tiny.steps(whole), tiny.steps(cut))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
+def test_a_full_window_rounds_a_decoded_token_as_a_prefilled_one(family):
+    """In float32, where no difference is rounded away."""
+    model, ids = tiny.build(family, mx.float32)[0], tiny.tokens(70)
+    tiny.mlxlm.evaluate(model)
+
+    def logits(*ends):
+        cache, parts = kvcache.make(model), mx.split(ids, list(ends), axis=1)
+        assert min(getattr(layer, "max_size", 70) for layer in cache) < 35
+        run = FastCpuBackend().run
+        return mx.concatenate([run(lambda x: model(x, cache=cache), x) for x in parts], axis=1)
+
+    assert same(logits(35), logits(*range(1, 70)))
+    assert same(logits(35), logits(*range(21, 45), 48, *range(51, 70)))
 
 
 @pytest.mark.parametrize("bits", [3, 4, 8])

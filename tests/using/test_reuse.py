@@ -163,8 +163,9 @@ def test_a_draft_model_with_scaled_rope(stock, windowed):
 
 
 @exact
-def test_no_drafts_where_a_batch_would_round_differently(tmp_path):
-    folder = tiny.make(tmp_path / "mla", "deepseek_v3")
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_no_drafts_where_a_batch_would_round_differently(family, tmp_path):
+    folder = tiny.make(tmp_path / "stock", family)
     with mep.Session(
         folder, resident=0.25, speculation="on", draft_model=folder, kernels="mlx"
     ) as session:

@@ -93,9 +93,11 @@ class Attender {
     if (a_.bits == 3) return unpack_tile<3>(from, scaling, first, width);
     if (a_.bits == 4) return unpack_tile<4>(from, scaling, first, width);
     if (a_.bits == 8) return unpack_tile<8>(from, scaling, first, width);
-    Row row = from.row(head_ * keys_ + first);
+    Index place = (first + a_.oldest) % keys_;
+    Row row = from.row(head_ * keys_ + place);
     const Index step = from.strides[2] * size_of(from.type);
-    for (Index i = 0; i < kKeyTile; ++i, row.data += step) {
+    for (Index i = 0; i < kKeyTile; ++i, ++place, row.data += step) {
+      if (place == keys_) row = from.row(head_ * keys_);
       const Index count = first + i < end_ ? from.width() : 0;
       read(row, count, tile_ + i * width);
       for (Index at = 0; at < count * size_of(from.type); at += 64) {

@@ -83,6 +83,9 @@ struct Attention {
   int bits = 0;  // 3, 4 or 8 if keys and values are quantised.
   int group_size = 0;
   Scaling key_scaling{}, value_scaling{};
+  // A sliding window is a ring, which starts at this key. Summed from there, it rounds as it does
+  // in prefill. Only with no mask and no quantisation.
+  int oldest = 0;
 };
 
 // The gated delta rule. `state` is [batch, value heads, value width, key width], and may share its
