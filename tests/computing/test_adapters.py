@@ -203,7 +203,7 @@ def test_the_least_budget_has_room_for_the_largest(stock, three, tmp_path, stead
 
 def test_what_does_not_fit_is_refused_by_name(stock, hybrid, three, tmp_path, cli):
     def refused(path, why):
-        result = cli("run", stock, "hi", "--adapter", f"mine={path}", fails=why)
+        result = cli("run", stock, "hi", "--max-tokens=1", f"--adapter=mine={path}", fails=why)
         assert "'mine'" in result.stderr
 
     def edited(config=None, tensors=None):
@@ -224,6 +224,11 @@ def test_what_does_not_fit_is_refused_by_name(stock, hybrid, three, tmp_path, cl
     refused(edited('{"fine_tune_type": "dora"}'), "mlx_lm.fuse")
     refused(edited('{"peft_type": "LORA"}'), "PEFT")
     refused(edited(tensors=lambda weights: dict(sorted(weights.items())[1:])), "It lacks model.")
+    refused(edited(tensors=lambda weights: {k: v / 0 for k, v in weights.items()}), "diverged")
+    refused(edited('{"lora_parameters": {"scale": NaN}}'), "is damaged")
+    for place in (edited(), tmp_path):
+        (place / "lora.gguf").write_bytes(b"GGUF\3\0\0\0")
+        refused(place / "lora.gguf", "in GGUF format, and mep reads only")
     cut = edited() / "adapters.safetensors"
     cut.write_bytes(cut.read_bytes()[:-9])
     refused(cut.parent, "is truncated")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from shard_tools import mlxlm
 from shard_tools.errors import ShardError, explain
@@ -22,6 +23,7 @@ from . import layers
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapters.safetensors"
 HALVES = ("lora_a", "lora_b")
+_WAY_OUT = "Give a folder that mlx_lm.lora wrote."
 _KINDS: dict[type, type[layers.Adapted]] = {
     nn.Linear: layers.Linear,
     nn.QuantizedLinear: layers.Linear,
@@ -52,16 +54,15 @@ class AdapterFile:
         if path.is_dir() or path.name == CONFIG:
             path = (path if path.is_dir() else path.parent) / WEIGHTS
         try:
+            if path.suffix.lower() == ".gguf":
+                raise _foreign("in GGUF format", _WAY_OUT)
             scale = _read_scale(path.with_name(CONFIG))
             with path.open("rb", buffering=0) as file:
                 fd = file.fileno()
                 size = os.fstat(fd).st_size
                 tensors = parse_header(str(path), size, lambda at, n: os.pread(fd, n, at))
                 trunk, experts = _find_modules(tensors, model)
-                checksums = {
-                    key: checksum([os.pread(fd, tensor.spec.nbytes, tensor.offset)])
-                    for key, tensor in tensors.items()
-                }
+                checksums = {key: _check(fd, tensor) for key, tensor in tensors.items()}
         except (ShardError, UsageError, OSError) as error:
             cause = explain(error) if isinstance(error, OSError) else error
             raise UsageError(f"The adapter {name!r} can't be used. {cause}") from error
@@ -96,23 +97,37 @@ class AdapterFile:
         return filled(self.tensors[key].spec, fill).astype(mx.float32)
 
 
+def _check(fd: int, tensor: Tensor) -> str:
+    """Returns its checksum. One NaN would make every reply the same token, without end."""
+    data = memoryview(os.pread(fd, tensor.spec.nbytes, tensor.offset))
+    if not np.isfinite(np.asarray(filled(tensor.spec, data).astype(mx.float32))).all():
+        raise UsageError(
+            f"{tensor.spec.name} holds numbers that are not finite, so its training diverged. "
+            "Name an earlier checkpoint, or train with a lower learning rate."
+        )
+    return checksum([data])
+
+
+def _foreign(kind: str, way_out: str) -> UsageError:
+    return UsageError(f"It is {kind}, and mep reads only mlx-lm's LoRA. {way_out}")
+
+
 def _read_scale(path: Path) -> float:
-    way_out = "Give a folder that mlx_lm.lora wrote."
     try:
         config = json.loads(path.read_bytes())
-        if "peft_type" in config:
-            kind = "in PEFT's format"
-        elif (method := config.get("fine_tune_type", "lora")) != "lora":
-            kind = f"a {method} fine-tune"
-            way_out = "Make a model of it with mlx_lm.fuse."
-        else:
-            return float(config["lora_parameters"]["scale"])
+        is_peft, method = "peft_type" in config, config.get("fine_tune_type", "lora")
+        if not is_peft and method == "lora":
+            if not math.isfinite(scale := float(config["lora_parameters"]["scale"])):
+                raise ValueError(f"its scale is {scale}")
+            return scale
     except FileNotFoundError as error:
-        raise UsageError(f"{path.parent} has no {CONFIG}. {way_out}") from error
+        raise UsageError(f"{path.parent} has no {CONFIG}. {_WAY_OUT}") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"{path} is damaged ({cause}). {way_out}") from error
-    raise UsageError(f"It is {kind}, and mep reads only mlx-lm's LoRA. {way_out}")
+        raise UsageError(f"{path} is damaged ({cause}). {_WAY_OUT}") from error
+    if is_peft:
+        raise _foreign("in PEFT's format", _WAY_OUT)
+    raise _foreign(f"a {method} fine-tune", "Make a model of it with mlx_lm.fuse.")
 
 
 def _find_modules(
