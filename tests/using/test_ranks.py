@@ -32,13 +32,27 @@ PROMPT = "The quick brown fox jumps over the lazy dog."
 
 
 @pytest.fixture
-def launch(tmp_path):
+def reserve():
+    """Keeps a port from every other test, by a socket that never listens. A rank can still bind it,
+    since MLX sets the same options."""
+
+    def bind(port=0):
+        held = stack.enter_context(socket.socket())
+        held.bind(("127.0.0.1", port))  # First, so that the port is shared with nobody yet.
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            held.setsockopt(socket.SOL_SOCKET, option, 1)
+        return held.getsockname()[1]
+
+    with ExitStack() as stack:
+        yield bind
+
+
+@pytest.fixture
+def launch(tmp_path, reserve):
     """Starts Python with each list of arguments as a rank, as mlx.launch would."""
 
     def start(*commands):
-        with ExitStack() as held:
-            free = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in commands]
-            hosts = [[f"127.0.0.1:{each.getsockname()[1]}"] for each in free]
+        hosts = [[f"127.0.0.1:{reserve()}"] for _ in commands]
         (tmp_path / "hosts.json").write_text(json.dumps(hosts))
         for rank, command in enumerate(commands):
             own = {
@@ -58,12 +72,14 @@ def launch(tmp_path):
 
 
 @pytest.fixture
-def mlx_launch():
+def mlx_launch(reserve):
     """Starts `mep` on two ranks with MLX's own launcher."""
 
     def start(*arguments):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = None
+        while not port:
+            with suppress(OSError, OverflowError):
+                port = reserve(reserve() + 1) - 1  # It takes two in a row.
         launcher = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "-n", 2]
         command = [*launcher, "-p", port, "--", sys.executable, *MEP, *arguments, "--distributed"]
         command = list(map(str, command))
@@ -191,6 +207,12 @@ def test_ranks_with_different_models_are_refused(launch, stock, tmp_path):
         *([*MEP, "run", folder, "hi", "--distributed"] for folder in (stock, other))
     ):
         assert "Rank 1 has a different model from rank 0" in last_words(rank, 1)
+
+
+def test_a_follower_says_that_rank_0_never_started(launch, stock):
+    command = [*MEP, "run", stock, "hi", "--distributed"]
+    second = launch([*command, "--temp", -1], command)[1]
+    assert "Rank 0 stopped before" in last_words(second, 1)
 
 
 PASS_ROUND = """

@@ -24,7 +24,12 @@ PATIENCE = 1.0  # Seconds without the next layer, after which a pass is taken to
 
 
 def answer_greeting(ring: Ring, spec: ModelSpec, chunk: int) -> None:
-    theirs = _from_leader(ring).head
+    try:
+        theirs = _from_leader(ring).head
+    except Ended as error:
+        if ring.reason != FINISHED:
+            raise
+        raise Ended("Rank 0 stopped before it had a model. Its own messages say why.") from error
     for what, ours in greeting(spec).items():
         if theirs.get(what) != ours:
             raise PagerError(
