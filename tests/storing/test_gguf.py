@@ -197,7 +197,7 @@ def test_the_first_run_shards_within_the_smallest_budget(tmp_path):
         command = [sys.executable, "-m", "mlx_expert_pager", *map(str, args), "--json"]
         return json.loads(subprocess.check_output([*command, "--context", "128"]))
 
-    plan = run("plan", file)
+    plan = run("plan", file, "--read-rate", "1GB")
     budget = plan["min_budget_bytes"] + 5 * 10**6
     assert plan["needs_sharding"] and plan["download_bytes"] == 0
     reply = run("run", file, "hi", "--max-tokens", 2, "--budget", f"{budget / 1e6}MB")

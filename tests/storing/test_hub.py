@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import fake_hub
 import pytest
@@ -103,6 +104,9 @@ def test_a_thousand_faults_give_no_wrong_token_and_no_bad_file(
     hub, sharded, reference, home, monkeypatch
 ):
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
+    # The hub's own client sleeps for seconds before it asks for a listing again.
+    brisk = vars(time) | {"sleep": lambda seconds: time.sleep(seconds / 1000)}
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(**brisk))
     name, dice = hub.add("org/model", sharded), random.Random(0)
     weights = [0.1 if fault in ("402", "stall") else 1 for fault in fake_hub.FAULTS]
     hub.fault = lambda kind: (

@@ -53,7 +53,8 @@ def test_a_listing_that_is_cut_short_is_paged_through_and_never_kept(hub, sharde
 
 @pytest.mark.parametrize("fault", ["501", (429, ("Retry_After", 1))])
 def test_a_tree_that_fails_is_done_without(fault, hub, stock, monkeypatch):
-    monkeypatch.setattr(hub_source, "PATIENT", 0.5)
+    listing = hub_source.HubSource._list_files  # Only the tree is given little time.
+    monkeypatch.setattr(hub_source.HubSource, "_list_files", lambda s, i, _: listing(s, i, 0.5))
     hub.fault = lambda kind: fault if kind == "tree" else None
     assert len(Checkpoint(hub.add("org/model", stock)).files) == 3
 
