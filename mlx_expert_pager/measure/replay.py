@@ -65,7 +65,7 @@ class LookaheadStandIn(Observer):
 
     def __init__(self, replay: Replay, runtime: Runtime):
         self._replay, self._is_resident = replay, runtime.is_resident
-        self._top_k, random = replay.trace.experts.shape[2], np.random.default_rng(0)
+        random = np.random.default_rng(0)
         # Drawn ahead, so that the stand-in costs the timed run next to nothing.
         self._dice = itertools.cycle(random.random(65521).tolist())
         self._decoys = itertools.cycle(

@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from shard_tools import report
 from shard_tools.report import size
 
 from ...errors import PagerError, UsageError
@@ -43,6 +45,9 @@ from ..display import show_json, show_table
 @flags.as_json
 def bench(
     model: str,
+    prompt_tokens: int,
+    tokens: int,
+    warm_up: int,
     replay: tuple[Path, ...],
     read_rate: str | None,
     read_latency: float,
@@ -57,11 +62,13 @@ def bench(
     from ...options import Options
 
     rate = parse_size(read_rate.removesuffix("/s")) if read_rate else None
+    latency_source = click.get_current_context().get_parameter_source("read_latency")
+    if latency_source is not ParameterSource.DEFAULT and not rate:
+        report.warn("--read-latency does nothing without --read-rate.")
     if options["bypass_cache"] is None:
         options["bypass_cache"] = not rate
-    counts = [options.pop(name) for name in ("prompt_tokens", "tokens", "warm_up")]
     trace = read(replay)[0] if replay else None
-    work = benching.Workload(counts[0], counts[1], counts[2], trace, rate, read_latency / 1e3)
+    work = benching.Workload(prompt_tokens, tokens, warm_up, trace, rate, read_latency / 1e3)
     r = benching.bench(model, Options.of(**flags.given(options)), work, not no_resident)
     if as_json:
         return show_json(r)
@@ -180,6 +187,8 @@ def evaluate(
     from ...texts import read_text
 
     ours = Options.of(**flags.given(options))
+    if ours.context:
+        report.warn("--context does nothing here. --tokens sets how much of each text is scored.")
     texts = {str(file): read_text(file, tokens) for file in files} or built_in_texts()
     if ours.task and not files:
         if ours.task not in texts:
