@@ -1,13 +1,15 @@
 """What mep keeps on this machine. The HF cache is the user's, and is never touched."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from shard_tools.files import cache_home, data_home, folder_size
-from shard_tools.sources.gguf.choice import stem
+from shard_tools.sources.gguf.choice import titles
 
 from .fetched import FetchedStore
+from .profiles import plain_name
 from .prompts import prompts_home, remove_prompts
 
 
@@ -23,14 +25,17 @@ class Item:
         """It can't be fetched or made again at once."""
         return self.kind in ("profile", "tuning")
 
-    def belongs_to(self, model: str) -> bool:
-        model = Path(model).resolve().name if Path(model).is_dir() else model
-        model = stem(model) if Path(model).is_file() else model
-        wanted = model.replace("/", "--").lower()
+    def belongs_to(self, names: list[str]) -> bool:
+        """`names` are one model's, from `names_of`."""
         name = self.name.replace("/", "--").lower()
-        return wanted in (name, name.split("@")[0]) or (
-            self.learned and _stem(name, self.kind) == wanted
-        )
+        model = _stem(name, self.kind) if self.learned else name.split("@")[0]
+        for wanted in (each.replace("/", "--").lower() for each in names):
+            if wanted == name or model == (plain_name(wanted) if self.learned else wanted):
+                return True
+            # A repository stands for each of its GGUF files, which are called org/name:QUANT.
+            if "--" in wanted and model.startswith(wanted + ("--" if self.learned else ":")):
+                return True
+        return False
 
     def remove(self) -> None:
         if self.path is None:
@@ -44,6 +49,12 @@ class Item:
             shutil.rmtree(self.path)
         else:
             self.path.unlink()
+
+
+def names_of(model: str) -> list[str]:
+    """Those that its items may be stored under."""
+    path = Path(os.path.expanduser(model))
+    return [path.resolve().name if path.is_dir() else model, *titles(path)]
 
 
 def _stem(name: str, kind: str) -> str:

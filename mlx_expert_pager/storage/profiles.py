@@ -21,13 +21,16 @@ MAX_TASKS = 32  # A server's clients can name tasks, and each takes memory.
 MIN_TOKENS = 32  # Fewer say more about one sentence than about a task.
 
 
+def plain_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "--", name)[-120:].lstrip(".")
+
+
 def model_key(source: Source, catalog: Catalog) -> str:
     """The same for a checkpoint and the builds made from it, unless baking changed the routing."""
     name = catalog.source["name"] if isinstance(catalog, Manifest) else source.short_name
-    plain = re.sub(r"[^\w.-]+", "--", str(name))[-120:].lstrip(".")
     absent = [[layout is None for layout in layer.layouts] for layer in catalog.layers]
     mark = fingerprint(absent) if any(map(any, absent)) else catalog.structure
-    return f"{plain}-{mark[:8]}"
+    return f"{plain_name(str(name))}-{mark[:8]}"
 
 
 class Profiles:

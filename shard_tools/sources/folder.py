@@ -84,9 +84,11 @@ class Source:
             if "/" not in name and name[0] != "." and any(fnmatch(name, p) for p in SMALL)
         ]
 
+    def stock_files(self) -> list[str]:
+        return [n for n in self.names if "/" not in n and fnmatch(n, "model*.safetensors")]
+
     def weight_files(self) -> list[str]:
-        files = [n for n in self.names if "/" not in n and fnmatch(n, "model*.safetensors")]
-        if not files:
+        if not (files := self.stock_files()):
             raise ShardError(self.why_no_model())
         # Conversions often keep a stale index. Then the files' own numbering is what counts.
         if (indexed := self._indexed_files()) and indexed <= set(files):
@@ -119,7 +121,7 @@ class Source:
                 "not finish. Run the same `mep shard` command again."
             )
         lacks = "model*.safetensors" if "config.json" in self.names else "config.json"
-        return f"{self.name} has no {lacks}. Name a model in safetensors format."
+        return f"{self.name} has no {lacks}. Name a model in safetensors format, or a GGUF file."
 
     def local(self, file: str) -> Path | None:
         """The file's path, or None if it has to be fetched."""

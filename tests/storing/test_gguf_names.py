@@ -1,5 +1,6 @@
 """The ways to name a GGUF model, and the files that are not one."""
 
+import json
 import shutil
 import sys
 
@@ -55,6 +56,41 @@ def test_a_file_that_is_replaced_is_sharded_again(folder, tmp_path):
     before = reply(shutil.copy(folder / "tiny-Q8_0.gguf", tmp_path / "m.gguf"))
     _, metadata, tensors = contents(seed=1)
     assert reply(write(tmp_path / "m.gguf", metadata, tensors)) != before
+
+
+@pytest.mark.parametrize("how", ["blob", "folder", "deleted", "repository", "quantisation"])
+def test_the_copy_is_removed_by_the_name_that_made_it(how, folder, tmp_path, request, cli):
+    file = name = shutil.copy(folder / "tiny-Q8_0.gguf", tmp_path / "My Model-Q8_0.gguf")
+    if how == "blob":
+        name = file.rename(tmp_path / f"sha256-{'a' * 64}")
+    elif how == "folder":
+        name = tmp_path
+    elif how != "deleted":
+        name = request.getfixturevalue("hub").add(REPO, tmp_path) + ":q8_0" * (how != "repository")
+    cli("run", name, "hi", "--max-tokens", 1, "--resident", 0.5)
+    if how == "deleted":
+        file.unlink()
+    cli("cache", "remove", "My", fails="Nothing is stored")
+    cli("cache", "remove", name, "--profiles")
+    left = {item["kind"] for item in json.loads(cli("cache", "--json").stdout)}
+    assert left == ({"hub metadata"} if how == "quantisation" else set())
+
+
+def test_other_safetensors_do_not_hide_a_file_and_verify_says_what_to_check(folder, tmp_path, cli):
+    shutil.copy(folder / "tiny-Q8_0.gguf", tmp_path)
+    (tmp_path / "adapters.safetensors").touch()
+    cli("verify", tmp_path, fails="`mep pull`")
+    cli("pull", tmp_path)
+    assert "match their checksums" in cli("verify", tmp_path).stdout
+
+
+def test_bench_and_eval_take_a_file_and_name_the_options_that_do_nothing(folder, cli):
+    file, short = folder / "tiny-Q8_0.gguf", ("--tokens", 2, "--resident", 0.5)
+    bench = "bench", file, *short, "--prompt-tokens", 2, "--warm-up", 0, "--read-latency", 1
+    assert "--read-latency does nothing" in cli(*bench).stderr
+    assert "does nothing" not in cli(*bench, "--read-rate", "1GB").stderr
+    said = cli("eval", file, "--against", file, *short, "--task", "code", "--context", 64)
+    assert "--context does nothing" in said.stderr and "100.0%" in said.stdout
 
 
 def test_chat_remembers_a_file(folder, monkeypatch):
@@ -176,6 +212,8 @@ def test_a_missing_file_template_or_extra(folder, stock, tmp_path, cli, monkeypa
     _, metadata, tensors = contents()
     del metadata[gguf.Keys.Tokenizer.CHAT_TEMPLATE]
     file = write(tmp_path / "m.gguf", metadata, tensors)
+    assert "no chat template" in cli("run", file, "hi", "--max-tokens", 1).stderr
+    write(file, metadata | {gguf.Keys.Tokenizer.CHAT_TEMPLATE: ""}, tensors)
     assert "no chat template" in cli("run", file, "hi", "--max-tokens", 1).stderr
     monkeypatch.setitem(sys.modules, "gguf", None)
     cli("run", file, "hi", fails="pip install gguf")

@@ -144,7 +144,10 @@ def verify(model: str, **options: Any) -> None:
 
     spec = ModelSpec(model, Options.of(**flags.given(options)))
     if spec.pending:
-        raise UsageError(f"{model} has sound headers, but no shards to check yet. Run `mep shard`.")
+        raise UsageError(
+            f"{model} has sound headers, but no shards to check yet. Make them with `mep pull`, "
+            "or name the folder that `mep shard` wrote."
+        )
     with closing(spec.store()) as store:
         findings = checking.verify(store, spec.folder)
     if findings.damaged:
@@ -194,7 +197,7 @@ def list_cache(as_json: bool) -> None:
 @click.option("--prompts", is_flag=True, help="Only the prompt cache: every model's, or NAMES'.")
 def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bool) -> None:
     """Remove what is stored for the models or entries called NAMES."""
-    from ...storage.inventory import items
+    from ...storage.inventory import items, names_of
 
     if prompts and profiles:
         raise UsageError("--prompts removes nothing else. Drop it, or drop --profiles.")
@@ -202,12 +205,13 @@ def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bo
     if not names and not everything:
         raise UsageError("Name what to remove, as `mep cache` lists it, or pass --all.")
     found = [i for i in items() if (i.kind == "prompts" if prompts else profiles or not i.learned)]
-    for name in names:
-        if not any(item.belongs_to(name) for item in found):
+    models = {name: names_of(name) for name in names}
+    for name, model in models.items():
+        if not any(item.belongs_to(model) for item in found):
             hint = "" if profiles or prompts else " Profiles go only with --profiles."
             what = "No prompts are" if prompts else "Nothing is"
             raise UsageError(f"{what} stored for {name}. `mep cache` lists what is.{hint}")
-    chosen = [item for item in found if everything or any(map(item.belongs_to, names))]
+    chosen = [item for item in found if everything or any(map(item.belongs_to, models.values()))]
     for item in chosen:
         item.remove()
     click.echo(f"Removed {size(sum(item.nbytes for item in chosen))}.")

@@ -1,7 +1,9 @@
 """Which of the GGUF files in a folder or repository a name means."""
 
 import re
-from pathlib import PurePosixPath
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ...errors import ShardError
 from ..folder import Source
@@ -13,6 +15,7 @@ _QUANT = re.compile(
 )
 # What publishers put beside a model: its vision tower, calibration data and draft heads.
 _COMPANION = re.compile(r"mmproj|^(mtp|eagle3)-|imatrix$", re.IGNORECASE)
+_HASH = re.compile(r"(sha256.)?[0-9a-f]{64}")  # How Ollama and the HF cache name a file.
 
 
 def stem(file: str) -> str:
@@ -24,6 +27,30 @@ def quant(file: str) -> str:
     """What follows the colon in `org/name:QUANT`."""
     found = _QUANT.findall(stem(file)) or _QUANT.findall(file)
     return found[-1].upper() if found else stem(file)
+
+
+def title(origin: Source, file: str, metadata: dict[str, Any]) -> str:
+    """What the model is called, and what is made from it is stored under."""
+    if origin.revision:
+        return f"{origin.name}:{quant(file)}"
+    if not _HASH.fullmatch(file):
+        return stem(file)
+    name = metadata.get("general.name") or metadata.get("general.architecture", "")
+    return re.sub(r"[^\w.]+", "-", str(name)).strip(".-")[:64] or file
+
+
+def titles(path: Path) -> list[str]:
+    """Of the GGUF models that a local path means, even a file that has been deleted."""
+    with suppress(OSError, ShardError, ImportError):
+        if path.is_dir():
+            origin = Source(path)
+            return [*map(stem, _models(origin))] if is_only_gguf(origin) else []
+        if _HASH.fullmatch(path.name):
+            from .header import parse_header
+
+            origin = Source(path.parent)
+            return [title(origin, path.name, origin.parse_start(path.name, parse_header).metadata)]
+    return [stem(path.name)] if path.is_file() or path.suffix.lower() == ".gguf" else []
 
 
 def parts(origin: Source, file: str) -> list[str]:
@@ -40,8 +67,7 @@ def parts(origin: Source, file: str) -> list[str]:
 
 
 def is_only_gguf(origin: Source) -> bool:
-    others = origin.sharded or any(name.endswith(".safetensors") for name in origin.names)
-    return not others and bool(_models(origin))
+    return not (origin.sharded or origin.stock_files()) and bool(_models(origin))
 
 
 def choose(origin: Source, wanted: str | None) -> str:

@@ -1,7 +1,6 @@
 """A GGUF model as a source: its weights stay where they are, and its small files are written."""
 
 import json
-import re
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -91,7 +90,7 @@ def open_gguf(origin: Source, file: str) -> tuple[GgufSource, Weights]:
             "generation_config.json": lambda: json.dumps(vocabulary.generation_config()),
             "README.md": lambda: f"---\n{licence.to_yaml()}\n---\n",
         }
-        source = GgufSource(origin, files, _title(origin, file, metadata), small)
+        source = GgufSource(origin, files, choice.title(origin, file, metadata), small)
     except NotImplementedError as error:
         raise ShardError(
             f"{file} has {error}, which mep can't read. Use another GGUF file of the model, or "
@@ -102,7 +101,7 @@ def open_gguf(origin: Source, file: str) -> tuple[GgufSource, Weights]:
         raise Damaged(
             f"{file} is not a whole {family.model_type} model: {cause}. {AGAIN}"
         ) from error
-    if "tokenizer.chat_template" not in metadata:
+    if not vocabulary.chat_template:
         report.warn(
             f"{file} has no chat template, so replies may be poor. Run `mep shard`, and put the "
             "model's chat_template.jinja beside the shards."
@@ -121,13 +120,3 @@ def _finished(config: dict[str, Any], family: families.Family, weights: Weights)
     if family.prefix:
         return outer | {"text_config": config | {"model_type": f"{family.model_type}_text"}}
     return outer | config
-
-
-def _title(origin: Source, file: str, metadata: dict[str, Any]) -> str:
-    if origin.revision:
-        return f"{origin.name}:{choice.quant(file)}"
-    if not re.fullmatch(r"(sha256.)?[0-9a-f]{64}", file):
-        return choice.stem(file)
-    # Ollama and the HF cache name a file by its hash.
-    name = metadata.get("general.name") or metadata["general.architecture"]
-    return re.sub(r"[^\w.]+", "-", name).strip(".-")[:64] or file

@@ -46,6 +46,7 @@ class Vocabulary:
 
     def __init__(self, metadata: dict[str, Any], usual_rule: str):
         self._metadata = metadata
+        self.chat_template: str | None = metadata.get("tokenizer.chat_template") or None
         if (kind := metadata["tokenizer.ggml.model"]) != "gpt2":
             raise NotImplementedError(f"a tokenizer of the kind {kind!r}")
         rule = self._get("pre", "default")
@@ -95,7 +96,7 @@ class Vocabulary:
         return {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
-            "chat_template": self._metadata.get("tokenizer.chat_template"),
+            "chat_template": self.chat_template,
             **{key: self._token(role) for role, key in _ROLES.items()},
         }
 
