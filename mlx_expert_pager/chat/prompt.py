@@ -9,7 +9,7 @@ import numpy as np
 
 from shard_tools import report
 
-from ..errors import ContextError, UsageError
+from ..errors import ContextError, PagerError, UsageError
 from ..placement.classifier import classify
 from . import grammar
 from .formats.base import State
@@ -109,6 +109,11 @@ class PromptBuilder:
             kept = self._latest_turns(kept, request)
             text, tokens, length = self._render(kept, request)
         self._check_length(text, tokens, length)
+        if not tokens:
+            raise PagerError(
+                "The model's chat template gives an empty prompt. Put its own chat_template.jinja "
+                "in its folder."
+            )
         state = template.state_after(text)
         last = kept[-1]
         if continues(kept, request) and (last["content"] or "reasoning_content" in last):

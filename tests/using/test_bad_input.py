@@ -160,3 +160,10 @@ def test_broken_prompt_files(data, words, tmp_path):
     (tmp_path / "p.jsonl").write_bytes(data)
     with pytest.raises(mep.PagerError, match=words):
         list(texts.read_prompts(tmp_path / "p.jsonl"))
+
+
+@pytest.mark.parametrize("template", ["", "{# nothing #}"])
+def test_a_chat_template_that_gives_nothing(template, stock, tmp_path, cli):
+    folder = shutil.copytree(stock, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(template)
+    cli("run", folder, "Hi", "--max-tokens", 2, fails="gives an empty prompt")
