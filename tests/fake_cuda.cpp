@@ -6,6 +6,8 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
+#include <utility>
 
 #define __device__
 #define __shared__ static
@@ -21,6 +23,7 @@ struct alignas(16) uint4 {
 thread_local Index threadIdx;
 Index blockIdx, blockDim, gridDim;
 pthread_barrier_t barrier;
+thread_local std::function<void()> unfinished;
 
 void __syncthreads() { pthread_barrier_wait(&barrier); }
 void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
@@ -60,10 +63,19 @@ int cuMemcpyHtoDAsync_v2(void* target, const void* source, std::size_t size, voi
   return 0;
 }
 
+// It is on the null stream, and doesn't wait.
 int cuMemcpyDtoD_v2(void* target, const void* source, std::size_t size) {
-  std::memcpy(target, source, size);
+  unfinished = [=] { std::memcpy(target, source, size); };
   return 0;
 }
+
+int cuStreamSynchronize(void* stream) {
+  if (stream == nullptr && unfinished) std::exchange(unfinished, nullptr)();
+  return 0;
+}
+
+// As the real one fails while any thread's MLX is capturing a graph.
+int cuCtxSynchronize() { return 900; }
 
 // The real one doesn't clear it either.
 int cuMemHostAlloc(void** memory, std::size_t size, int) {
@@ -79,8 +91,6 @@ int cuMemFreeHost(void* memory) {
 int cuInit() { return 0; }
 int cuDevicePrimaryCtxRetain() { return 0; }
 int cuCtxSetCurrent() { return 0; }
-int cuCtxSynchronize() { return 0; }
 int cuStreamCreate() { return 0; }
-int cuStreamSynchronize() { return 0; }
 int cuStreamDestroy_v2() { return 0; }
 }

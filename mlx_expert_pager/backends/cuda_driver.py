@@ -112,7 +112,9 @@ class CudaMemory(CopiedMemory):
     def overwrite(target: mx.array, source: mx.array) -> None:
         places = c_uint64(_address(target)), c_uint64(_address(source))
         driver().call("cuMemcpyDtoD_v2", *places, c_size_t(source.nbytes))
-        driver().call("cuCtxSynchronize")  # A copy within the device doesn't wait by itself.
+        # A copy within the device doesn't wait by itself. Waiting for the whole context is an error
+        # while another thread's MLX captures a graph, so this waits for the copy's null stream.
+        driver().call("cuStreamSynchronize", None)
 
     def write(self, slot: int, fill: Fill) -> None:
         staging = getattr(self._staging, "buffer", None)
