@@ -51,10 +51,13 @@ class Experts:
         }
         self._widen = backend.widens(layout)
         self._casts = backend.casts_weights and bool(self._dtypes - {mx.float32})
+        # A bias of another type widens the next projection's input.
+        self._met = self._dtypes | {a.dtype for name, a in arrays.items() if name.endswith(".bias")}
 
     def converts(self, x: mx.array) -> bool:
-        """Whether the weights must change type, which MLX would do to the whole pool."""
-        return self._widen or (self._casts and x.dtype == mx.float32)
+        """Whether the weights must change type, which MLX would do to the whole pool, and maybe
+        before a gate has filled it. Any two types meet in float32."""
+        return self._widen or (self._casts and self._met != {x.dtype})
 
     def adapted(self, adapt: Adapt, ids: mx.array, slots: mx.array | None = None) -> "Experts":
         """For one call, in which the experts `ids` have these slots, or else their own."""

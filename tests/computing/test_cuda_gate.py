@@ -1,5 +1,6 @@
 """CUDA's gate on a stand-in for the device. On a real one, test_gate.py tests it instead."""
 
+import json
 import sys
 
 import fake_cuda
@@ -7,6 +8,7 @@ import mlx.core as mx
 import pytest
 import test_gate
 import tiny
+from mlx.utils import tree_flatten
 from test_gate import (  # noqa: F401
     gated,
     step,
@@ -60,6 +62,19 @@ def test_a_long_prompt_is_read_layer_by_layer(sharded, reference):
     read(model, 128)
     assert 0.5 < share_read(model) <= 1.05
     tiny.assert_same_in_chunks(model, reference, 50, 16)
+
+
+@pytest.mark.parametrize("tensor", ["scales", "bias"])
+def test_no_gate_where_the_whole_pool_would_change_type(tensor, windowed, tmp_path, device):
+    """The change doesn't depend on the slots, so a GPU would make it before they are filled."""
+    weights = dict(tree_flatten(tiny.resident(windowed).parameters()))
+    for name in [name for name in weights if ".experts." in name and name.endswith(f".{tensor}")]:
+        weights[name] = weights[name].astype(mx.float16)
+    config = json.loads((windowed / "config.json").read_text())
+    folder = tiny.save(tmp_path / "mixed", config, weights)
+    model, launches, ids = gated(folder), device.launches, tiny.tokens(1)
+    assert mx.array_equal(model(ids), tiny.resident(folder)(ids))
+    assert device.launches == launches
 
 
 def test_a_kernel_that_gets_no_answer_gives_up_and_the_step_is_taken_again(
