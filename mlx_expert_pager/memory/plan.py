@@ -55,11 +55,11 @@ class Plan:
             tokens = 1 << (tokens - 1).bit_length() - 1  # The next lower power of two.
         return tokens
 
-    def chunks(self, position: int, tokens: int, batch: int = 1) -> list[int]:
+    def chunks(self, position: int, tokens: int) -> list[int]:
         """The tokens of each pass that so many take."""
         counts, end = [], position + tokens
         while position < end:
-            counts.append(self.next_chunk(position, end - position, batch))
+            counts.append(self.next_chunk(position, end - position))
             position += counts[-1]
         return counts
 

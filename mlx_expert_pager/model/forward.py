@@ -95,19 +95,29 @@ class _Caller:
             while (done := sum(part.shape[1] for part in logits)) < tokens:
                 if done:
                     mx.eval(kvcache.arrays(cache or []))
-                left = tokens - done
-                counts = [left] if fits else runtime.plan.chunks(position + done, left, batch)
-                chunks = [Chunk(count, has_logits=True) for count in counts if batch == 1]
-                if cache and not fits and (loan := runtime.stretches.lend(position + done, chunks)):
+                at, left = position + done, tokens - done
+                if cache and not fits and batch == 1 and (loan := self._borrow(cache, at, left)):
                     logits += self._layer_by_layer(loan, cache, feed, done)
                     continue
-                chunk = functools.partial(feed, done, counts[0], cache)
-                logits.append(runtime.run_pass(Phase.PREFILL, batch * counts[0], chunk))
+                count = left if fits else runtime.plan.next_chunk(at, left, batch)
+                count = _never_one(count, left) if batch > 1 else count
+                chunk = functools.partial(feed, done, count, cache)
+                logits.append(runtime.run_pass(Phase.PREFILL, batch * count, chunk))
                 kvcache.compact(cache or [])
         finally:
             if not fits:
                 runtime.stretches.lend(position, [])
         return logits[0] if len(logits) == 1 else mx.concatenate(logits, axis=1)
+
+    def _borrow(self, cache: list[Any], position: int, tokens: int) -> Loan | None:
+        """A stretch holds the layers that can't be rewound twice. So the caller's cache may have no
+        others than the plan's, as a batch's would, or one that `max_kv_size` bounds."""
+        plan = self._runtime.plan
+        planned = [layer.rewinds for layer in plan.shape.cache]
+        if list(map(kvcache.rewindable, kvcache.leaves(cache))) != planned:
+            return None
+        chunks = [Chunk(count, has_logits=True) for count in plan.chunks(position, tokens)]
+        return self._runtime.stretches.lend(position, chunks)
 
     def _layer_by_layer(
         self, loan: Loan, cache: list[Any], feed: Callable[..., mx.array], start: int
@@ -138,3 +148,11 @@ class _Caller:
             row = SAMPLING_BYTES * plan.shape.vocabulary + plan.kv(0)
             self._runtime.charge("batch", (batch - 1) * row)
             self._widest = batch
+
+
+def _never_one(count: int, left: int) -> int:
+    """mlx-lm takes a lone token for a decode step, which has no place for a batch's padding."""
+    count = max(count, 2)
+    if left - count != 1:
+        return count
+    return count - 1 if count > 2 else left

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import closing
 
 import mac
 import mlx.core as mx
@@ -17,6 +18,7 @@ from mlx_expert_pager.memory.costs import Costs
 from mlx_expert_pager.memory.ledger import Ledger
 from mlx_expert_pager.memory.plan import Plan
 from mlx_expert_pager.memory.system import System
+from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
@@ -167,6 +169,53 @@ def test_ctrl_c_leaves_the_cache_as_it_was(kind, request):
         model(ids[:, CHUNK:], cache=ours)
     runtime_of(model).stop_observing(interrupt)
     tiny.assert_close(model(ids[:, :5], cache=ours), reference(ids[:, :5], cache=theirs))
+
+
+def generate_together(model, *lengths):
+    from mlx_lm.generate import BatchGenerator
+
+    with closing(BatchGenerator(model, max_tokens=2)) as batch:
+        batch.insert([tiny.tokens(count, count)[0].tolist() for count in lengths])
+        return mx.stack([reply.logprobs for _ in range(2) for reply in batch.next_generated()])
+
+
+@pytest.mark.parametrize("chunk", [1, 8])
+def test_a_padded_batch_is_never_cut_to_one_token(chunk, windowed):
+    model, _ = mep.load(windowed, resident=0.5, prefill_chunk=chunk)
+    got, wanted = (generate_together(m, 26, 9) for m in (model, tiny.resident(windowed)))
+    assert tiny.distance(got, wanted) < tiny.TOLERANCE
+
+
+def test_the_context_holds_for_a_batch_whose_first_layer_is_a_window(windowed, steady):
+    model, _ = mep.load(windowed, budget="4GB", context=64)
+    cache = [layer.merge([layer]) for layer in mlxlm.cache.make_prompt_cache(model)]
+    model(tiny.tokens(40), cache=cache)
+    with pytest.raises(mep.PagerError, match="80 tokens don't fit"):
+        model(tiny.tokens(40), cache=cache)
+
+
+def peak_of(call):
+    """With MLX holding work back, as it does near a budget, so that timing adds nothing."""
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before, limit = mx.get_active_memory(), mx.set_memory_limit(0)
+    try:
+        call()
+    finally:
+        mx.set_memory_limit(limit)
+    return mx.get_peak_memory() - before
+
+
+@pytest.mark.parametrize("kind", ["batch", "window"])
+def test_a_cache_that_the_plan_does_not_know_is_not_held_twice(kind, stock):
+    model, _ = mep.load(stock, resident=0.5, prefill_chunk=2, kernels="fast")
+    cache = mlxlm.cache.make_prompt_cache(model, max_kv_size=8192 if kind == "window" else None)
+    cache = [layer.merge([layer]) for layer in cache] if kind == "batch" else cache
+    for layer in cache:
+        mx.eval(layer.update_and_fetch(*mx.ones((2, 1, 2, 4000, 32), mx.bfloat16)))
+    mx.eval(model(tiny.tokens(2), cache=cache))
+    peak = peak_of(lambda: mx.eval(model(tiny.tokens(4), cache=cache)))
+    assert peak < 0.8 * kvcache.nbytes(cache) or not tiny.EXACT
 
 
 def long_prompt(tokens):

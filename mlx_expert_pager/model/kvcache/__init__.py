@@ -86,10 +86,9 @@ def nbytes(cache: list[Any]) -> int:
 
 
 def position(cache: list[Any]) -> int:
-    for layer in leaves(cache):
-        if hasattr(layer, "offset"):
-            return layer.offset if isinstance(layer.offset, int) else layer.size()
-    return 0
+    """The furthest of any layer, since a batch's sliding window tells only how many tokens it keeps."""
+    counting = (layer for layer in leaves(cache) if hasattr(layer, "offset"))
+    return max((x.offset if isinstance(x.offset, int) else x.size() for x in counting), default=0)
 
 
 def make(model: nn.Module) -> list[Any]:
