@@ -33,6 +33,7 @@ class Backend:
     fuses_quantized_attention = False
     fuses_gated_delta = False
     unrolls_scans = True  # Without a kernel, several steps of a recurrence are in flight at once.
+    copies_broadcasts = True  # A quantised product copies an input that its matrices share.
     frees_late = False  # Freed arrays stay in the footprint for a while.
     opening_tokens = 384  # Reserved from the start, so that a short chat resizes nothing.
     resize_step = 0.02  # Of the slots: how much further than it must a resize goes.
@@ -49,7 +50,7 @@ class Backend:
     gates_on_auto = True
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
-    casts_weights = True  # Float32 activations make MLX convert all of an array's weights.
+    casts_weights = True  # Activations of another type make MLX convert all of an array's weights.
 
     # For speculation and measuring.
     compiles_kernels = True  # On their first use, which is then slow.

@@ -24,6 +24,7 @@ class MetalBackend(Backend):
     expert_copies = 1.0  # See `prefers_copy`.
     fuses_gated_delta = True
     unrolls_scans = False
+    copies_broadcasts = False
     frees_late = True
     refuses_allocations = True
     # A resize here also has to wait for the freed pool to leave, so they are made rarer.

@@ -65,6 +65,10 @@ class Shape:
     plain_attention: bool  # All of it is MLX's one attention call, which a backend may fuse.
     gated_delta: bool  # Its recurrent layers, if any, follow the gated delta rule.
     loops: bool  # They follow another, whose graph has nodes for each token.
+    # Where latent attention caches only its latent: that, and the key and value that a chunk makes
+    # of it for each head and position. Otherwise zero.
+    latent_width: int
+    expanded_width: int
 
     @property
     def rewinds(self) -> bool:
@@ -136,6 +140,9 @@ class Costs:
         fuses = backend.fuses_quantized_attention if s.kv_quantization else backend.fuses_attention
         scores = 0 if fuses and s.plain_attention else 3 * s.heads * s.itemsize
         need = tokens * position * (scores + 2)
+        if tokens > 1:
+            width = s.expanded_width + 2 * s.latent_width * backend.copies_broadcasts
+            need += position * s.heads * width * s.itemsize
         need += self.experts_work(tokens)
         # Counted from mlx-lm's blocks: queries, keys, values, their rotated copies, float32 norms
         # and the residual come to less than 24 arrays of the hidden size.
@@ -158,5 +165,7 @@ class Costs:
             return tokens * 16 * s.hidden * 4 + 4 * state
         # Mamba's scan also makes float32 matrices of each head over blocks of 256 tokens.
         need = tokens * (48 * s.hidden + 16 * s.heads * min(tokens, 256)) * 4
+        if s.loops:  # Jamba has a state and a decay for each token, and each step copies the first.
+            need += 6 * tokens * state
         # A step makes four arrays of the state's size, and MLX queues about sixteen steps.
         return need + state * 4 * (min(tokens, 16) if backend.unrolls_scans else 1)

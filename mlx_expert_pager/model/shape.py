@@ -49,6 +49,7 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
     hidden = max(largest("hidden_size"), *(x.shape[-1] for x, _ in seen))
     layers, gated_delta = kvcache.describe(cache), _imports(model, "gated_delta_update")
     recurrent = any(layer.window == 1 for layer in layers)
+    expands = _imports(model, "MultiLinear")
     return Shape(
         top_k=max(indices.shape[-1] for _, indices in seen),
         hidden=hidden,
@@ -67,6 +68,8 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
         and _imports(model, "scaled_dot_product_attention"),
         gated_delta=gated_delta,
         loops=recurrent and not gated_delta and _graph_lines(model, 4) > _graph_lines(model, 3),
+        latent_width=expands * largest("kv_lora_rank"),
+        expanded_width=expands * (largest("qk_nope_head_dim") + largest("v_head_dim")),
     )
 
 
@@ -78,7 +81,7 @@ def _graph_lines(model: nn.Module, tokens: int) -> int:
 
 
 def _imports(model: nn.Module, function: str) -> bool:
-    """Whether the model's code uses this function of mlx-lm's."""
+    """Whether the model's code uses this function or class of mlx-lm's."""
     files = {sys.modules.get(type(module).__module__) for module in model.modules()}
     return any(hasattr(file, function) for file in files if file and "mlx_lm" in file.__name__)
 

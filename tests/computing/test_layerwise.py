@@ -218,6 +218,25 @@ def test_a_cache_that_the_plan_does_not_know_is_not_held_twice(kind, stock):
     assert peak < 0.8 * kvcache.nbytes(cache) or not tiny.EXACT
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes", "position", "tokens"),
+    [
+        ("glm4_moe_lite", {"num_attention_heads": 8, "v_head_dim": 256}, 500, 2),
+        ("jamba", {"mamba_d_state": 128}, 0, 64),
+    ],
+)
+def test_what_a_family_expands_in_a_pass_is_charged(family, sizes, position, tokens, tmp_path):
+    """Latent attention makes each head's keys and values, and Jamba a state for each token."""
+    folder = tiny.make(tmp_path / "stock", family, num_hidden_layers=2, **sizes)
+    model, _ = mep.load(folder, resident=0.5)
+    plan, cache = runtime_of(model).plan, mlxlm.cache.make_prompt_cache(model)
+    for layer in cache if position else ():
+        shapes = [(1, 1, position, width) for width in (tiny.WIDTH, 32)]
+        mx.eval(layer.update_and_fetch(*(mx.ones(shape, mx.bfloat16) for shape in shapes)))
+    peak = peak_of(lambda: mx.eval(model(tiny.tokens(tokens), cache=cache)))
+    assert peak < plan.costs.work(tokens, position + tokens)
+
+
 def long_prompt(tokens):
     return "".join(chr(97 + n % 26) for n in tiny.tokens(tokens)[0].tolist())
 
