@@ -211,8 +211,8 @@ def test_a_cache_that_the_plan_does_not_know_is_not_held_twice(kind, stock):
     model, _ = mep.load(stock, resident=0.5, prefill_chunk=2, kernels="fast")
     cache = mlxlm.cache.make_prompt_cache(model, max_kv_size=8192 if kind == "window" else None)
     cache = [layer.merge([layer]) for layer in cache] if kind == "batch" else cache
-    for layer in cache:
-        mx.eval(layer.update_and_fetch(*mx.ones((2, 1, 2, 4000, 32), mx.bfloat16)))
+    for each in cache:
+        mx.eval(each.update_and_fetch(*mx.ones((2, 1, 2, 4000, 32), mx.bfloat16)))
     mx.eval(model(tiny.tokens(2), cache=cache))
     peak = peak_of(lambda: mx.eval(model(tiny.tokens(4), cache=cache)))
     assert peak < 0.8 * kvcache.nbytes(cache) or not tiny.EXACT
@@ -230,9 +230,9 @@ def test_what_a_family_expands_in_a_pass_is_charged(family, sizes, position, tok
     folder = tiny.make(tmp_path / "stock", family, num_hidden_layers=2, **sizes)
     model, _ = mep.load(folder, resident=0.5)
     plan, cache = runtime_of(model).plan, mlxlm.cache.make_prompt_cache(model)
-    for layer in cache if position else ():
+    for each in cache if position else ():
         shapes = [(1, 1, position, width) for width in (tiny.WIDTH, 32)]
-        mx.eval(layer.update_and_fetch(*(mx.ones(shape, mx.bfloat16) for shape in shapes)))
+        mx.eval(each.update_and_fetch(*(mx.ones(shape, mx.bfloat16) for shape in shapes)))
     peak = peak_of(lambda: mx.eval(model(tiny.tokens(tokens), cache=cache)))
     assert peak < plan.costs.work(tokens, position + tokens)
 

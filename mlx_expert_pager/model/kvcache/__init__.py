@@ -86,7 +86,7 @@ def nbytes(cache: list[Any]) -> int:
 
 
 def position(cache: list[Any]) -> int:
-    """The furthest of any layer, since a batch's sliding window tells only how many tokens it keeps."""
+    """The furthest layer's, since a batch's sliding window tells only how many tokens it keeps."""
     counting = (layer for layer in leaves(cache) if hasattr(layer, "offset"))
     return max((x.offset if isinstance(x.offset, int) else x.size() for x in counting), default=0)
 
