@@ -57,10 +57,10 @@ void use_device(BoundCore& self, std::array<std::uintptr_t, 4> calls,
   self.relay = std::make_unique<Relay>(*self.core, staging, channel, latency);
 }
 
-Failure finish(const BoundCore& self) {
+std::pair<Failure, std::vector<Numbers>> finish(const BoundCore& self) {
   const bool gave_up = self.relay && self.relay->finish();
-  const Failure failure = self.core->finish();
-  return gave_up && failure == Failure::kNone ? Failure::kSlow : failure;
+  auto [failure, asked] = self.core->finish();
+  return {gave_up && failure == Failure::kNone ? Failure::kSlow : failure, std::move(asked)};
 }
 
 struct BoundTable {

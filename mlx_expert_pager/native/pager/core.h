@@ -52,12 +52,13 @@ class Core {
   // Gates that were made before the last `finish` do nothing, should they ever run.
   [[nodiscard]] int epoch() const { return epoch_; }
 
-  // Call it once the last gate's experts have been computed.
-  Failure finish() {
+  // Call it once the last gate's experts have been computed. It also gives the keys that each gate
+  // was asked for, which spares Python a copy from the device.
+  std::pair<Failure, std::vector<Numbers>> finish() {
     const std::scoped_lock lock(mutex_);
     unpin();
     ++epoch_;
-    return std::exchange(failure_, Failure::kNone);
+    return {std::exchange(failure_, Failure::kNone), std::exchange(asked_, {})};
   }
 
   // Gives each of a layer's experts a slot, and waits for their bytes. They are all in one table,
@@ -74,6 +75,7 @@ class Core {
       unpin();  // The layer before has been computed, since this gate depends on it.
       const Numbers keys = keys_of(layer, ids);
       if (keys.size() != ids.size()) return Failure::kUnreadable;
+      asked_.push_back(keys);
       reward(layer, keys, credit);
       if (!acquire(keys, deadline)) return Failure::kSlow;
       read_ahead(distinct(keys_of(layer + 1, guess)));
@@ -206,6 +208,7 @@ class Core {
   Failure failure_ = Failure::kNone;
   std::shared_ptr<Table> pinned_table_;
   Numbers pinned_;
+  std::vector<Numbers> asked_;
 };
 
 }  // namespace mep::pager

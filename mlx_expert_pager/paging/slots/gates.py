@@ -27,7 +27,7 @@ class Gates:
         # Set before a gate is built, since Ctrl-C may land before its output is kept.
         self.running = False
         self._outputs: list[mx.array] = []  # The next gate depends on these.
-        self._routed: list[tuple[int, mx.array]] = []
+        self._top_ks: list[int] = []  # Of each gate.
         self._failures = native.module().Failure
         self._failure = self._failures.NONE
         self._resting, self._rest = 0, FIRST_REST
@@ -63,7 +63,7 @@ class Gates:
         else:
             y = compute(slots)
         self._outputs = [y]
-        self._routed.append((layer, indices))
+        self._top_ks.append(top_k)
         return y
 
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
@@ -85,10 +85,8 @@ class Gates:
         except Exception:  # MLX has stopped its streams, and would only raise this again.
             self._finish()
             raise
-        routed = self._finish()
-        for layer, indices in routed if self._failure is self._failures.NONE else ():
-            ids = np.asarray(indices).reshape(-1, indices.shape[-1])
-            self._policy.record(self._policy.keys(layer, ids))
+        for keys, top_k in self._finish():
+            self._policy.record(np.reshape(keys, (-1, top_k)))
 
     def check(self) -> None:
         """Raises GateGaveUp if one of this pass's gates did. Call `settle` first."""
@@ -103,11 +101,13 @@ class Gates:
         if failure is self._failures.UNREADABLE:
             self._blob_of = {}  # If a table's file has changed, only the Store can check it again.
 
-    def _finish(self) -> list[tuple[int, mx.array]]:
-        if (failure := self._core.finish()) is not self._failures.NONE:
+    def _finish(self) -> list[tuple[list[int], int]]:
+        """The keys that each gate was asked for, and its top_k. Nothing if one gave up."""
+        failure, asked = self._core.finish()
+        if failure is not self._failures.NONE:
             self._failure = failure
-        routed, self._routed, self._outputs, self.running = self._routed, [], [], False
-        return routed
+        top_ks, self._top_ks, self._outputs, self.running = self._top_ks, [], [], False
+        return list(zip(asked, top_ks)) if self._failure is self._failures.NONE else []
 
 
 def _turns(top_k: int, read_seconds: float) -> list[int]:
