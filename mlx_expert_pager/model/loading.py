@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from huggingface_hub import constants
 
@@ -72,6 +73,8 @@ def _open(
         _mask_absent(model, config, spec.whole_catalog)
         modules = [module_at(model, layer.path) for layer in catalog.layers]
         routers = find_routers(model, catalog)
+        # Each layer that is built splits MLX's random key lazily, and the key keeps that graph.
+        mx.eval(mx.random.state)
         spec.system.return_freed_memory()
         runtime = Runtime(ledger, spec.system, store, spec.profiles(), modules, routers)
     except BaseException:

@@ -1,6 +1,7 @@
 """The budget under the loads that people bring, and the embedding table that gives way to slots."""
 
 import gc
+import io
 import json
 import os
 import re
@@ -95,6 +96,7 @@ def test_no_mix_of_requests_passes_the_budget_that_plan_names(roomy):
 
 
 MANY_LONG = """
+import io
 import json, sys, mlx_expert_pager as mep
 options = {"context": 512, "parallel": 8, "prompt_cache": "1GB", "learn": False}
 with mep.Session(sys.argv[1], int(sys.argv[2]), **options) as session:
@@ -311,3 +313,9 @@ def test_four_gigabytes_give_slots_to_a_ninth_of_qwens_experts():
         catalog, costs, Options("4GB"), System(backend), 300 * MB, catalog.trunk_bytes - table
     )
     assert ledger.plan.fraction(ledger.slots()) >= 0.11 and ledger.plan.budget == parse_size("4GB")
+
+
+def test_a_load_leaves_no_graph_behind_the_random_key(stock):
+    mep.load(stock, resident=0.5)
+    mx.export_to_dot(graph := io.StringIO(), mx.random.state[0])
+    assert "RandomBits" not in graph.getvalue()
