@@ -169,7 +169,8 @@ class Server:
                 return Response("".join(events), media_type="text/event-stream")
             if self._stopping:
                 stream.cancel()
-            return _Answer(adapter, stream, request.state.entry, self.metrics, self._check_running)
+            entry = request.state.entry
+            return _Answer(adapter, stream, entry, self.metrics, self._check_running, self._refusal)
 
         return endpoint
 
@@ -187,14 +188,19 @@ class Server:
                 503, "The server is shutting down. Send the request again once it is back."
             )
 
-    async def _out_of_memory(self, request: Request, error: Exception) -> Response:
+    def _refusal(self, error: Exception) -> Refusal:
+        """Of a request that is under way."""
+        # One that names no budget is the machine's own shortage, which no request is to blame for.
+        if not (isinstance(error, BudgetError) and error.min_budget_bytes):
+            return _refusal(error)
         if self.active > 1:
-            refusal = Refusal(
+            return Refusal(
                 429, "Other requests hold the memory that this one needs. Try again shortly."
             )
-        else:
-            refusal = Refusal(413, f"This request needs more memory than the server has. {error}")
-        return await _failure(request, refusal)
+        return Refusal(413, f"This request needs more memory than the server has. {error}")
+
+    async def _out_of_memory(self, request: Request, error: Exception) -> Response:
+        return await _failure(request, self._refusal(error))
 
     async def _stored_response(self, request: Request) -> Response:
         id, store = request.path_params["id"], self._site.store
@@ -247,9 +253,10 @@ class _Answer(Response):
         entry: Entry,
         metrics: Metrics,
         check_running: Callable[[], None],
+        refusal: Callable[[Exception], Refusal],
     ):
         self.adapter, self.stream, self.entry, self.metrics = adapter, stream, entry, metrics
-        self._check_running = check_running
+        self._check_running, self._refusal = check_running, refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -280,11 +287,11 @@ class _Answer(Response):
             async for _ in self.stream:
                 pass
             await self._finish(reply := self.stream.result())
-            body, status = self.adapter.response(reply), 200
+            body = self.adapter.response(reply)
         except Exception as error:
-            self.entry.refusal = refusal = _refusal(error)
-            body, status = self.adapter.error(refusal), refusal.status
-        return Response(json.dumps(body), status, media_type="application/json")
+            self.entry.refusal = refusal = self._refusal(error)
+            return _refused(refusal, self.adapter.error(refusal))
+        return Response(json.dumps(body), media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         async def write(events: Iterable[str], more: bool = True) -> None:
@@ -307,7 +314,7 @@ class _Answer(Response):
                     await write(events or [self.adapter.keep_alive])
                     written = time.monotonic()
         except Exception as error:
-            self.entry.refusal = refusal = _refusal(error)
+            self.entry.refusal = refusal = self._refusal(error)
             await write([self.adapter.error_event(refusal)])
         await write([], more=False)
 
@@ -330,6 +337,9 @@ async def _failure(request: Request, error: Exception) -> Response:
     api: type[Adapter] = Responses if path.startswith("/v1/responses") else Completion
     if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         api = Messages
+    return _refused(refusal, api.error(refusal))
+
+
+def _refused(refusal: Refusal, body: Json) -> Response:
     headers = {"Retry-After": "1"} if refusal.status == 429 else None
-    body = json.dumps(api.error(refusal))
-    return Response(body, refusal.status, headers, "application/json")
+    return Response(json.dumps(body), refusal.status, headers, "application/json")

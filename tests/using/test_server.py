@@ -351,3 +351,18 @@ def test_anthropic_continues_a_final_assistant_message(claude):
     begun = [*HI, {"role": "assistant", "content": "The"}]
     counts = [claude.messages.count_tokens(model="m", messages=m).input_tokens for m in (HI, begun)]
     assert counts[1] == counts[0] + len("The")
+
+
+def test_a_reply_that_memory_cannot_hold_is_no_failure_of_the_server(served, monkeypatch):
+    def refuse(name, nbytes):
+        raise mep.BudgetError("Use --budget 9GB.", 9 * 10**9)
+
+    monkeypatch.setattr(served.session.runtime, "charge", refuse)
+    body = {"messages": HI, "response_format": {"type": "json_object"}}
+    for more, wanted in (({}, 413), ({"stream": True}, 200)):
+        status, text = ask(served, body | more)
+        assert status == wanted and "9GB" in text and "server_error" not in text
+        wait_until(lambda: not served.active)
+    served.active += 1
+    response = send(served, body).getresponse()
+    assert (response.status, response.getheader("Retry-After")) == (429, "1")
