@@ -108,6 +108,8 @@ class Options:
             raise UsageError(
                 f"The trace {self.trace} can't be written. Check that its folder exists."
             )
+        if self.trace and Path(self.trace).expanduser().is_dir():
+            raise UsageError(f"The trace {self.trace} is a folder. Name a file in it.")
         if self.distributed and self.one_graph == "on":
             raise UsageError("Ranks exchange rows at every layer, so one_graph can't be on.")
         self._check_adapters()
@@ -134,8 +136,10 @@ class Options:
     @property
     def prompt_cache_bytes(self) -> int:
         """Zero if it is off."""
-        given = self.prompt_cache
-        return 0 if not given or str(given).strip().lower() == "off" else parse_size(given)
+        given, word = self.prompt_cache, str(self.prompt_cache).strip().lower()
+        if word in ("on", "true"):
+            raise UsageError("The prompt cache needs a size, such as 10GB, or off.")
+        return 0 if not given or word in ("off", "0") else parse_size(given)
 
     def setting(self, name: str) -> Any:
         value = getattr(self, name)
@@ -147,6 +151,8 @@ class Options:
             usable = {k: v for k, v in saved.items() if k in TUNABLE and getattr(self, k) is None}
             if self.kernels == "mlx":
                 usable.pop("threads", None)
+            if self.draft_model:  # What was timed is drafting without one.
+                usable.pop("speculation", None)
             return replace(self, **usable)
         except (UsageError, AttributeError):
             return self

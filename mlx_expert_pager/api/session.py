@@ -144,7 +144,11 @@ class Session(Conversation):
                 self._last_stats = self.stats()
             engine, self._engine, self._prompts = self._engine, None, None
         if engine:
-            engine.close()
+            try:
+                engine.close()
+            except PagerError:
+                self._finalizer.detach()  # It would raise the same again at exit.
+                raise
             self._finalizer.detach()  # Only now: after Ctrl-C, the exit still waits for the saving.
 
     # The rest is for mep's own conversations, server and commands.

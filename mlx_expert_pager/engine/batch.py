@@ -7,7 +7,7 @@ from shard_tools import report
 
 from ..chat.formats.base import State
 from ..chat.prompt import shared_length
-from ..errors import Cancelled, translated
+from ..errors import BudgetError, Cancelled, translated
 from ..model.runtime import Runtime
 from .passes import Passes
 from .prefill import Prefiller, pauses
@@ -29,10 +29,12 @@ class Batch:
         prefixes: PrefixCache,
         passes: Passes,
         prefiller: Prefiller,
+        prepare: Callable[[Sequence], None],
         start: Callable[[Sequence, PromptCache], None],
     ):
+        """`prepare` takes what a sequence needs besides its cache, or raises BudgetError."""
         self._runtime, self._prefixes, self._passes, self._start = runtime, prefixes, passes, start
-        self._prefiller = prefiller
+        self._prefiller, self._prepare = prefiller, prepare
         self._places = runtime.plan.options.parallel or 1
         self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
         self._waiting: list[Sequence] = []
@@ -107,11 +109,23 @@ class Batch:
                 continue
             if not self._prefixes.has_room(len(sequence.history)):
                 return  # Shorter ones that came later might keep it out for good.
-            if sequence.started or sequence.future.set_running_or_notify_cancel():
+            if sequence.future.running() or sequence.future.set_running_or_notify_cancel():
                 with self.failing([sequence]):
+                    if not self._prepared(sequence):
+                        return
                     self._run(sequence)
             else:
                 self._waiting.remove(sequence)  # Cancelled just now, and its future has ended.
+
+    def _prepared(self, sequence: Sequence) -> bool:
+        """False if the memory for it may come free when other replies end."""
+        try:
+            self._prepare(sequence)
+        except BudgetError:
+            if not self._running:
+                raise
+            return False
+        return True
 
     def _before(self, sequence: Sequence) -> list[Sequence]:
         return [*self._running, *self._waiting[: self._waiting.index(sequence)]]

@@ -13,7 +13,7 @@ from ..chat.messages import Message
 from ..chat.template import ChatTemplate
 from ..model.forward import runtime_of
 from ..model.loading import open_model
-from ..model.spec import ModelSpec
+from ..model.spec import ModelSpec, identity_of
 from ..storage.prompts import prompts_home
 from .batch import Batch
 from .decoder import Decoder
@@ -43,7 +43,7 @@ class Engine:
         self.runtime, self.template = runtime_of(model), ChatTemplate(spec.tokenizer)
         self.name, self.tokenizer = spec.name, spec.tokenizer
         # Not the kernels: a cache from other kernels differs only as a reused one may, by rounding.
-        self._identity = [spec.checkpoint.identity, spec.options.kv_bits]
+        self._identity = [identity_of(spec.checkpoint), spec.options.kv_bits]
         self._version_1_identity = [spec.checkpoint.version_1_identity, spec.options.kv_bits]
         try:
             trust, backend = spec.options.trust_remote_code, self.runtime.backend
@@ -60,7 +60,9 @@ class Engine:
         self._passes = Passes(model, runtime)
         self._prefiller = Prefiller(self._passes, runtime, self._prefixes)
         self._decoder = Decoder(self._passes, runtime, draft)
-        self._batch = Batch(runtime, self._prefixes, self._passes, self._prefiller, self._start)
+        self._batch = Batch(
+            runtime, self._prefixes, self._passes, self._prefiller, self._prepare, self._start
+        )
         self._turns = Turns(self._passes.may_share, lambda: runtime.seconds()["reads"])
         self._vocabulary: Any = None
         self._scheduler = Scheduler(lambda sequence: self._batch.accept(sequence), self.step)
@@ -166,22 +168,20 @@ class Engine:
         kernels = [type(backend).__name__, backend.describe()]
         return DiskPrefixes(spec.name, [self._identity, kernels, code], limit)
 
-    def _start(self, sequence: Sequence, cache: PromptCache) -> None:
-        sampler = Sampler(sequence.request, self._constraint(sequence.prompt.grammar))
-        runtime = self.runtime
-        sequence.start(cache, sampler, self.template, runtime.plan.context, runtime.stats())
-
-    def _constraint(self, compiled: grammar.Grammar | None) -> grammar.Constraint | None:
-        if compiled is None:
-            return None
-        if self._vocabulary is None:
+    def _prepare(self, sequence: Sequence) -> None:
+        if sequence.prompt.grammar is not None and self._vocabulary is None:
             size = self.runtime.plan.shape.vocabulary
             self.runtime.charge("schemas", size * grammar.BUILDING_BYTES)
             report.inform("Preparing the vocabulary for schemas.")
             self._vocabulary = grammar.vocabulary(self.tokenizer, size)
             self.runtime.return_freed_memory()
             self.runtime.charge("schemas", size * grammar.VOCABULARY_BYTES)
-        return grammar.Constraint(self._vocabulary, compiled)
+
+    def _start(self, sequence: Sequence, cache: PromptCache) -> None:
+        runtime, compiled = self.runtime, sequence.prompt.grammar
+        constraint = None if compiled is None else grammar.Constraint(self._vocabulary, compiled)
+        sampler = Sampler(sequence.request, constraint)
+        sequence.start(cache, sampler, self.template, runtime.plan.context, runtime.stats())
 
     def _free(self) -> None:
         try:

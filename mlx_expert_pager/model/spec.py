@@ -9,7 +9,7 @@ from typing import Any
 import mlx.nn as nn
 
 from shard_tools import mlxlm, report
-from shard_tools.files import cache_home, fingerprint
+from shard_tools.files import cache_home, checksum, fingerprint
 from shard_tools.formats.catalog import Catalog
 from shard_tools.formats.manifest import NAME
 from shard_tools.recipe import Blueprint, Recipe, needs_quantizing
@@ -25,6 +25,7 @@ from ..memory import system as systems
 from ..memory.costs import Costs
 from ..memory.ledger import Ledger
 from ..options import Options
+from ..sizes import spell_up
 from ..storage.download import by_popularity, within_budget
 from ..storage.profiles import Profiles, model_key
 from ..storage.store import Store, Throttle
@@ -52,12 +53,17 @@ class ModelSpec:
         self.follows = bool(self.ring and self.ring.rank)
         if self.follows:  # It holds no conversation, and rank 0 sees all of the routing.
             options = replace(options, context=2, draft_model=None, trace=None, learn=False)
+        if options.draft_model and options.speculation == "off":
+            report.warn("Speculation is off, so the draft model is not used.")
+            options = replace(options, draft_model=None)
         trust = options.trust_remote_code
         self.original = self.checkpoint = Checkpoint(model, options.revision, trust)
+        if options.revision and not self.original.is_remote:
+            report.warn(f"--revision does nothing: {self.original.source.name} is not on the hub.")
         self._recipe, self._trust = Recipe(bits=options.bits), trust
         self.pending: Path | None = None
         if needs_quantizing(self.original, options.bits) or self.original.catalog is None:
-            mark = fingerprint([self.original.identity, options.bits])[:12]
+            mark = fingerprint([identity_of(self.original), options.bits])[:12]
             self.pending = cache_home() / "shards" / f"{self.name.replace('/', '--')}@{mark}"
             if (self.pending / NAME).exists():
                 self._use_shards()
@@ -102,7 +108,13 @@ class ModelSpec:
 
     @cached_property
     def draft(self) -> Source | None:
-        return open_source(self.options.draft_model) if self.options.draft_model else None
+        source = open_source(self.options.draft_model) if self.options.draft_model else None
+        if source and source.sharded:
+            raise UsageError(
+                f"The draft model {source.name} is sharded, and a draft model is never paged. "
+                "Name the checkpoint that it was made from."
+            )
+        return source
 
     def profiles(self) -> Profiles:
         return Profiles(self.original.source, self.original.catalog or self.whole_catalog)
@@ -172,13 +184,28 @@ class ModelSpec:
     def prepare(self) -> None:
         """Shard it, if it can't be paged as it lies."""
         if self.pending:
-            size = report.size(self.whole_catalog.trunk_bytes + self.whole_catalog.expert_bytes)
-            source = self.original.source
+            nbytes = self.whole_catalog.trunk_bytes + self.whole_catalog.expert_bytes
+            self._check_whole_download(nbytes)
+            source, size = self.original.source, report.size(nbytes)
             report.warn(f"Sharding {source.name} once, into {size} in {self.pending.parent}.")
             split(self.checkpoint, self.pending, self._recipe, wait=True)
             self._use_shards()
             self._use_catalog(self.checkpoint.catalog)
             self.system.return_freed_memory()
+
+    def _check_whole_download(self, shard_bytes: int) -> None:
+        """Some options promise a partial download, and sharding needs all of it."""
+        if not (download := self.download_bytes()):
+            return
+        why = f"{self.name} must be downloaded whole and sharded"
+        limit, needed = self.options.disk_budget_bytes, download + shard_bytes
+        if limit is not None and needed > limit:
+            raise UsageError(
+                f"{why}, which takes {spell_up(needed)} of disk. Raise --disk-budget or leave it "
+                "out, or name a quantised MLX version, which is fetched expert by expert."
+            )
+        if self.options.on_demand:
+            report.warn(f"{why}, so nothing is left to fetch on demand.")
 
     def _use_catalog(self, whole: Catalog | None) -> None:
         assert whole
@@ -188,6 +215,14 @@ class ModelSpec:
     def _use_shards(self) -> None:
         assert self.pending
         self.checkpoint, self.pending = Checkpoint(self.pending, None, self._trust), None
+
+
+def identity_of(checkpoint: Checkpoint) -> str:
+    """Of what it computes, which the repository's own code has a part in."""
+    if not (file := checkpoint.config.get("model_file")):
+        return checkpoint.identity
+    code = (checkpoint.source.folder / file).read_bytes()
+    return fingerprint([checkpoint.identity, checksum([code])])
 
 
 def find_routers(model: nn.Module, catalog: Catalog) -> list[nn.Module | None]:

@@ -14,6 +14,7 @@ import tiny
 from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.chat import grammar
 from mlx_expert_pager.engine import prefill, turns
 from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.engine import Engine
@@ -453,3 +454,14 @@ def test_a_request_that_is_cancelled_as_it_is_admitted_harms_no_other(stock, mon
         chunks = list(other := session.complete("a", max_tokens=20))
         assert late[0].result().finish_reason == "cancelled"
         assert chunks and other.result().tokens == wanted
+
+
+def test_the_first_schema_waits_for_memory_that_other_replies_hold(stock, steady, monkeypatch):
+    requests = [(letter, {"max_tokens": 4}) for letter in "AB"]
+    requests.append(("C", {"schema": {"type": "boolean"}}))
+    wanted = alone(stock, requests)
+    monkeypatch.setattr(grammar, "BUILDING_BYTES", 95 * 10**6 // tiny.VOCABULARY)
+    monkeypatch.setattr(room, "SAMPLING_BYTES", 15 * 10**6 // tiny.VOCABULARY)
+    with session_on(stock, budget="1GB", resident=None, context=64) as session:
+        session.set_budget(session.runtime.plan.min_budget + 10**8)
+        assert together(session, requests) == wanted
