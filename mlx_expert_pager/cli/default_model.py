@@ -27,6 +27,8 @@ def remember(model: str, options: dict[str, Any]) -> dict[str, Any]:
     """Returns what it has noted, which `choose` can be given later."""
     name = parse_name(model)
     kept = {key: options[key] for key in _REMEMBERED if options.get(key)}
+    if named := options.get("adapters"):
+        kept["adapters"] = {k: str(Path(v).expanduser().absolute()) for k, v in named.items()}
     state = {"version": 1, "model": str(name) if isinstance(name, Path) else model, "options": kept}
     with contextlib.suppress(OSError):  # A convenience, and not worth failing a chat for.
         write_json(data_home() / "last.json", state)
@@ -40,7 +42,10 @@ def choose(
     if isinstance(model := last.get("model"), str):
         if not Path(model).is_absolute() or Path(model).exists():
             report.inform(f"Using {model}, as last time.")
-            return model, options | {k: v for k, v in last["options"].items() if not options.get(k)}
+            kept = {k: v for k, v in last["options"].items() if not options.get(k)}
+            if "adapters" in kept:
+                kept["adapters"] = _still_there(kept["adapters"])
+            return model, options | kept
         report.warn(f"The last model, {model}, is gone.")
     model, options, download = _offer(options)
     report.warn(f"No model was named. {model} fits; it is a download of {report.size(download)}.")
@@ -54,6 +59,16 @@ def choose(
     if download:
         click.confirm("Download it?", default=True, abort=True, err=True)
     return model, options
+
+
+def _still_there(adapters: dict[str, str]) -> dict[str, str]:
+    found = {name: path for name, path in adapters.items() if Path(path).exists()}
+    for name, path in adapters.items():
+        if name in found:
+            report.inform(f"With the adapter {name}. Name the model to leave it out.")
+        else:
+            report.warn(f"Its adapter {name}, at {path}, is gone.")
+    return found
 
 
 def _offer(options: dict[str, Any]) -> tuple[str, dict[str, Any], int]:

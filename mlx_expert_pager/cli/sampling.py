@@ -48,10 +48,10 @@ def take(options: dict[str, Any]) -> dict[str, Any]:
 
 def own_adapters(options: dict[str, Any]) -> list[str]:
     """Those that would never apply unless they were chosen, since no task has their name."""
-    from ..placement.classifier import TASKS
+    from ..placement.classifier import TASKS, check_task
 
     names = list(options.get("adapters") or ())
-    if str(options.get("task")).lower() in map(str.lower, names):
+    if check_task(options.get("task")) in [name.lower() for name in names]:
         return []
     return [name for name in names if name.lower() not in TASKS]
 

@@ -4,8 +4,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from shard_tools.errors import ShardError
 from shard_tools.files import cache_home, data_home, folder_size
-from shard_tools.sources.gguf.choice import stem
+from shard_tools.sources.folder import parse_name, split_choice
+from shard_tools.sources.gguf.choice import quant, stem
 
 from .fetched import FetchedStore
 from .prompts import prompts_home, remove_prompts
@@ -24,13 +26,13 @@ class Item:
         return self.kind in ("profile", "tuning")
 
     def belongs_to(self, model: str) -> bool:
-        model = Path(model).resolve().name if Path(model).is_dir() else model
-        model = stem(model) if Path(model).is_file() else model
-        wanted = model.replace("/", "--").lower()
-        name = self.name.replace("/", "--").lower()
-        return wanted in (name, name.split("@")[0]) or (
-            self.learned and _stem(name, self.kind) == wanted
-        )
+        """A repository's name stands for each of its GGUF files too."""
+        wanted, name = set(map(_flat, _names_of(model))), _flat(self.name)
+        if self.learned:  # Their names have -- for a colon as well.
+            wanted = {each.replace(":", "--") for each in wanted}
+            return bool(wanted & {name, _stem(name, self.kind)})
+        title = name.split("@")[0]
+        return bool(wanted & {name, title, title.split(":")[0]})
 
     def remove(self) -> None:
         if self.path is None:
@@ -44,6 +46,26 @@ class Item:
             shutil.rmtree(self.path)
         else:
             self.path.unlink()
+
+
+def _flat(name: str) -> str:
+    return name.replace("/", "--").lower()
+
+
+def _names_of(model: str) -> list[str]:
+    """What entries may be called, for a model that is named in any way that would load it."""
+    try:
+        place = parse_name(model)
+    except ShardError:
+        return [model]
+    if not isinstance(place, Path):
+        if "@" in model:  # An entry's own name, which stands for no other.
+            return [model]
+        choice = split_choice(model)[1]
+        return [model, f"{place[0]}:{quant(choice)}" if choice else place[0]]
+    if place.is_file():
+        return [stem(model)]
+    return [place.name, *(stem(file.name) for file in place.glob("*.gguf"))]
 
 
 def _stem(name: str, kind: str) -> str:

@@ -25,13 +25,13 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
     from ..interactive.repl import Chat, last_conversation
 
     request, options = sampling.take(options), {"sampling": "model"} | flags.given(options)
+    last = last_conversation() if resume else None
+    if model is None:
+        model, options = default_model.choose(options, last)
     if len(own := sampling.own_adapters(options)) == 1:
         request["adapter"] = own[0]
     elif own:
         display().say(f"No adapter applies until /adapter chooses one of {', '.join(own)}.")
-    last = last_conversation() if resume else None
-    if model is None:
-        model, options = default_model.choose(options, last)
     with Session(model, **options) as session:
         remembered = default_model.remember(model, options)
         Chat(session, request, remembered).run(last["messages"] if last else [])

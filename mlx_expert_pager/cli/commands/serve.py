@@ -191,9 +191,9 @@ def _settle(model: str | None, options: dict[str, Any]) -> tuple[str, dict[str, 
     """The model to load, its options with the context among them, and the name to ask for."""
     from .. import default_model, launcher
 
-    adapter = sampling.only_adapter(options)
     if model is None:
         model, options = default_model.choose(options)
+    adapter = sampling.only_adapter(options)
     name, context = launcher.agent_context(model, options := LOADING | options)
     _check_context(context)
     return model, options | {"context": context}, adapter or name
