@@ -2,11 +2,14 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from shard_tools.errors import ShardError
 from shard_tools.files import cache_home, data_home, folder_size
-from shard_tools.sources.gguf.choice import titles
+from shard_tools.sources.folder import parse_name, split_choice
+from shard_tools.sources.gguf.choice import quant, titles
 
 from .fetched import FetchedStore
 from .profiles import plain_name
@@ -52,9 +55,15 @@ class Item:
 
 
 def names_of(model: str) -> list[str]:
-    """Those that its items may be stored under."""
+    """Those that its items may be stored under, however it is named."""
     path = Path(os.path.expanduser(model))
-    return [path.resolve().name if path.is_dir() else model, *titles(path)]
+    names = [path.resolve().name if path.is_dir() else model, *titles(path)]
+    with suppress(ShardError):
+        # With an @ it is an entry's own name, which stands for no other.
+        if "@" not in model and not isinstance(place := parse_name(model), Path):
+            choice = split_choice(model)[1]
+            names.append(f"{place[0]}:{quant(choice)}" if choice else place[0])
+    return names
 
 
 def _stem(name: str, kind: str) -> str:
