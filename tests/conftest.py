@@ -15,9 +15,12 @@ from shard_tools.sources import hub_api
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def pytest_collection_finish():
-    # Every load collects garbage, and would walk all that the imports have made each time.
-    gc.freeze()
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    # Every load collects garbage, and would walk all that imports and reports have made each time.
+    if len(gc.get_objects()) > 30_000:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
