@@ -267,7 +267,7 @@ with mep.Session(folder, resident=0.5, prompt_cache=limit, learn=False) as sessi
 
 def test_two_processes_share_a_cache_that_is_too_small_for_them(hybrid):
     texts = [letter + TEXT[:length] for letter in "AB" for length in (60, 120, 180)]
-    limit, pipes = 400_000 * tiny.WIDTH // 64, {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
+    limit, pipes = 400_000, {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
     command = [sys.executable, "-c", SHARING, hybrid, str(limit), *texts]
     with subprocess.Popen(command, **pipes) as one, subprocess.Popen(command, **pipes) as two:
         with session_on(hybrid, "off") as session:
