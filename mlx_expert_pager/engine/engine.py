@@ -63,7 +63,8 @@ class Engine:
         self._batch = Batch(
             runtime, self._prefixes, self._passes, self._prefiller, self._prepare, self._start
         )
-        self._turns = Turns(self._passes.may_share, lambda: runtime.seconds()["reads"])
+        chosen = runtime.plan.shape.top_k / runtime.plan.catalog.shape[1]
+        self._turns = Turns(self._passes.may_share, chosen, lambda: runtime.seconds()["reads"])
         self._vocabulary: Any = None
         self._scheduler = Scheduler(lambda sequence: self._batch.accept(sequence), self.step)
 

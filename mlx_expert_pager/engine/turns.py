@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..paging.trial import Trial
+from .batch_trial import BatchTrial
 from .sequence import Sequence
 
 SLICE_SECONDS = 1.0  # How long prefill may hold up replies, before they get as long.
-TURN_TOKENS = 32  # Long enough for a reply to find its own experts still in their slots.
-TURN_STEPS = 8  # The fewest in a turn, so that a wide batch's can be timed.
-DISK_BOUND = 0.2  # The share of a batch's time that it waits for reads, from which turns are tried.
-TRIAL_TURNS, REST_TURNS = 3, 48
+SHORT_TURN, FEWEST_STEPS = 32, 8  # Tokens, and steps of a wide batch.
+# Where the disk is the limit, a reply takes so many steps to get its experts back, and they cost
+# as much again as later ones. So its turn is long, and those steps are not timed.
+SETTLING_STEPS, LONG_TURN = 16, 512
 
 
 @dataclass
@@ -21,31 +21,38 @@ class _Turn:
     """Decode steps of one sequence, or of all that can share its passes."""
 
     leader: Sequence
-    together: bool
-    comparable: bool = True  # At every step, it could have been taken either way.
+    brief: bool  # It is a latecomer's first.
+    comparable: bool = False  # Its last step could have been taken either way.
+    together: bool = False
     steps: int = 0
     tokens: int = 0
-    seconds: float = 0.0
-    waited: float = 0.0
+
+    @property
+    def over(self) -> bool:
+        long = self.comparable and not (self.together or self.brief)
+        return self.tokens >= (LONG_TURN if long else SHORT_TURN) and self.steps >= FEWEST_STEPS
 
 
 class Turns:
     """Prompts are read in turn, a chunk each, and share the time equally with decoding.
 
-    Replies are decoded together. But a batch uses more experts a step than there may be slots to
-    keep, so while it waits for reads it is timed against taking turns, and the faster is kept.
+    Replies are decoded together, or where that is slower, in long turns. One that arrives when
+    others are under way gets a short turn at once, which is enough for a title.
 
-    It owns those timings, and only the engine's thread uses it.
+    It owns the turn, and only the engine's thread uses it.
     """
 
     def __init__(
         self,
         can_share: Callable[[list[Sequence]], bool],
+        chosen_share: float,
         read_seconds: Callable[[], float],
         clock: Callable[[], float] = time.perf_counter,
     ):
+        """See BatchTrial for `chosen_share`."""
         self._can_share, self._read_seconds, self._clock = can_share, read_seconds, clock
-        self._trial = Trial("auto", TRIAL_TURNS, REST_TURNS)
+        self._trial = BatchTrial(chosen_share)
+        self._decoded: weakref.WeakKeyDictionary[Sequence, int] = weakref.WeakKeyDictionary()
         self._served: weakref.WeakKeyDictionary[Sequence, int] = weakref.WeakKeyDictionary()
         self._count = itertools.count(1)
         self._turn: _Turn | None = None
@@ -75,21 +82,29 @@ class Turns:
         if not (tokens and (turn := self._turn)):
             return
         turn.steps, turn.tokens = turn.steps + 1, turn.tokens + tokens
-        turn.seconds += seconds
-        turn.waited += self._read_seconds() - read_before
-        if turn.tokens >= TURN_TOKENS and turn.steps >= TURN_STEPS:
+        if turn.together or turn.steps > SETTLING_STEPS:
+            self._trial.record(tokens, seconds, self._read_seconds() - read_before, turn.comparable)
+        if turn.over:
             self._turn = None
-            if turn.comparable and (not turn.together or turn.waited > DISK_BOUND * turn.seconds):
-                self._trial.record(turn.seconds / turn.tokens)
 
     def _next_replies(self, replying: list[Sequence]) -> list[Sequence]:
+        under_way = any(self._decoded.get(sequence, 0) >= SHORT_TURN for sequence in replying)
+        new = [sequence for sequence in replying if sequence not in self._decoded]
         if self._turn is None or self._turn.leader not in replying:
-            self._turn = _Turn(self._longest_waiting(replying), self._trial.on)
+            self._turn = _Turn(self._longest_waiting(replying), brief=False)
+        if not under_way:
+            self._decoded.update(dict.fromkeys(new, 0))
+        elif new and not self._turn.brief:
+            self._turn = _Turn(new[0], brief=True)
         turn = self._turn
         group = [s for s in replying if s.cache.adapter == turn.leader.cache.adapter]
-        shares = len(group) > 1 and self._can_share(group)
-        turn.comparable &= shares
-        return group if shares and turn.together else [turn.leader]
+        turn.comparable = len(group) > 1 and self._can_share(group)
+        together = turn.comparable and self._trial.prefers_batch(len(group))
+        if together != turn.together:
+            turn.together, turn.steps, turn.tokens = together, 0, 0
+        chosen = group if together else [turn.leader]
+        self._decoded.update({s: self._decoded.get(s, 0) + 1 for s in chosen})
+        return chosen
 
     def _longest_waiting(self, sequences: list[Sequence]) -> Sequence:
         return min(sequences, key=self._last_served)

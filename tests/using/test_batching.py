@@ -1,6 +1,7 @@
 """Requests that run together: each gets the reply that it would get alone."""
 
 import asyncio
+import itertools
 import json
 import random
 import threading
@@ -15,7 +16,7 @@ from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat import grammar
-from mlx_expert_pager.engine import prefill, turns
+from mlx_expert_pager.engine import batch_trial, prefill, turns
 from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.engine import Engine
 from mlx_expert_pager.engine.passes import Passes
@@ -84,7 +85,8 @@ def widths(monkeypatch):
 
     monkeypatch.setattr(Passes, "run", watched)
     monkeypatch.setattr(Passes, "_problem_with", unwatched)
-    monkeypatch.setattr(turns, "DISK_BOUND", 2)
+    monkeypatch.setattr(batch_trial, "DISK_BOUND", 2)
+    monkeypatch.setattr(batch_trial, "STARVED", 2)
     monkeypatch.setattr(turns, "SLICE_SECONDS", 1000)
     return found
 
@@ -398,11 +400,12 @@ class Waiting:
         self.prefill_ends, self.cache = prefill_ends, types.SimpleNamespace(adapter=adapter)
 
 
-def simulate(running, cost, steps):
+def simulate(running, cost, steps, joining=None, chosen_share=1 / 16):
     """Who takes each step, when `cost` gives its seconds, and those of them spent on reads."""
     clocks, taken = np.zeros(2), []
-    policy = turns.Turns(lambda _: True, lambda: clocks[1], lambda: clocks[0])
-    for _ in range(steps):
+    policy = turns.Turns(lambda _: True, chosen_share, lambda: clocks[1], lambda: clocks[0])
+    for step in range(steps):
+        running = running + (joining or {}).get(step, [])
         taken.append(policy.next(running))
         clocks += cost(taken[-1])
         policy.done()
@@ -410,14 +413,44 @@ def simulate(running, cost, steps):
 
 
 @pytest.mark.parametrize(
-    ("batch", "least", "most"), [((0.2, 0), 1, 1), ((0.3, 0.2), 0.95, 1), ((0.6, 0.5), 0, 0.05)]
+    ("batch", "least", "most"), [((0.2, 0), 1, 1), ((0.3, 0.2), 0.98, 1), ((0.6, 0.5), 0, 0.02)]
 )
 def test_requests_take_turns_where_a_batch_loses(batch, least, most):
     running = [Waiting() for _ in range(4)]
     taken = simulate(running, lambda chosen: batch if len(chosen) > 1 else (0.1, 0.05), 8000)
     tokens = [sum(sequence in chosen for chosen in taken) for sequence in running]
     assert least <= sum(len(chosen) for chosen in taken if len(chosen) > 1) / sum(tokens) <= most
-    assert max(tokens) - min(tokens) <= 2 * turns.TURN_TOKENS
+    assert max(tokens) - min(tokens) <= 2 * turns.LONG_TURN
+
+
+@pytest.mark.parametrize(("chosen_share", "first_batch"), [(1 / 16, 2000), (1 / 4, 100)])
+def test_a_starved_disk_begins_with_turns_unless_experts_are_shared(chosen_share, first_batch):
+    joining = {100: [Waiting() for _ in range(3)]}
+    taken = simulate([Waiting()], lambda _: (0.1, 0.08), 3000, joining, chosen_share)
+    widths = list(map(len, taken))
+    assert first_batch <= widths.index(4) <= 1.2 * first_batch and widths[-1] == 4
+
+
+def test_a_batch_that_beats_a_lone_reply_is_not_interrupted_for_a_trial():
+    joining = {100: [Waiting() for _ in range(3)]}
+    taken = simulate([Waiting()], lambda _: (0.1, 0.05), 500, joining)
+    assert set(map(len, taken[100:])) == {4}
+
+
+def test_turns_are_long_but_a_latecomer_is_served_at_once():
+    def cost(chosen):
+        return (0.9, 0.8) if len(chosen) > 1 else (0.1, 0.08)
+
+    first, second, late = Waiting(), Waiting(), Waiting()
+    taken = simulate([first, second], cost, 1300, {700: [late]})
+    runs = [(chosen, len(list(steps))) for chosen, steps in itertools.groupby(taken)]
+    assert runs[:5] == [
+        ([first, second], 16),
+        ([first], 512),
+        ([second], 172),
+        ([late], 32),
+        ([first], 512),
+    ]
 
 
 def test_the_batches_of_different_adapters_take_turns():
