@@ -19,6 +19,9 @@ CRITICAL_CUT, CRITICAL_SECONDS, LEAST_SHARE = 0.75, 5.0, 0.05
 # Slots come back after this long without pressure. If the pressure then returns, it was ours, and
 # the next wait is twice as long.
 CALM_SECONDS = 300.0
+# So much growth may be heap that is free again. CUDA's compiler leaves gigabytes of it, which would
+# otherwise be taken from the slots for good.
+TRIM_BYTES = 256 * 10**6
 UNEVEN = 0.3  # How far a pool may stray from its share, so that fewer pools are emptied.
 
 
@@ -44,6 +47,7 @@ class Governor:
         self._calm_needed, self._regrown = CALM_SECONDS, False
         self._checked = self._cut = self._calm_since = system.now()
         self._samples: deque[tuple[float, int]] = deque()  # When, and the bytes outside arrays.
+        self._trimmed = self._outside_arrays()  # The least such bytes since the heap was trimmed.
         self._changes, self._plan = ledger.changes, ledger.plan
         self._resting = self._rested = False  # Asked for, and done.
 
@@ -86,13 +90,21 @@ class Governor:
         """Where freed memory lingers, one sample may be too high. So the least of the last few
         seconds' samples is taken."""
         system, samples = self._system, self._samples
-        arrays = max(0, system.array_bytes() - self._pools.unwritten_bytes)
-        samples.append((now, system.footprint() - arrays))
+        outside = self._outside_arrays()
+        if outside > self._trimmed + TRIM_BYTES:
+            system.return_freed_memory()
+            self._trimmed = outside = self._outside_arrays()
+        self._trimmed = min(self._trimmed, outside)
+        samples.append((now, outside))
         span = 4 * system.linger_seconds
         while len(samples) > 1 and now - samples[1][0] >= span:
             samples.popleft()
         if now - samples[0][0] >= span:
             self._ledger.measured(min(nbytes for _, nbytes in samples))
+
+    def _outside_arrays(self) -> int:
+        arrays = max(0, self._system.array_bytes() - self._pools.unwritten_bytes)
+        return self._system.footprint() - arrays
 
     def _follow_pressure(self, now: float) -> None:
         pressure, plan = self._system.pressure(), self._ledger.plan

@@ -166,6 +166,16 @@ def test_slots_follow_memory_pressure_and_the_host_program(roomy, steady, monkey
     assert fraction_when(False, runtime_of(model).statement()["interpreter"]) < start - 0.15
 
 
+def test_heap_that_a_compiler_has_freed_costs_no_slots(roomy, steady, monkeypatch):
+    monkeypatch.setattr(governor, "CHECK_SECONDS", 0)
+    model, _ = mep.load(roomy, tight(roomy, 0.6))
+    slots, used = runtime_of(model).slots, steady.used
+    monkeypatch.setattr(steady, "return_freed_memory", lambda _: setattr(steady, "used", used))
+    steady.used += 3 * 10**9
+    mx.eval(model(tiny.tokens(1)))
+    assert runtime_of(model).slots == slots
+
+
 def test_the_budget_can_change_while_running(roomy):
     with mep.Session(roomy, tight(roomy, 0.8, context=512), context=512) as session:
         hello = [{"role": "user", "content": "Hi"}]
