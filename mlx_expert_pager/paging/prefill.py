@@ -35,17 +35,22 @@ def prefill_together(
     """For many chunks. All are computed when this returns, a part at a time, and each chunk's rows
     are collected only when it is asked for. So no more than one copy of the outputs is held."""
     x = mx.concatenate([each.reshape(-1, each.shape[-1]) for each in xs])
-    rows_of, done = _rows_by_expert(np.concatenate(ids)), []
+    chosen, outputs, done = np.concatenate(ids), None, 0
+    rows_of, place = _rows_by_expert(chosen), np.zeros(chosen.size, np.uint32)
     for wave in waves:
-        for number, (rows, y) in enumerate(_parts(wave, rows_of, x, ids[0].shape[1], PART_ROWS)):
+        for number, (rows, y) in enumerate(_parts(wave, rows_of, x, chosen.shape[1], PART_ROWS)):
             if not number:
                 pager.release(wave, y, submit=False)  # It keeps its slots until the next is taken.
-            mx.eval(y)
-            done.append((rows, y))
-    edges = itertools.accumulate((each.size for each in ids), initial=0)
-    return (
-        _in_order(_between(done, *span), span[1] - span[0]) for span in itertools.pairwise(edges)
-    )
+            if outputs is None:
+                outputs = mx.zeros((chosen.size, *y.shape[1:]), y.dtype)
+            # In place, as a KV cache is filled.
+            outputs[done : done + len(rows)] = y
+            mx.eval(outputs)
+            mx.synchronize()  # Until then a GPU still holds it, and the next write would copy it.
+            place[rows], done = np.arange(done, done + len(rows)), done + len(rows)
+    assert outputs is not None
+    ends = list(itertools.accumulate(each.size for each in ids))
+    return (outputs[mx.array(places)] for places in np.split(place, ends[:-1]))
 
 
 def _rows_by_expert(ids: np.ndarray) -> dict[int, np.ndarray]:
@@ -65,14 +70,6 @@ def _parts(
         inputs = tokens[mx.array((rows[span] // top_k).astype(np.uint32))]
         indices = mx.array(slots[span, None])
         yield rows[span], wave.experts.by_slot(inputs, indices, slots[span].tolist())
-
-
-def _between(parts: list[Part], start: int, end: int) -> list[Part]:
-    """Those rows alone, numbered from `start`."""
-    found = ((rows, y, np.flatnonzero((start <= rows) & (rows < end))) for rows, y in parts)
-    return [
-        (rows[at] - start, y[mx.array(at.astype(np.uint32))]) for rows, y, at in found if len(at)
-    ]
 
 
 def _in_order(parts: list[Part], count: int) -> mx.array:
