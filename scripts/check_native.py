@@ -4,7 +4,7 @@
 
 `address` and `thread` run tests under those sanitizers. `mac` compiles for Apple Silicon, and looks
 up each symbol that the module needs of MLX and xxhash in their Mac wheels; it runs nothing.
-Nor does `cuda`, which compiles the gate's kernel with nvcc.
+Nor does `cuda`, which compiles our CUDA kernels with nvcc.
 """
 
 import os
@@ -18,9 +18,16 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
+from mlx_expert_pager.backends import cuda_kernels
 from mlx_expert_pager.native import build
 
 TESTS = Path(__file__).parent.parent / "tests" / "computing"
+CUDA_CALLS = """
+__global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x) {
+  mep::cuda::gate(given, ids, guess, ids);
+  mep::cuda::gated_delta<16, 32, 128, 128, 1>(*guess, x, x, x, x, x, x, x, x);
+}
+"""
 
 
 def check_format(_: Path) -> None:
@@ -36,11 +43,10 @@ def tidy(_: Path) -> None:
 
 
 def cuda(out: Path) -> None:
-    source = "".join((build.HERE / "cuda" / name).read_text() for name in ("channel.h", "kernel.h"))
-    source += "using W = mep::cuda::Word; __global__ void use(W* given, unsigned* ids, int* guess)"
-    (out / "gate.cu").write_text(source + " { mep::cuda::gate(given, ids, guess, ids); }")
+    source = cuda_kernels.header("channel.h", "kernel.h", "gated_delta.h")
+    (out / "kernels.cu").write_text(source + CUDA_CALLS)
     flags = ["-std=c++20", "-arch=sm_80", "-Werror=all-warnings", "-cubin"]
-    subprocess.run(["nvcc", *flags, "gate.cu"], cwd=out, check=True)
+    subprocess.run(["nvcc", *flags, "kernels.cu"], cwd=out, check=True)
 
 
 def address(out: Path) -> None:

@@ -48,7 +48,7 @@ def _dispatcher(original: Callable[..., Any], method: str) -> Callable[..., Any]
 
 
 _SWAPS = [
-    (owner, name, getattr(owner, name), _dispatcher(getattr(owner, name), method))
+    (owner, name, method, getattr(owner, name), _dispatcher(getattr(owner, name), method))
     for owner, name, method in _STAND_INS
 ]
 
@@ -62,12 +62,14 @@ def run(stand_ins: object, function: Callable[..., Any], *args: Any) -> Any:
     try:
         with _lock:
             _building[thread] = stand_ins
-            for owner, name, _, dispatcher in _SWAPS:
-                setattr(owner, name, dispatcher)
+            for owner, name, method, _, dispatcher in _SWAPS:
+                if hasattr(stand_ins, method):
+                    setattr(owner, name, dispatcher)
         return function(*args)
     finally:
         # First and on its own, so that Ctrl-C can at worst leave dispatchers that serve nobody.
         _building.pop(thread, None)
         with _lock:
-            for owner, name, original, _ in () if _building else _SWAPS:
-                setattr(owner, name, original)
+            for owner, name, _, original, dispatcher in () if _building else _SWAPS:
+                if getattr(owner, name) is dispatcher:
+                    setattr(owner, name, original)
