@@ -22,7 +22,6 @@ THREADS = 2
 class Backend(backends.CudaBackend):
     device_bytes = backends.CpuBackend.device_bytes
     widens = backends.CpuBackend.widens
-    new_transfer = backends.Backend.new_transfer
 
 
 class Device:

@@ -300,12 +300,18 @@ def assert_same(model, reference):
 
 
 def assert_same_in_chunks(model, reference, count, chunk):
-    """One call that `model` cuts into chunks, and a decode step on the cache that it leaves."""
-    ids, ours, theirs = tokens(count + 1), *map(mlxlm.cache.make_prompt_cache, (model, reference))
+    """One call that `model` cuts into chunks, and decoding on the cache that it leaves."""
+    after = 1 if EXACT else 7  # Rounding may change one token's experts, but not the median's.
+    ids = tokens(count + after)
+    ours, theirs = map(mlxlm.cache.make_prompt_cache, (model, reference))
     ends = [*range(0, count, chunk), count]
     wanted = [reference(ids[:, a:b], cache=theirs) for a, b in pairwise(ends)]
     assert_close(model(ids[:, :count], cache=ours), mx.concatenate(wanted, axis=1))
-    assert_close(model(ids[:, count:], cache=ours), reference(ids[:, count:], cache=theirs))
+    got, wanted = (
+        mx.concatenate([m(ids[:, i : i + 1], cache=cache) for i in range(count, ids.size)])
+        for m, cache in ((model, ours), (reference, theirs))
+    )
+    assert_close(got, wanted)
 
 
 def greedy(model, prompt, count):

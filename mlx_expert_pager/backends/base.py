@@ -11,7 +11,6 @@ from shard_tools import report
 from shard_tools.formats.catalog import Layout
 
 from .slot_memory import CopiedMemory, SlotMemory, works
-from .transfer import Transfer
 
 MB = 10**6
 # Takes what `gate` in native/gate.h does, from the layer on, and gives the same.
@@ -33,6 +32,8 @@ class Backend:
     fuses_quantized_attention = False
     fuses_gated_delta = False
     unrolls_scans = True  # Without a kernel, several steps of a recurrence are in flight at once.
+    scan_copies = 6  # Of its states for all tokens, that a recurrence in a Python loop holds.
+    layers_in_flight = 1  # Whose expanded keys and values are held at once.
     copies_broadcasts = True  # A quantised product copies an input that its matrices share.
     frees_late = False  # Freed arrays stay in the footprint for a while.
     opening_tokens = 384  # Reserved from the start, so that a short chat resizes nothing.
@@ -47,7 +48,6 @@ class Backend:
     paged_share = 0.5
     submits_early = True  # The device computes a layer's experts while Python builds the next.
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
-    gates_on_auto = True
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
     casts_weights = True  # Activations of another type make MLX convert all of an array's weights.
@@ -118,9 +118,6 @@ class Backend:
     def new_gate(self, core: Any, readers: int, expert_bytes: int) -> Gate:
         """For a native core that has read nothing yet."""
         return lambda *args: core.gate(self.gate_stream(), *args)
-
-    def new_transfer(self) -> Transfer:
-        return Transfer()
 
     def _direct_memory(self) -> type[SlotMemory]:
         return SlotMemory

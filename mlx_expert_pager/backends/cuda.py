@@ -2,17 +2,17 @@
 
 import os
 import sys
-from functools import cache
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 
+from . import cuda_kernels, stand_ins
 from .base import MB, Backend, Gate
 from .cuda_driver import CudaMemory
 from .cuda_gate import KernelGate
-from .cuda_mailbox import Mailbox
 from .slot_memory import SlotMemory
-from .transfer import Transfer, carries
 
 if sys.platform == "linux":
     # Prefill's waves make many different CUDA graphs, and MLX would raise when its cache churns.
@@ -22,9 +22,12 @@ if sys.platform == "linux":
 class CudaBackend(Backend):
     name = "cuda"
     driver_bytes = 1500 * MB  # Its libraries and compiler, as measured once kernels have run.
+    # A CUDA graph of a hundred kernels keeps all their inputs until it ends. As measured.
+    layers_in_flight, scan_copies = 2, 32
+    # At 60% resident, whole layers save as much in gates as their slots cost in misses, even from
+    # RAM. From here on a layer's misses cost less than its gate.
+    paged_share = 0.75
     submits_early = False  # Measured to gain nothing: the device is faster than Python.
-    # Its gate has never run on a GPU, and a kernel that faults is past the probe's help.
-    gates_on_auto = False
     # Such a node would block Python all the same, and its read could find every reader waiting for
     # a gate that comes after it.
     gates_rows = False
@@ -38,13 +41,15 @@ class CudaBackend(Backend):
     def new_gate(self, core: Any, readers: int, expert_bytes: int) -> Gate:
         return KernelGate(core, readers, expert_bytes)
 
-    def new_transfer(self) -> Transfer:
-        return Mailbox() if self.slot_memory() is CudaMemory and _mailbox_works() else Transfer()
-
     def _direct_memory(self) -> type[SlotMemory]:
         return CudaMemory
 
 
-@cache
-def _mailbox_works() -> bool:
-    return carries(Mailbox)
+class FastCudaBackend(CudaBackend):
+    """It reads the prompts of hybrid models with a kernel of ours, which rounds differently."""
+
+    kernels = "fast (for the gated delta rule)"
+    fuses_gated_delta = True
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return stand_ins.run(SimpleNamespace(gated_delta=cuda_kernels.gated_delta), function, *args)

@@ -1,11 +1,7 @@
 """CUDA's gate: a kernel that waits on the device, and the pinned memory that it shares with the
-native core. MLX's own join of two streams would block the thread that submits the graph.
-
-It has been compiled and tested on a stand-in for the device, and has never run on a GPU.
-"""
+native core. MLX's own join of two streams would block the thread that submits the graph."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +9,7 @@ import mlx.core as mx
 from .. import native
 from ..placement.policy import Credit
 from .cuda_driver import Pinned, driver
+from .cuda_kernels import header
 
 THREADS = 512  # Of a block.
 SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, guess, slots);"
@@ -20,9 +17,8 @@ SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, 
 
 @cache
 def _kernel() -> Any:
-    folder = Path(native.__file__).with_name("cuda")
-    header = "".join((folder / name).read_text("utf-8") for name in ("channel.h", "kernel.h"))
-    return mx.fast.cuda_kernel("mep_gate", ["given", "ids", "guess"], ["slots"], SOURCE, header)
+    names = ["given", "ids", "guess"], ["slots"]
+    return mx.fast.cuda_kernel("mep_gate", *names, SOURCE, header("channel.h", "kernel.h"))
 
 
 class KernelGate:
@@ -38,7 +34,7 @@ class KernelGate:
         owners = (channel, *buffers)
         core.use_device(driver().for_uploads(), places, channel.address, self.latency, owners)
         self._core, self._channel = core, channel.address
-        # Kept, since an array that is made on the host reaches the device by a page fault.
+        # Kept on the device, since an array that is made on the host gets there by a page fault.
         self._given: dict[tuple[int, ...], mx.array] = {}
 
     def __call__(
@@ -47,14 +43,15 @@ class KernelGate:
         credit: Credit,
         ids: mx.array,
         guess: mx.array | None,
+        named: list[int] | None,
         after: list[mx.array],
         staged: bool,
     ) -> list[mx.array]:
         assert not staged, "A GPU computes a layer's experts in one turn."
         sizes = ids.size, 0 if guess is None else guess.size
-        given = (self._channel, self._core.expect(layer, credit, *sizes), *sizes)
+        given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes)
         if given not in self._given:
-            self._given[given] = mx.array(given, mx.uint64)
+            self._given[given] = mx.array(given, mx.uint64) + 0
         # Within one CUDA graph this would order nothing, but `after` was submitted in an earlier.
         ids = mx.depends(ids, after) if after else ids
         return _kernel()(

@@ -114,7 +114,9 @@ loading = together(
     click.option("--kv-bits", type=int, metavar="8|4|3", help="Quantise the KV cache. Lossy."),
     click.option("--task", help="Skip the classifier. A new name makes a task of your own."),
     click.option(
-        "--kernels", type=click.Choice(["fast", "mlx"]), help="Whose CPU kernels. [default: fast]"
+        "--kernels",
+        type=click.Choice(["fast", "mlx"]),
+        help="mep's kernels or MLX's. [default: fast]",
     ),
     click.option(
         "--threads", type=int, help="For the fast kernels. The default suits the machine."

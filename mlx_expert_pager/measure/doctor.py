@@ -114,8 +114,6 @@ def _one_graph() -> Result:
         for seconds in (verdict.gate_seconds, verdict.waiting_seconds)
     )
     state = "on" if layer.pays else "off, as it is no faster"
-    if not backend.gates_on_auto:
-        state = "off without `--one-graph on`"
     return True, (
         f"exact, and {state}: a test layer takes "
         f"{gate} with a gate and {waiting} waiting; one round trip takes {bare_gate} and "

@@ -36,7 +36,9 @@ class Replay(Observer):
         self.trace, self.cursors = trace, [0] * layers
         # Adding zero moves them to the device.
         self._ids = [mx.array(layer.astype(np.uint32)) + 0 for layer in trace.experts[:layers]]
-        mx.eval(self._ids)
+        # A slice, because MLX keeps the smallest arrays in memory that it shares with the host.
+        self._always = (mx.arange(4096) >= 0)[:top_k]
+        mx.eval(self._ids, self._always)
 
     def seek(self, token: int) -> None:
         self.cursors[:] = [token] * len(self.cursors)
@@ -44,7 +46,12 @@ class Replay(Observer):
     def choose(self, layer: int, indices: mx.array) -> mx.array:
         start = self.cursors[layer]
         self.cursors[layer] = end = start + indices.size // indices.shape[-1]
-        return mx.depends(self._ids[layer][start:end].reshape(indices.shape), indices)
+        return self.instead(self._ids[layer][start:end], indices)
+
+    def instead(self, ids: mx.array, indices: mx.array) -> mx.array:
+        """`ids`, known no sooner than `indices`. Within a CUDA graph `mx.depends` orders nothing,
+        and a layer's reads would start before its attention."""
+        return mx.where(self._always, ids.reshape(indices.shape), indices)
 
     def coming(self, layer: int) -> list[int]:
         """The experts of `layer` for the tokens that the layer before has just taken."""

@@ -142,7 +142,7 @@ class Costs:
         need = tokens * position * (scores + 2)
         if tokens > 1:
             width = s.expanded_width + 2 * s.latent_width * backend.copies_broadcasts
-            need += position * s.heads * width * s.itemsize
+            need += position * s.heads * width * s.itemsize * backend.layers_in_flight
         need += self.experts_work(tokens)
         # Counted from mlx-lm's blocks: queries, keys, values, their rotated copies, float32 norms
         # and the residual come to less than 24 arrays of the hidden size.
@@ -166,6 +166,6 @@ class Costs:
         # Mamba's scan also makes float32 matrices of each head over blocks of 256 tokens.
         need = tokens * (48 * s.hidden + 16 * s.heads * min(tokens, 256)) * 4
         if s.loops:  # Jamba has a state and a decay for each token, and each step copies the first.
-            need += 6 * tokens * state
+            need += backend.scan_copies * tokens * state
         # A step makes four arrays of the state's size, and MLX queues about sixteen steps.
         return need + state * 4 * (min(tokens, 16) if backend.unrolls_scans else 1)

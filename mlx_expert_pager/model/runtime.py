@@ -28,7 +28,7 @@ from ..paging.pager import Pager, Place
 from ..placement.policy import Lru, TaskPolicy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
-from ..storage.queue import INLINE_BYTES, ReadQueue
+from ..storage.queue import ReadQueue
 from ..storage.store import Store
 from ..storage.traces import save_trace
 from .housekeeper import Housekeeper
@@ -38,6 +38,8 @@ from .stretches import Stretches
 
 T = TypeVar("T")
 LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
+TINY_EXPERT = 96 * 1024  # Reading one is over sooner than a guess at it.
+LONG_WAIT = 0.01  # Seconds that a pass waits for reads.
 
 
 class Runtime:
@@ -109,13 +111,15 @@ class Runtime:
                 logits = self._gated_step(call, cancelled, undo_for(cache), patient)
             else:
                 logits = self._attempt(phase, cancelled, False, call)
+            after, seconds = self._pager.counters, time.perf_counter() - began
+            waited = after.read_seconds - before.read_seconds
             if phase is Phase.DECODE and tokens == 1:
-                after, seconds = self._pager.counters, time.perf_counter() - began
-                waited = after.read_seconds - before.read_seconds
                 self._lookahead.record(seconds, waited, after.misses - before.misses)
             self._layers.pass_ended()
             self.learner.pass_ended(tokens)
-            self._pager.prefetch(idle=False)
+            # A disk that holds decoding up has no time for reads that may never be needed.
+            if phase is Phase.PREFILL or waited < max(seconds / 2, LONG_WAIT):
+                self._pager.prefetch(idle=False)
             self._housekeeper.pass_ended()
         return logits
 
@@ -358,7 +362,6 @@ def _lookahead_mode(plan: Plan, store: Store) -> str:
     options = plan.options
     if options.policy == "lru" and not options.lookahead:
         return "off"  # Plain LRU is the baseline, so it guesses only when asked to.
-    # Reading a tiny expert is over sooner than the guess.
-    pointless = plan.costs.largest_expert <= INLINE_BYTES and not store.throttle
+    pointless = plan.costs.largest_expert <= TINY_EXPERT and not store.throttle
     setting = options.setting("lookahead")
     return "off" if setting == "auto" and pointless else setting

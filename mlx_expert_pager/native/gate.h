@@ -31,12 +31,13 @@ inline mx::array packed(const std::vector<mx::array>& parts, const std::vector<m
 // that one's slots.
 inline std::vector<mx::array> gate(const SharedCore& core, mx::Stream stream, int layer,
                                    pager::Credit credit, const mx::array& ids, const Maybe& guess,
-                                   const std::vector<mx::array>& after, bool staged) {
+                                   pager::Named named, const std::vector<mx::array>& after,
+                                   bool staged) {
   const auto input = guess ? packed({ids, *guess}, after) : packed({ids}, after);
   auto work = [core, epoch = core->epoch(), layer, credit = std::move(credit), uses = ids.size(),
-               size = input.size(), staged](const Tensors& all) {
+               size = input.size(), named = std::move(named), staged](const Tensors& all) {
     const auto given = items_of<const std::uint32_t>(all[0], size);
-    core->gate(epoch, layer, credit, given.first(uses), given.subspan(uses),
+    core->gate(epoch, layer, credit, given.first(uses), named ? *named : given.subspan(uses),
                items_of<std::uint32_t>(all[1], uses),
                items_of<std::uint32_t>(all.back(), staged ? uses : 0));
   };

@@ -194,11 +194,13 @@ void bind_pager(nb::module_& module) {
       .def(
           "gate",
           [](Self self, mep::mx::Stream stream, int layer, BoundCredit credit, Array ids,
-             const mep::Maybe& guess, const std::vector<mep::mx::array>& after, bool staged) {
+             const mep::Maybe& guess, Named named, const std::vector<mep::mx::array>& after,
+             bool staged) {
             return mep::gate(self.core, stream, layer, credit_of(std::move(credit)), ids, guess,
-                             after, staged);
+                             std::move(named), after, staged);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+          nb::arg())
       .def("arrive",
            [](Self self, mep::mx::Stream stream, Array slots, int start, int count, Array after) {
              return mep::arrive(self.core, stream, slots, start, count, after);
@@ -209,9 +211,12 @@ void bind_pager(nb::module_& module) {
       .def("use_device", &use_device)
       .def(
           "expect",
-          [](Self self, int layer, BoundCredit credit, std::size_t uses, std::size_t guesses) {
-            return self.relay->expect(layer, credit_of(std::move(credit)), uses, guesses);
+          [](Self self, int layer, BoundCredit credit, std::size_t uses, std::size_t guesses,
+             Named named) {
+            return self.relay->expect(layer, credit_of(std::move(credit)), uses, guesses,
+                                      std::move(named));
           },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
           nb::call_guard<nb::gil_scoped_release>())
       .def("finish", &finish, nb::call_guard<nb::gil_scoped_release>())
       .def(

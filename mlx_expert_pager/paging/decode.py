@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
-from ..backends.transfer import Transfer
 from .pager import Pager, Wave
 from .prefill import prefill
 
@@ -17,7 +16,6 @@ def decode(
     x: mx.array,
     ids: np.ndarray,
     shape: tuple[int, ...],
-    transfer: Transfer,
     submit: bool,
 ) -> mx.array:
     wave = next(waves, None)
@@ -28,6 +26,6 @@ def decode(
     if not all(map(wave.slot_of.__contains__, experts)):
         return prefill(pager, iter([wave]), x, ids, shape)  # It leaves out other ranks' experts.
     slots = [wave.slot_of[expert] for expert in experts]
-    y = wave.experts.by_slot(x, transfer.send(slots, shape), slots)
+    y = wave.experts.by_slot(x, mx.array(np.array(slots, np.uint32).reshape(shape)), slots)
     pager.release(wave, y, submit)
     return y

@@ -73,7 +73,7 @@ class PagedLayers:
     ):
         self._pager, self._lookahead, self._lock = pager, lookahead, lock
         self._backend = backend
-        self._transfer, self._submit_early = backend.new_transfer(), submit_early
+        self._submit_early = submit_early
         self.phase: Phase | None = None
         self._cancelled: threading.Event | None = None
         self._observers: list[Observer] = []
@@ -124,9 +124,11 @@ class PagedLayers:
         return logits
 
     def pass_ended(self, routing: dict[int, np.ndarray] | None = None) -> None:
-        """Tell the observers, with the choices that they have not heard: by default, the gates'."""
+        """Tell the observers, with the choices that they have not heard: by default the gates',
+        which cost a copy from the device each, and so go only to those that need them."""
         for observer in self._observers:
-            unheard = {n: np.asarray(ids).reshape(-1, ids.shape[-1]) for n, ids in self._unheard}
+            wanted = self._unheard if observer.needs_routing else []
+            unheard = {n: np.asarray(ids).reshape(-1, ids.shape[-1]) for n, ids in wanted}
             for layer, ids in (routing or unheard).items():
                 observer.routed(layer, ids)
             observer.pass_ended()
@@ -214,16 +216,15 @@ class PagedLayers:
         experts, adapt = self._pager.behind_gate(layer, indices.size), self._adapters.get(layer)
         if not (gates and experts) or experts.converts(x) or indices.size > MAX_GATED_ROWS * top_k:
             return None
+        named = None
         if (guess := self._lookahead.guess(layer, x, top_k, decoding=True)) is not None:
-            guess = self._lookahead.ranked(guess, top_k)
-            if (given := self._stand_in(layer + 1)) is not None:
-                guess = mx.depends(mx.array(given, mx.uint32), guess) if given else None
+            guess, named = self._lookahead.ranked(guess, top_k), self._stand_in(layer + 1)
 
         def compute(slots: mx.array) -> mx.array:
             return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
 
         read_seconds = 0 if adapt else self._pager.overlappable_seconds(layer)
-        y = gates.experts(layer, indices, guess, compute, read_seconds)
+        y = gates.experts(layer, indices, guess, named, compute, read_seconds)
         self._unheard.append((layer, indices))
         # The device starts on this layer while the next is built. MLX keeps Python a little ahead.
         began = time.perf_counter()
@@ -252,9 +253,7 @@ class PagedLayers:
         ids, ahead = self._route(layer, x, indices, decoding)
         waves = self._waves(layer, ids, ahead, decoding)
         if decoding:
-            return decode(
-                self._pager, waves, x, ids, indices.shape, self._transfer, self._submit_early
-            )
+            return decode(self._pager, waves, x, ids, indices.shape, self._submit_early)
         # Also a layer that is called outside any pass: prefill suits every size, and submits all.
         return prefill(self._pager, waves, x, ids, indices.shape)
 
@@ -271,13 +270,13 @@ class PagedLayers:
         layer's output, after which no kernel reads any slot."""
         top_k = indices.shape[-1]
         guess = self._lookahead.guess(layer, x, top_k, decoding)
+        if guess is not None and guess.dtype == mx.bfloat16:
+            guess = guess.astype(mx.float32)  # numpy has no such type.
         began = time.perf_counter()
-        ids, guessed = self._pager.reclaim(
-            lambda outputs: self._transfer.receive(indices, guess, outputs)
-        )
+        self._pager.reclaim(indices, guess)
         self._timings.router_seconds += time.perf_counter() - began
-        ids = ids.reshape(-1, top_k)
-        ahead = [] if guessed is None else self._lookahead.experts(guessed, top_k)
+        ids = np.asarray(indices).reshape(-1, top_k)
+        ahead = [] if guess is None else self._lookahead.experts(np.asarray(guess), top_k)
         for observer in self._observers:
             observer.routed(layer, ids)
         if ahead and (given := self._stand_in(layer + 1)) is not None:

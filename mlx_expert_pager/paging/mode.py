@@ -23,7 +23,7 @@ class Mode(Enum):
 def choose(options: Options, backend: Backend) -> Mode:
     """For when every expert is on this machine. Until then, the core is the Python one."""
     asked = options.one_graph or "auto"
-    if asked == "off" or (asked == "auto" and not backend.gates_on_auto):
+    if asked == "off":
         return Mode.PYTHON
     try:
         verdict = try_gate(backend)

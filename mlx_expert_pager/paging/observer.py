@@ -8,7 +8,7 @@ class Observer:
     """Override what you need, and give it to `Runtime.observe`. Calls come from the thread that
     runs the model, and `layer` counts MoE layers."""
 
-    # Whole layers never read their router's ids back, unless an observer asks for them.
+    # Whole layers and gates never read the router's ids back, unless an observer asks for them.
     needs_routing = False
 
     def choose(self, layer: int, indices: mx.array) -> mx.array:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -144,16 +143,15 @@ class Pager:
         self._running.append((wave, output))
         self._unfinished = not wave.last
 
-    def reclaim(self, evaluate: Callable[[list[mx.array]], Any] | None = None) -> Any:
-        """Free every released slot. `evaluate` must compute the outputs that it is given, and can
-        fetch more in the same wait; its result is returned. Raises GateGaveUp if one has."""
+    def reclaim(self, *more: mx.array | None) -> None:
+        """Free every released slot, and compute `more` in the same wait. Raises GateGaveUp if one
+        has."""
         self._begin()
         if self._gates:
             self._gates.check()
-        result = (evaluate or mx.eval)([output for _, output in self._running])
+        mx.eval(more, [output for _, output in self._running])
         self._unpin(len(self._running))
         self._unfinished = False
-        return result
 
     def gates(self) -> Gates | None:
         """For a decode step that doesn't wait for its routers. They take the place of `acquire`

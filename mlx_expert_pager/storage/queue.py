@@ -11,7 +11,6 @@ from .traffic import Traffic
 
 DEMAND, AHEAD, BACKGROUND = range(3)
 BACKGROUND_READERS = 2
-INLINE_BYTES = 96 * 1024  # Reading this much takes less time than waking a thread.
 
 
 class Read:
@@ -19,8 +18,7 @@ class Read:
 
     __slots__ = ("_done", "_taken", "began", "error", "finished", "nbytes", "priority", "work")
 
-    def __init__(self, work: Callable[[], object], priority: int, nbytes: int = 0):
-        """`nbytes` is given if the read's time can be compared with other reads'."""
+    def __init__(self, work: Callable[[], object], priority: int, nbytes: int):
         self.work: Callable[[], object] | None = work
         self.priority, self.nbytes = priority, nbytes
         self.began, self.finished = math.inf, False

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from shard_tools import report
 from shard_tools.errors import Damaged
 from shard_tools.files import checksum, fingerprint, require_disk, saving
-from shard_tools.formats.catalog import Blob, Catalog, Extent, cut
+from shard_tools.formats.catalog import Blob, Catalog, Extent
 from shard_tools.formats.manifest import Manifest
 from shard_tools.formats.tensorfile import Spec
 from shard_tools.sources import hub_client
@@ -24,10 +23,8 @@ from shard_tools.sources.local_files import MAX_OPEN, LocalFiles, scatter
 from ..errors import Cancelled, PagerError, translated
 from ..sizes import spell_up
 from .fetched import OVERHEAD, FetchedStore, disk_cost
-from .queue import DEMAND, Read, ReadQueue
 
 CONNECTIONS = 16
-HELPERS = 8
 QUIET = 0.25  # Seconds without a demand fetch before the background resumes.
 
 
@@ -80,11 +77,9 @@ class Store:
         self.remote, self.disk_budget = self._client is not None, disk_budget
         many = isinstance(catalog, Manifest) and len(catalog.files()) > MAX_OPEN
         self._files = LocalFiles(source, not many, bypass_cache)
-        self._helpers: ReadQueue | None = None  # Threads to share a lone read with.
         self._fetched = FetchedStore(disk_budget, bypass_cache)
         self.throttle, self.bypass_cache = throttle, bypass_cache
         self.row_tensors: dict[str, list[Piece]] = {}  # See `locate_rows`.
-        self.slow = bool(self.remote or throttle)  # Even a tiny read may take long.
         self._abort = threading.Event()  # Ends demand fetches' waits.
         self._demanded = threading.Event()  # Set while one runs; ends background fetches.
         self.bytes_read = 0
@@ -166,11 +161,11 @@ class Store:
         with saving("What is fetched"):
             self._fetched.enforce(self.name)
 
-    def read_expert(self, layer: int, expert: int, views: list[memoryview], parts: int = 1) -> None:
+    def read_expert(self, layer: int, expert: int, views: list[memoryview]) -> None:
         blob = self.catalog.expert(layer, expert)
         due = self.throttle.book(blob.nbytes) if self.throttle else 0
         changes = self._files.changes
-        if self._read_local(blob, views, self._checked.get((layer, expert)), parts):
+        if self._read_local(blob, views, self._checked.get((layer, expert))):
             with self._lock:
                 self.bytes_read += blob.nbytes
         else:
@@ -280,45 +275,22 @@ class Store:
         self._abort.set()
 
     def allow_fetches(self) -> None:
-        """Call it once no read is running. Parts that Ctrl-C left behind are waited for."""
-        if self._helpers:
-            self._helpers.drain()
+        """Call it once no read is running."""
         self._abort.clear()
 
     def close(self) -> None:
         self._abort.set()
-        if self._helpers:
-            self._helpers.drain()
-            self._helpers.close()
         self._ranges.shutdown(cancel_futures=True)
         self._files.close()
         self._fetched.flush()
 
-    def _read_local(
-        self, blob: Blob, views: list[memoryview], checked: int | None, parts: int = 1
-    ) -> bool:
+    def _read_local(self, blob: Blob, views: list[memoryview], checked: int | None) -> bool:
         if not self.in_files(blob):
             return self._fetched.read(self.entry(blob), views, check=checked is None)
-        if parts > 1:
-            self._read_in_parts(blob, views, parts)
-        else:
-            self._files.read(Blob(blob.extents), views)
+        self._files.read(Blob(blob.extents), views)
         if checked != self._files.changes:
             self._files.check(blob, views)
         return True
-
-    def _read_in_parts(self, blob: Blob, views: list[memoryview], count: int) -> None:
-        with self._lock:
-            helpers = self._helpers = self._helpers or ReadQueue(HELPERS)
-        parts = cut(blob.extents, -(-blob.nbytes // count))
-        spans = scatter([Extent("", 0, part.nbytes) for part in parts], views)
-        reads = [Read(partial(self._files.read, p, v), DEMAND) for p, (_, v) in zip(parts, spans)]
-        for read in reads[1:]:
-            helpers.submit(read)
-        for read in reads:
-            read.wait()
-        if error := next((read.error for read in reads if read.error), None):
-            raise error
 
     def _fetch_now(self, blob: Blob, views: list[memoryview], what: str) -> None:
         with self._lock:

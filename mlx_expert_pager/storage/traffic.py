@@ -25,7 +25,6 @@ class Traffic:
         self.running, self.parallel = 0, False
 
     def enter(self, nbytes: int) -> None:
-        """A read begins. With no size, it says nothing of the disk, and nor does its stretch."""
         with self._lock:
             if not self.running:
                 self._began, self._sizes = self._clock(), []
@@ -35,7 +34,7 @@ class Traffic:
     def leave(self) -> None:
         with self._lock:
             self.running -= 1
-            if self.running or not all(self._sizes):
+            if self.running:
                 return
             costs = self._alone if len(self._sizes) == 1 else self._together
             costs.append((self._clock() - self._began) / sum(self._sizes))

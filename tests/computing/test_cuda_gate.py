@@ -103,7 +103,3 @@ def test_ctrl_c_before_a_kernel_is_launched_leaves_no_reader_waiting(
 def test_faults_give_no_wrong_token(sharded, reference, tmp_path, monkeypatch):
     monkeypatch.setattr(gates, "FIRST_REST", 0)
     test_gate.inject_faults(40, sharded, reference, tmp_path)
-
-
-def test_it_is_used_only_when_it_is_asked_for(sharded):
-    assert runtime_of(mep.load(sharded, resident=0.5)[0]).paging is mode.Mode.PYTHON

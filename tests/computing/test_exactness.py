@@ -11,12 +11,10 @@ from mlx.utils import tree_flatten
 import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager import backends
-from mlx_expert_pager.backends.cuda_mailbox import Mailbox
 from mlx_expert_pager.backends.slot_memory import SlotMemory, works
-from mlx_expert_pager.backends.transfer import Transfer, carries
+from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging import pager
-from mlx_expert_pager.paging.slots import reference as python_core
 from shard_tools import mlxlm
 
 ON_CPU = tiny.ON_CPU
@@ -103,7 +101,6 @@ def test_only_one_steps_slots(tmp_path):
 @pytest.mark.parametrize("resident", [1 / 16, 0.5])
 @pytest.mark.parametrize("one_graph", ["auto", "off"])
 def test_reads_on_threads_overlapping_compute(resident, one_graph, sharded, reference, monkeypatch):
-    monkeypatch.setattr(python_core, "INLINE_BYTES", 0)
     monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
     monkeypatch.setattr(pager, "WAVE", 2)
     model, _ = mep.load(sharded, resident=resident, lookahead="on", one_graph=one_graph)
@@ -126,16 +123,6 @@ def test_the_probe_passes_here_and_catches_lost_writes():
 
     assert backends.choose("mlx").slot_memory().name != "copied"
     assert not works(Forgetful)
-
-
-def test_the_transfer_works_here_and_stale_answers_are_caught():
-    class Stale(Transfer):
-        def send(self, slots, shape):
-            return vars(self).setdefault("first", super().send(slots, shape))
-
-    chosen = type(backends.choose("mlx").new_transfer())
-    assert chosen is (Mailbox if mx.cuda.is_available() else Transfer)
-    assert carries(chosen) and not carries(Stale)
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 40, 140])
@@ -165,6 +152,20 @@ def test_loaded_on_one_thread_and_used_on_others(windowed):
 def test_a_batch_and_a_call_without_a_cache(sharded, reference):
     ids = tiny.tokens(30).reshape(3, 10)
     tiny.assert_close(mep.load(sharded, resident=0.125)[0](ids), reference(ids))
+
+
+@pytest.mark.skipif(tiny.EXACT, reason="test_batching.py holds the CPU to more")
+@pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
+def test_replies_that_are_decoded_together(kind, request, monkeypatch):
+    folder, widths, run = request.getfixturevalue(kind), set(), Passes.run
+    monkeypatch.setattr(Passes, "run", lambda *args: widths.add(len(args[1])) or run(*args))
+    texts = ["ab", "cdef", "gh", "ijkl"]
+    with mep.Session(folder, resident=0.5, parallel=4, speculation="off") as session:
+        streams = [session.complete(text, max_tokens=32) for text in texts]
+        replies = [stream.result().tokens for stream in streams]
+    assert max(widths) == 4
+    for text, reply in zip(texts, replies):
+        tiny.assert_greedy(reply, tiny.resident(folder), tiny.encode(text))
 
 
 def unstack(weights, old, new, names):

@@ -33,7 +33,6 @@ from mlx_expert_pager.paging.slots import gates
 from mlx_expert_pager.paging.slots.probe import Verdict
 from mlx_expert_pager.storage.store import Throttle
 
-not_cuda = pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA's gate leaves this out")
 FAULTS = 140 if sanitized.path else 1000  # A sanitizer makes each several times slower.
 STALL = 2.2  # Seconds: longer than a gate waits.
 
@@ -103,6 +102,7 @@ def test_the_metal_form_has_the_gate_on_a_stream_of_its_own(kind, request, monke
         tiny.assert_same(model, tiny.resident(folder))
 
 
+@pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU computes a layer's experts in one turn")
 @pytest.mark.parametrize("very_slow", [0, math.inf])
 def test_hits_are_computed_while_misses_load(very_slow, tmp_path, monkeypatch):
     monkeypatch.setattr(gates, "SLOW_READ_SECONDS", 0)
@@ -112,7 +112,7 @@ def test_hits_are_computed_while_misses_load(very_slow, tmp_path, monkeypatch):
     tiny.assert_same(model, tiny.resident(folder))
 
 
-@not_cuda
+@pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA's gate leaves this out")
 def test_the_embeddings_rows_pass_through_it(roomy, steady, monkeypatch):
     monkeypatch.setattr(embedding, "MIN_BYTES", 0)
     least = ModelSpec(roomy, Options("1GB", context=64)).ledger().smallest_budget
@@ -282,7 +282,6 @@ def test_layers_wait_in_python_until_no_expert_is_on_the_hub(hub, sharded, refer
     tiny.assert_same(model, reference)
 
 
-@not_cuda
 def test_auto_keeps_the_gate_only_where_it_is_right_and_faster(sharded, monkeypatch, caplog):
     def paging(verdict, asked="auto"):
         monkeypatch.setattr(mode, "try_gate", lambda backend: verdict)

@@ -24,7 +24,6 @@ from mlx_expert_pager.paging.layer import Phase
 from mlx_expert_pager.paging.lookahead import Lookahead
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.pager import Pager, Place, next_wave
-from mlx_expert_pager.paging.slots import reference as python_core
 from mlx_expert_pager.paging.trial import Trial
 from mlx_expert_pager.placement.policy import Lru
 from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
@@ -95,13 +94,11 @@ def test_a_file_cut_short_while_running(stock, tmp_path):
         tiny.steps(model)
 
 
-@pytest.mark.parametrize(("threaded", "one_graph"), [(False, "off"), (True, "off"), (True, "auto")])
+@pytest.mark.parametrize(("slow", "one_graph"), [(False, "off"), (True, "off"), (True, "auto")])
 def test_ctrl_c_on_any_line_leaves_the_pager_usable(
-    threaded, one_graph, sharded, reference, monkeypatch
+    slow, one_graph, sharded, reference, monkeypatch
 ):
-    if threaded:
-        monkeypatch.setattr(python_core, "INLINE_BYTES", 0)
-        monkeypatch.setattr(python_core, "PART_BYTES", 1024)
+    if slow:
         monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
     model, _ = mep.load(sharded, resident=0.125, lookahead="on", one_graph=one_graph)
     dice, interrupted = random.Random(0), 0
@@ -128,11 +125,11 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(
 
 def test_demand_goes_first_and_the_background_last():
     queue, order, gate, running = ReadQueue(1), [], threading.Event(), threading.Event()
-    queue.submit(Read(lambda: (running.set(), gate.wait()), DEMAND))
+    queue.submit(Read(lambda: (running.set(), gate.wait()), DEMAND, 1))
     running.wait()
     done = threading.Semaphore(0)
     for priority in (BACKGROUND, AHEAD, DEMAND):
-        queue.submit(Read(lambda p=priority: (order.append(p), done.release()), priority))
+        queue.submit(Read(lambda p=priority: (order.append(p), done.release()), priority, 1))
     gate.set()
     assert all(done.acquire(timeout=30) for _ in range(3))
     queue.close()
@@ -154,8 +151,6 @@ def test_traffic_tells_a_disk_that_gains_from_overlap_and_follows_a_change():
         for _ in range(10):
             stretch(traffic, clock, [100], 1)
             stretch(traffic, clock, [100] * 3, three_at_once)
-            stretch(traffic, clock, [0], 0.01)  # Read in parts.
-            stretch(traffic, clock, [100, 0], 0.01)
         stretch(traffic, clock, [100], 60)  # One stall decides nothing.
         assert traffic.parallel is parallel
 
@@ -166,10 +161,10 @@ def test_guesses_wait_for_a_saturated_disk_and_demands_do_not(parallel, inline):
     traffic, gate, running = Traffic(), threading.Event(), threading.Event()
     queue = ReadQueue(4, traffic)
     traffic.parallel = parallel
-    slow = Read(lambda: (running.set(), gate.wait()), DEMAND)
+    slow = Read(lambda: (running.set(), gate.wait()), DEMAND, 1)
     threading.Thread(target=queue.wait if inline else queue.submit, args=(slow,)).start()
     running.wait()
-    guess, demand = Read(int, AHEAD), Read(int, DEMAND)
+    guess, demand = Read(int, AHEAD, 1), Read(int, DEMAND, 1)
     queue.submit(guess)
     queue.submit(demand)
     try:
@@ -206,8 +201,8 @@ def use(paging, layer, experts, ahead=()):
 def test_a_guess_that_is_called_off_costs_no_expert_its_slot(bare):
     paging, traffic, store = bare
     held = [use(paging, layer, range(4)) for layer in range(4)]
+    traffic.enter(1)  # The disk is busy, so guesses wait.
     read, traffic.parallel = store.bytes_read, False
-    traffic.enter(0)  # The disk is busy, so guesses wait.
     use(paging, 2, range(4), ahead=[7, 8, 9])
     assert paging.counters.prefetched == 3 and paging.place(0, 0) is Place.ON_DISK
     use(paging, 3, range(4))
@@ -343,8 +338,9 @@ def test_slots_are_freed_without_waiting_on_the_callers_own_arrays(sharded, monk
         released.append(output)
         return release(self, wave, output, *args, **kwargs)
 
-    def reclaiming(self, evaluate=None):
-        return reclaim(self, evaluate or (lambda arrays: mx.eval(awaited.extend(arrays) or arrays)))
+    def reclaiming(self, *more):
+        awaited.extend([] if more else [output for _, output in self._running])
+        return reclaim(self, *more)
 
     model, _ = mep.load(sharded, resident=0.25, one_graph="off")
     monkeypatch.setattr(Pager, "release", releasing)

@@ -27,13 +27,26 @@ __device__ inline Step next_step(volatile Channel& channel, Word turn, Word copi
   }
 }
 
-// `__ldcv` passes the cache by, which may hold what the buffer had for an earlier expert.
+// A load crosses the bus, so each thread has several under way before it stores any. `__ldcv`
+// passes the cache by, which may hold what the buffer had for an earlier expert.
 template <class Item>
-__device__ void copy_stripe(Word source, Word target, Word size) {
-  const auto* from = reinterpret_cast<const Item*>(source);
-  auto* to = reinterpret_cast<Item*>(target);
-  const Word first = (blockIdx.x * blockDim.x) + threadIdx.x, stride = gridDim.x * blockDim.x;
-  for (Word i = first; i < size / sizeof(Item); i += stride) to[i] = __ldcv(from + i);
+__device__ void copy_stripe(const Copy& copy, Word size) {
+  constexpr unsigned kAtOnce = 4;
+  const Word stride = sizeof(Item) * gridDim.x * blockDim.x;
+  Word tensor = 0, start = 0;  // The one that is being written, and its place in the source.
+  Word at = sizeof(Item) * ((blockIdx.x * blockDim.x) + threadIdx.x);
+  while (at < size) {
+    Item items[kAtOnce] = {};
+    for (unsigned i = 0; i < kAtOnce; ++i) {
+      const Word from = at + (i * stride);
+      if (from < size) items[i] = __ldcv(reinterpret_cast<const Item*>(copy.source + from));
+    }
+    for (unsigned i = 0; i < kAtOnce; ++i, at += stride) {
+      if (at >= size) continue;
+      while (at >= start + copy.sizes[tensor]) start += copy.sizes[tensor++];
+      *reinterpret_cast<Item*>(copy.targets[tensor] + at - start) = items[i];
+    }
+  }
 }
 
 // Every thread of the block calls it.
@@ -44,12 +57,15 @@ __device__ inline void copy_expert(const volatile Copy& posted) {
   }
   __syncthreads();
   const auto& copy = *reinterpret_cast<const Copy*>(words);
-  for (Word i = 0, source = copy.source; i < copy.tensors; source += copy.sizes[i++]) {
-    if ((source | copy.targets[i] | copy.sizes[i]) % sizeof(uint4) == 0) {
-      copy_stripe<uint4>(source, copy.targets[i], copy.sizes[i]);
-    } else {
-      copy_stripe<unsigned char>(source, copy.targets[i], copy.sizes[i]);
-    }
+  Word size = 0, alignment = copy.source;
+  for (Word i = 0; i < copy.tensors; ++i) {
+    size += copy.sizes[i];
+    alignment |= copy.targets[i] | copy.sizes[i];
+  }
+  if (alignment % sizeof(uint4) == 0) {
+    copy_stripe<uint4>(copy, size);
+  } else {
+    copy_stripe<unsigned char>(copy, size);
   }
   __syncthreads();
 }

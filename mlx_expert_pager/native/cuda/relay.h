@@ -30,14 +30,16 @@ class Relay {
 
   // The turn of the kernel that is about to be built. Kernels must run in the order of their turns,
   // and slots are filled only by them until `finish`.
-  Word expect(int layer, pager::Credit credit, std::size_t uses, std::size_t guesses) {
+  Word expect(int layer, pager::Credit credit, std::size_t uses, std::size_t guesses,
+              pager::Named named) {
     if (uses + guesses > kMaxIds) throw std::length_error("Too many experts for one gate.");
     if (turns_ == 0) {
       staging_.hold();
       for (Word* count : {&channel_.asked, &channel_.answered, &channel_.gave_up}) store(*count, 0);
     }
     const std::scoped_lock lock(mutex_);
-    gates_.push_back({++turns_, core_.epoch(), layer, std::move(credit), uses, guesses});
+    gates_.push_back(
+        {++turns_, core_.epoch(), layer, std::move(credit), uses, guesses, std::move(named)});
     changed_.notify_all();
     return turns_;
   }
@@ -59,6 +61,7 @@ class Relay {
     int epoch, layer;
     pager::Credit credit;
     std::size_t uses, guesses;
+    pager::Named named;
   };
 
   void serve() {
@@ -85,7 +88,8 @@ class Relay {
       const std::vector<std::uint32_t> ids(channel_.ids, channel_.ids + gate.uses + gate.guesses);
       const pager::Core::Ids given(ids);
       core_.gate(gate.epoch, gate.layer, gate.credit, given.first(gate.uses),
-                 given.subspan(gate.uses), {channel_.slots, gate.uses}, {});
+                 gate.named ? *gate.named : given.subspan(gate.uses), {channel_.slots, gate.uses},
+                 {});
       return true;
     });
     store(channel_.answered, gate.turn);

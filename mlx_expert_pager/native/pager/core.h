@@ -18,6 +18,9 @@ struct Credit {
   std::vector<double> gains;
 };
 
+// Experts that a benchmark names in place of a gate's guess, which is still computed and paid for.
+using Named = std::optional<std::vector<std::uint32_t>>;
+
 // Owns all of them. Gates run one after another on MLX's thread, and Python changes nothing from
 // the first gate of a pass until the last has run.
 class Core {

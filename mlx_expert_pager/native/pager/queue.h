@@ -26,7 +26,7 @@ struct Read {
 
   // The queue writes the rest. Once it has finished, nothing changes.
   std::atomic<bool> finished{false};
-  bool queued = false, failed = false;
+  bool queued = false, guessed = false, failed = false;
   Time began = Time::max(), due;
   double seconds = 0;
   int taken = 0, done = 0, changes = 0;
@@ -54,6 +54,14 @@ class ReadQueue {
   ReadQueue& operator=(const ReadQueue&) = delete;
   ~ReadQueue() { close(); }
 
+  // For each of `count` reads that are submitted together. One read leaves a disk's queue, and the
+  // other cores, mostly idle. A guess stays whole unless that is known to help.
+  int parts(Bytes size, std::size_t count, Priority priority) {
+    if (priority == kBackground || (priority == kAhead && !parallel())) return 1;
+    const auto most = static_cast<Bytes>(readers_ / count);
+    return static_cast<int>(std::max<Bytes>(1, std::min(most, size / kPartBytes)));
+  }
+
   // Submitting a queued read again, with a higher priority, promotes it.
   void submit(const std::shared_ptr<Read>& read, Priority priority) {
     const std::scoped_lock lock(mutex_);
@@ -61,6 +69,7 @@ class ReadQueue {
     read->queued = true;
     read->priority = priority;
     queues_[priority].push_back(read);
+    ++news_;
     while (!closed_ && threads_.size() < readers_) threads_.emplace_back([this] { serve(); });
     if (has_room(priority)) wanted_.notify_one();
   }
@@ -80,6 +89,7 @@ class ReadQueue {
 
   // False if it has not finished by then.
   bool wait(const Read& read, Time deadline) {
+    stay_awake(Clock::now(), [&] { return read.finished.load(); });
     std::unique_lock lock(mutex_);
     return ended_.wait_until(lock, deadline, [&] { return read.finished.load(); });
   }
@@ -118,17 +128,32 @@ class ReadQueue {
 
  private:
   static constexpr int kBackgroundReaders = 2;
+  static constexpr Bytes kPartBytes = 384L * 1024;
+  static constexpr double kAwakeSeconds = 0.002;
+
+  // Waking a core takes a tenth of a millisecond, for which a gate's kernel holds up the device. A
+  // host with a GPU of its own has cores to spare, so there threads spin briefly before they sleep.
+  template <class Condition>
+  bool stay_awake(Time since, const Condition& until) const {
+    while (staging_ && seconds_since(since) < kAwakeSeconds) {
+      if (until()) return true;
+      std::this_thread::yield();
+    }
+    return false;
+  }
 
   [[nodiscard]] bool has_room(Priority priority) const {
     if (priority == kDemand || traffic_.running() == 0) return true;
-    return traffic_.parallel() && (priority == kAhead || traffic_.running() < kBackgroundReaders);
+    if (traffic_.parallel()) return priority == kAhead || traffic_.running() < kBackgroundReaders;
+    // One guess follows the last demand without a gap, or the disk would idle for a read's latency.
+    return priority == kAhead && traffic_.running() == 1 && guesses_ == 0;
   }
 
   std::shared_ptr<Read> next() {
     for (const Priority priority : {kDemand, kAhead, kBackground}) {
       auto& queue = queues_[priority];
       while (!queue.empty() && queue.front()->taken == queue.front()->parts) queue.pop_front();
-      if (!queue.empty() && has_room(priority)) return queue.front();
+      if (!queue.empty() && (queue.front()->taken > 0 || has_room(priority))) return queue.front();
     }
     return nullptr;
   }
@@ -136,6 +161,7 @@ class ReadQueue {
   void serve() {
     std::unique_lock lock(mutex_);
     for (std::shared_ptr<Read> read;; read.reset()) {
+      if (staging_) await_work(lock);
       wanted_.wait(lock, [&] { return (read = next()) || closed_; });
       if (!read) return;
       const int part = read->taken++;
@@ -149,15 +175,27 @@ class ReadQueue {
     }
   }
 
+  void await_work(std::unique_lock<std::mutex>& lock) {
+    bool awake = true;
+    for (const Time since = Clock::now(); awake && !next();) {
+      const unsigned seen = news_;
+      lock.unlock();
+      awake = stay_awake(since, [&] { return news_ != seen; });
+      lock.lock();
+    }
+  }
+
   void begin(Read& read) {
     const Bytes size = size_of(read.views);
     read.began = Clock::now();
     read.changes = files_.changes();
+    read.guessed = read.priority != kDemand;
+    guesses_ += read.guessed ? 1 : 0;
     if (staging_ && !read.start) {
       read.pinned = staging_->take();
       read.targets = std::exchange(read.views, {std::span(read.pinned.data, size)});
     }
-    traffic_.enter(read.parts > 1 || read.start ? 0 : size);
+    traffic_.enter(read.start ? 0 : size, read.parts);
     if (rate_ > 0 && !read.start) {
       const Time from = std::max(free_, after(read.began, latency_));
       read.due = free_ = after(from, static_cast<double>(size) / rate_);
@@ -179,7 +217,9 @@ class ReadQueue {
       if (sound) bytes_read_ += size_of(read.views);
     }
     traffic_.leave();
+    guesses_ -= read.guessed ? 1 : 0;
     if (staging_ && !read.start) {
+      ++news_;
       wanted_.notify_one();  // The disk is free for another.
       lock.unlock();
       const bool sound = !read.failed && staging_->upload(read.pinned, read.targets);
@@ -199,10 +239,12 @@ class ReadQueue {
   std::array<std::deque<std::shared_ptr<Read>>, 3> queues_;
   std::vector<std::thread> threads_;
   Traffic traffic_;
+  int guesses_ = 0;  // Of the reads that are running.
   std::optional<cuda::Staging> staging_;
   double rate_ = 0, latency_ = 0;
   Time free_;
   std::atomic<Bytes> bytes_read_{0};
+  std::atomic<unsigned> news_{0};  // It changes when a read may have become ready to start.
   bool closed_ = false;
 };
 

@@ -192,9 +192,6 @@ class Table {
 
  private:
   using Reads = std::map<int, std::shared_ptr<Read>>;
-  // One read leaves a disk's queue, and the other cores, mostly idle. So a lone miss is read in
-  // parts.
-  static constexpr Bytes kPartBytes = 384L * 1024, kMaxParts = 4;
 
   void map(int slot, int key) {
     if (key_in_[slot] != kEmpty) slot_of_[key_in_[slot]] = kEmpty;
@@ -247,8 +244,7 @@ class Table {
         read->views.emplace_back(reinterpret_cast<std::uint8_t*>(address) + (slots[i] * size),
                                  size);
       }
-      const Bytes parts = std::min(kMaxParts / std::ssize(slots), bytes_ / kPartBytes);
-      if (priority == kDemand && parts > 1) read->parts = static_cast<int>(parts);
+      read->parts = queue_.parts(bytes_, slots.size(), priority);
       map(slots[i], keys[i]);
       queue_.submit(reads_[slots[i]] = read, priority);
     }

@@ -25,9 +25,9 @@ inline Time after(Time time, double seconds) {
 class Traffic {
  public:
   // With no size, a read says nothing of the disk, and nor does its stretch.
-  void enter(std::int64_t bytes) {
+  void enter(std::int64_t bytes, int parts) {
     if (running_++ == 0) stretch_ = {Clock::now()};
-    stretch_.reads += 1;
+    stretch_.reads += parts;
     stretch_.bytes += bytes;
     stretch_.telling = stretch_.telling && bytes > 0;
   }

@@ -44,16 +44,18 @@ class Gates:
         layer: int,
         indices: mx.array,
         guess: mx.array | None,
+        named: list[int] | None,
         compute: Callable[[mx.array], mx.array],
         read_seconds: float,
     ) -> mx.array:
         """What `compute` gives for the slots of the experts `indices`, still lazy. If reads are
-        slow, one token's experts are computed in turns: the hits while the misses load."""
+        slow, one token's experts are computed in turns: the hits while the misses load.
+        Experts that are `named` are read ahead in place of the `guess`."""
         top_k, stream = indices.shape[-1], self._stream()
         credit = self._policy.credit(indices.size // top_k, top_k)
         staged = read_seconds >= SLOW_READ_SECONDS and indices.size == top_k > 1
         self.running = True
-        slots, *places = self._gate(layer, credit, indices, guess, self._outputs, staged)
+        slots, *places = self._gate(layer, credit, indices, guess, named, self._outputs, staged)
         if staged:
             turns, done = [slots], 0
             for count in _turns(top_k, read_seconds):

@@ -9,12 +9,9 @@ import numpy as np
 
 from ...backends.slot_memory import SlotMemory
 from ...placement.slots import EMPTY, SlotTable
-from ...storage.queue import AHEAD, DEMAND, INLINE_BYTES, Read, ReadQueue
+from ...storage.queue import AHEAD, DEMAND, Read, ReadQueue
 from ...storage.store import Store, explained
 from .core import Counters, Table
-
-# One read leaves a disk's queue, and the other cores, mostly idle. So a lone miss is read in parts.
-PART_BYTES, MAX_PARTS = 512 * 1024, 4
 
 
 class PythonCore:
@@ -181,23 +178,16 @@ class PythonTable:
 
     def _start(self, keys: list[int], keep: Iterable[int], priority: int) -> list[int]:
         slots, nbytes = self._table.claim(keys, self._worth, keep), sum(self._memory.sizes)
-        # `wait` does the reads that no thread has begun.
-        inline = priority == DEMAND and nbytes <= INLINE_BYTES and not self._store.slow
-        parts = 1
-        if priority == DEMAND and slots:
-            parts = min(MAX_PARTS // len(slots), nbytes // PART_BYTES)
         for key, slot in zip(keys, slots):
-            work = partial(self._load, key, slot, parts)
-            self._reads[slot] = read = Read(work, priority, 0 if inline or parts > 1 else nbytes)
-            if not inline:
-                self._queue.submit(read)
+            self._reads[slot] = read = Read(partial(self._load, key, slot), priority, nbytes)
+            self._queue.submit(read)
         self._counters.prefetched += len(slots) if priority != DEMAND else 0
         return slots
 
-    def _load(self, key: int, slot: int, parts: int) -> None:
+    def _load(self, key: int, slot: int) -> None:
         began, place = time.perf_counter(), divmod(key, self._per_layer)
         self._contents[slot] = EMPTY
-        self._memory.write(slot, partial(self._store.read_expert, *place, parts=parts))
+        self._memory.write(slot, partial(self._store.read_expert, *place))
         self._contents[slot] = key
         self.mean_read_seconds += (time.perf_counter() - began - self.mean_read_seconds) / 16
 
