@@ -113,8 +113,8 @@ class Runtime:
                 logits = self._attempt(phase, cancelled, False, call)
             after, seconds = self._pager.counters, time.perf_counter() - began
             waited = after.read_seconds - before.read_seconds
-            if phase is Phase.DECODE and tokens == 1:
-                self._lookahead.record(seconds, waited, after.misses - before.misses)
+            if phase is Phase.DECODE:
+                self._lookahead.record(tokens, seconds, waited, after.misses - before.misses)
             self._layers.pass_ended()
             self.learner.pass_ended(tokens)
             # A disk that holds decoding up has no time for reads that may never be needed.

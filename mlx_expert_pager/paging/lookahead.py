@@ -13,7 +13,7 @@ from .trial import Trial
 
 
 class Lookahead:
-    """Owns the trial that decides whether guessing pays. Used by the thread that runs the model."""
+    """Owns the trials that decide whether guessing pays. Used by the thread that runs the model."""
 
     def __init__(self, pager: Pager, routers: list[Any], mode: str):
         self._pager, self._routers, self._mode = pager, [*routers, None], mode
@@ -22,13 +22,14 @@ class Lookahead:
 
     def reset(self) -> None:
         """Forget what was measured."""
-        self._trial = Trial(self._mode, samples=12, rest=256)
-        self._mean_misses = 0.0
+        # For steps of one token, and of several: those miss more, and so gain more.
+        self._trials = [Trial(self._mode, lead=20, rest=256) for _ in range(2)]
+        self._mean_misses = [0.0, 0.0]
 
     def guess(self, layer: int, x: mx.array, top_k: int, decoding: bool) -> mx.array | None:
         """Lazy: the next layer's scores or its choices, for `experts` to read."""
         router, one_row = self._routers[layer + 1], x.size == x.shape[-1]
-        wanted = self._trial.on if decoding else self._mode != "off"
+        wanted = self._trials[not one_row].on if decoding else self._mode != "off"
         if router is None or not wanted or not self._pager.is_paged(layer + 1):
             return None
         try:
@@ -56,11 +57,12 @@ class Lookahead:
         counts = np.bincount(guessed.ravel().astype(np.int64))
         return np.argsort(-counts)[: np.count_nonzero(counts)].tolist()
 
-    def record(self, seconds: float, read_seconds: float, misses: int) -> None:
-        """One decoded token. Its wait is scaled to the usual number of misses, which vary."""
-        self._mean_misses += (misses - self._mean_misses) / (16 if self._mean_misses else 1)
-        wait = read_seconds * self._mean_misses / misses if misses else 0
-        self._trial.record(seconds - read_seconds + wait)
+    def record(self, tokens: int, seconds: float, read_seconds: float, misses: int) -> None:
+        """One decode step. Its wait is scaled to the usual number of misses, which vary."""
+        mean = self._mean_misses[several := tokens > 1]
+        self._mean_misses[several] = mean = mean + (misses - mean) / (16 if mean else 1)
+        wait = read_seconds * mean / misses if misses else 0
+        self._trials[several].record(seconds - read_seconds + wait)
 
 
 def _choices(output: tuple[mx.array, ...], rank: bool) -> mx.array:

@@ -229,6 +229,18 @@ def test_guesses_are_read_likeliest_first(bare):
         assert lookahead.experts(np.asarray(guess), 3) == [5, 3, 9]
 
 
+def test_guessing_is_timed_apart_for_one_token_and_for_several(bare):
+    lookahead = Lookahead(bare[0], [None, lambda x: x[..., :16]], "auto")
+
+    def guesses(rows):
+        return lookahead.guess(0, mx.ones((rows, 1, 64)), 2, decoding=True) is not None
+
+    for _ in range(30):
+        lookahead.record(1, 1.1 if guesses(1) else 1, 0, 0)
+        lookahead.record(4, 2 if guesses(4) else 3, 0, 0)
+    assert (guesses(1), guesses(4)) == (False, True)
+
+
 def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monkeypatch):
     model, _ = mep.load(sharded, resident=0.5, one_graph="off")
     graph = io.StringIO()
@@ -258,11 +270,23 @@ def test_a_pass_is_decoded_or_prefilled_as_it_is_told(sharded, monkeypatch):
 
 @pytest.mark.parametrize("cheaper", [True, False])
 def test_a_trial_settles_on_the_cheaper(cheaper):
-    trial, right = Trial("auto", samples=4, rest=50), 0
+    trial, right = Trial("auto", lead=6, rest=50), 0
     for _ in range(1000):
         right += trial.on == cheaper
         trial.record(1.0 if trial.on == cheaper else 1.2)
     assert right > 970
+
+
+@pytest.mark.parametrize("cheaper", [True, False])
+def test_a_busy_start_does_not_mislead_a_trial(cheaper):
+    dice, right = random.Random(0), 0
+    for _ in range(100):
+        trial = Trial("auto", lead=20, rest=256)
+        for step in range(150):
+            others = dice.expovariate(1) if step < 48 else 0
+            trial.record((1.0 if trial.on == cheaper else 1.2) + others)
+        right += trial.on == cheaper
+    assert right >= 98
 
 
 def test_dropping_a_model_stops_its_threads(sharded):
