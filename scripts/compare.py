@@ -4,14 +4,11 @@
     python scripts/compare.py qwen3-30b-a3b --trace TURNS/*.npz
 
 Each contender runs in a process of its own, and those of one row take turns of a few tokens, so
-that a machine whose speed drifts treats them alike. They must all fit in memory together. On CUDA,
-paging runs with CUDA graphs off; a wholly resident model runs with them off and on, and is given
-its better time.
+that a machine whose speed drifts treats them alike. They must all fit in memory together.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 from contextlib import closing
@@ -44,7 +41,7 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
     # A prompt may be longer than the traces, which then go round again.
     trace = joined(traces * 2) if traces else None
     work = bench.Workload(args.prompt_tokens, args.tokens, args.warm_up, trace, pause=pause)
-    KernelGate.latency = args.gate_latency
+    KernelGate.latency = args.gate_latency * ("delayed" in who)
     if "prefill" in who:
         work = bench.Workload(args.long_prompt, 1, 0, trace)
     if "throttled" in who:
@@ -80,8 +77,7 @@ def race(names: list[str], fraction: float) -> dict[str, Result]:
     running, results = {}, {}
     for who in names:
         command = [sys.executable, *sys.argv, "--only", who, "--resident", str(fraction)]
-        env = {**os.environ, "MLX_USE_CUDA_GRAPHS": str(int("graphs" in who))}
-        running[who] = subprocess.Popen(command, env=env, stdin=PIPE, stdout=PIPE, text=True)
+        running[who] = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True)
     started = False
     while running:
         for who, process in list(running.items()):
@@ -100,14 +96,12 @@ def race(names: list[str], fraction: float) -> dict[str, Result]:
 
 def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
     names = ["mlx-lm", "mep"]
-    if backends.choose("mlx").name == "cuda":
-        names += ["mlx-lm graphs"] + ["mep graphs"] * (fraction == 1)
     names += ["boyle"] * (fraction < 1 and not args.no_boyle) + ["mep throttled"] * throttle
     names += ["mep resident", "mep Python"] * (args.own and fraction < 1)
+    names += ["mep delayed"] * (args.gate_latency > 0 and fraction < 1)
     results = race(names, fraction)
-    resident = min((results[who] for who in names if "mlx-lm" in who), key=lambda r: r["token"])
+    resident, token = results["mlx-lm"], results["mep"]["token_seconds"]
     base = resident["token"]
-    token = min(results[who]["token_seconds"] for who in ("mep", "mep graphs") if who in results)
     print(f"resident mlx-lm: {1e3 * base:.2f} ms a token")
     line = f"mep {fraction:g}: {1e3 * token:.2f} ms, {base / token:.2f} x resident's speed"
     if theirs := results.get("boyle", {}).get("token"):
@@ -117,6 +111,8 @@ def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
     for who in ("mep resident", "mep Python"):
         if other := results.get(who, {}).get("token_seconds"):
             print(f"{who}: {1e3 * other:.2f} ms, so mep has {other / token:.2f} x its speed")
+    if delayed := results.get("mep delayed", {}).get("token_seconds"):
+        print(f"mep delayed: {1e3 * delayed:.2f} ms, {base / delayed:.2f} x resident's speed")
     if slow := results.get("mep throttled"):
         ratios = bench.compare(slow, bench.Timing(**resident), parse_size(args.read_rate))
         token, ratio = slow["token_seconds"], ratios["time_against_limit"]
@@ -151,9 +147,7 @@ def main() -> None:
     parser.add_argument("--long-prompt", type=int, help="also time a cold, throttled prefill")
     parser.add_argument("--shards", help="page from these shards of the same model")
     parser.add_argument("--paged-share", type=float, help="as the option of a load")
-    parser.add_argument(
-        "--kernels", choices=("fast", "mlx"), help="on the CPU, for every contender"
-    )
+    parser.add_argument("--kernels", choices=("fast", "mlx"), help="for every contender")
     parser.add_argument(
         "--own", action="store_true", help="also mep wholly resident, and with its Python core"
     )
@@ -161,7 +155,10 @@ def main() -> None:
         "--one-graph", choices=("on", "off"), help="contenders that load at once upset its probe"
     )
     parser.add_argument(
-        "--gate-latency", type=float, default=0, help="seconds to add to each of CUDA's gates"
+        "--gate-latency",
+        type=float,
+        default=0,
+        help="also with so many seconds added to CUDA's gates",
     )
     parser.add_argument("--no-boyle", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
