@@ -53,7 +53,9 @@ def resident_times(run: bench.Bench, chunk: int, most: float) -> Iterator[tuple[
             done = min(done + chunk, tokens)
         return done, time.perf_counter() - began
 
-    for kernels, backend in (("mlx-lm's", backends.choose("mlx")), ("our", run.backend)):
+    # On the CPU, mlx-lm's kernels are so slow that they would set no limit.
+    theirs = [] if mx.default_device() == mx.cpu else [("mlx-lm's", backends.choose("mlx"))]
+    for kernels, backend in [*theirs, ("our", run.backend)]:
         if backend.compiles_kernels:
             backend.run(read, chunk)
         done, taken = backend.run(read, ids.size)
