@@ -24,7 +24,7 @@ from .files import (
     write_json,
 )
 from .formats import manifest
-from .formats.arrays import as_bytes, filled, placeholder
+from .formats.arrays import as_bytes, filled, placeholder, set_cache_limit
 from .formats.catalog import BLOCK, Blob, Extent, Layer, Layout, Quantization
 from .formats.counts import Counts
 from .formats.manifest import Manifest, Place, TrunkFile
@@ -142,7 +142,7 @@ def _split(
     require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
     checkpoint.source.download(checkpoint.files)
     journal, doubtful = out / JOURNAL, _recipe_in(out) not in (None, plan.recipes[0])
-    previous = mx.set_cache_limit(0)
+    previous = set_cache_limit(0)
     try:
         splitter = (_GgufSplitter if checkpoint.gguf else _Splitter)(
             checkpoint, out, recipe, counts
@@ -159,7 +159,7 @@ def _split(
         splitter.run()
         shutil.rmtree(journal)
     finally:
-        mx.set_cache_limit(previous)
+        set_cache_limit(previous)
 
 
 def _recipe_in(out: Path) -> str | None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from shard_tools.formats.arrays import set_cache_limit
+
 from ..backends import Backend
 
 
@@ -53,5 +55,5 @@ def _apply(backend: Backend) -> Limits:
     limits = models[-1] if models else _wanted[_HOST]
     wired = sum(model.wired for model in models) if models else limits.wired
     return Limits(
-        mx.set_memory_limit(limits.arrays), mx.set_cache_limit(limits.cache), backend.wire(wired)
+        mx.set_memory_limit(limits.arrays), set_cache_limit(limits.cache), backend.wire(wired)
     )

@@ -17,8 +17,8 @@ _NAMES = {getattr(mx, mlx_name): name for name, (mlx_name, _) in reversed(DTYPES
 # One of MLX's threads lets go of the last file that `filled` gave it a moment after the read. That
 # needs the GIL, and aborts the process if the interpreter is going down by then.
 atexit.register(time.sleep, 0.02)
-# `mx.clear_cache` keeps the GIL while it waits for every CPU stream, and a stream that is in
-# `filled` waits for the GIL. On two threads at once they would wait for good.
+# `mx.clear_cache` and `mx.set_cache_limit` keep the GIL while they wait for every CPU stream, and a
+# stream that is in `filled` waits for the GIL. On two threads at once they would wait for good.
 _filling = threading.RLock()
 
 
@@ -26,6 +26,12 @@ def clear_cache() -> None:
     """In place of `mx.clear_cache`, which is not safe beside `filled`."""
     with _filling:
         mx.clear_cache()
+
+
+def set_cache_limit(nbytes: int) -> int:
+    """In place of `mx.set_cache_limit`, for the same reason."""
+    with _filling:
+        return mx.set_cache_limit(nbytes)
 
 
 def dtype_of(spec: Spec) -> mx.Dtype:

@@ -176,6 +176,27 @@ def test_heap_that_a_compiler_has_freed_costs_no_slots(roomy, steady, monkeypatc
     assert runtime_of(model).slots == slots
 
 
+BESIDE_A_LOAD = """
+import sys, threading, time
+import mlx_expert_pager as mep
+from shard_tools.formats import arrays, tensorfile
+
+model, _ = mep.load(sys.argv[1], "2GB")
+reading = threading.Event()
+args = tensorfile.Spec("x", "F32", (8,)), lambda view: (reading.set(), time.sleep(0.5))
+threading.Thread(target=arrays.filled, args=args).start()
+reading.wait()
+runtime = mep.model.forward.runtime_of(model)
+runtime.set_budget("1.9GB")
+runtime.apply_budget()
+"""
+
+
+def test_a_budget_can_change_while_another_thread_loads_weights(stock):
+    """In a process of its own, because the fault is a hang that keeps the GIL."""
+    subprocess.run([sys.executable, "-c", BESIDE_A_LOAD, stock], check=True, timeout=60)
+
+
 def test_the_budget_can_change_while_running(roomy):
     with mep.Session(roomy, tight(roomy, 0.8, context=512), context=512) as session:
         hello = [{"role": "user", "content": "Hi"}]
