@@ -86,6 +86,10 @@ class Backend:
         """Keep so much of MLX's memory from being swapped, if it can be. Returns the old amount."""
         return 0
 
+    def refresh_cache(self) -> None:
+        """Let MLX's cache of freed arrays, which is limited to `cache_bytes`, take new sizes. A
+        GPU's evicts the oldest by itself."""
+
     def scratch_bytes(self, context: int) -> int:
         """What the kernels hold outside MLX's arrays."""
         return 0

@@ -4,11 +4,15 @@ import contextlib
 import platform
 from pathlib import Path
 
+import mlx.core as mx
 import psutil
 
+from shard_tools.formats.arrays import clear_cache
 from shard_tools.formats.catalog import Layout
 
 from .base import MB, Backend
+
+FULL = 0.85  # Of the cache. The rest is too little for a chunk's arrays.
 
 
 class CpuBackend(Backend):
@@ -32,6 +36,12 @@ class CpuBackend(Backend):
 
     def device_bytes(self) -> tuple[int, int]:
         return 0, 0
+
+    def refresh_cache(self) -> None:
+        """Here it never evicts. Once it is full of sizes that don't recur, every large array would
+        be mapped afresh, with a fault for each page."""
+        if mx.get_cache_memory() > FULL * self.cache_bytes:
+            clear_cache()
 
     def widens(self, layout: Layout) -> bool:
         """MLX's `gather_mm` takes only float32 here."""

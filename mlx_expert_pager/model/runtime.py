@@ -104,7 +104,7 @@ class Runtime:
         back and `call` runs again the waiting way, though after a slow read only if `patient`.
         """
         with self._lock, translated():
-            self._prepare()
+            self._prepare(phase)
             before, began = self._pager.counters, time.perf_counter()
             gated = phase is Phase.DECODE and self._gated and not self.all_resident
             if gated and cache is not None:
@@ -126,17 +126,20 @@ class Runtime:
     def run_step(self, step: Callable[[], T], cancelled: threading.Event | None) -> T:
         """Of a stretch."""
         with self._lock, translated():
-            self._prepare()
+            self._prepare(Phase.PREFILL)
             result = self._attempt(Phase.PREFILL, cancelled, False, step)
             self._housekeeper.pass_ended()
         return result
 
-    def _prepare(self) -> None:
+    def _prepare(self, phase: Phase) -> None:
         if self._closed:
             raise PagerError("This model has been closed. Load it again.")
         self._governor.wake()
         self.apply_budget()
         self._follow_download()
+        # Without a budget, the cache's limit is the program's own.
+        if phase is Phase.PREFILL and self._limited_by:
+            self.backend.refresh_cache()
 
     def _gated_step(
         self,

@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.backends import Backend
+from mlx_expert_pager.backends import Backend, CpuBackend
 from mlx_expert_pager.backends.slot_memory import SlotMemory
 from mlx_expert_pager.memory import governor
 from mlx_expert_pager.memory.system import Pressure, parse_rusage
@@ -174,6 +174,20 @@ def test_heap_that_a_compiler_has_freed_costs_no_slots(roomy, steady, monkeypatc
     steady.used += 3 * 10**9
     mx.eval(model(tiny.tokens(1)))
     assert runtime_of(model).slots == slots
+
+
+@pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's cache evicts by itself")
+@pytest.mark.parametrize("budgeted", [True, False])
+def test_a_prompt_gets_a_cache_that_is_full_of_other_sizes_back(budgeted, stock, request):
+    limit = mx.set_cache_limit(CpuBackend.cache_bytes)
+    request.addfinalizer(lambda: mx.set_cache_limit(limit))
+    model, _ = mep.load(stock, **({"budget": tight(stock, 1)} if budgeted else {"resident": 0.5}))
+    mx.eval(model(tiny.tokens(40)))
+    clear_cache()
+    mx.eval(mx.zeros(CpuBackend.cache_bytes - 10**6, mx.uint8))
+    mx.synchronize()
+    mx.eval(model(tiny.tokens(40)))
+    assert (mx.get_cache_memory() < CpuBackend.cache_bytes / 2) == budgeted
 
 
 BESIDE_A_LOAD = """
