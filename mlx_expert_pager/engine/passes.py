@@ -55,7 +55,12 @@ class Passes:
             layers, written, cancelled = joined.layers, joined.written, None
         with self.serving(sequences, phase):
             logits = self._runtime.run_pass(
-                phase, ids.size, lambda: self._call(ids, cache=layers), cancelled, cache=written
+                phase,
+                ids.size,
+                lambda: self._call(ids, cache=layers),
+                cancelled,
+                cache=written,
+                replies=len(ids),
             )
         if len(sequences) > 1:
             joined.hand_back()

@@ -80,7 +80,9 @@ class _Caller:
         # These callers don't say what a pass is for, and only decoding feeds one token at a time.
         if tokens == 1:
             step = functools.partial(call, inputs, **kwargs)
-            return runtime.run_pass(Phase.DECODE, batch, step, cache=cache or [], patient=False)
+            return runtime.run_pass(
+                Phase.DECODE, batch, step, cache=cache or [], patient=False, replies=batch
+            )
         if cache is None and not fits:
             cache = kwargs["cache"] = kvcache.make(model)
 
@@ -102,7 +104,7 @@ class _Caller:
                 count = left if fits else runtime.plan.next_chunk(at, left, batch)
                 count = _never_one(count, left) if batch > 1 else count
                 chunk = functools.partial(feed, done, count, cache)
-                logits.append(runtime.run_pass(Phase.PREFILL, batch * count, chunk))
+                logits.append(runtime.run_pass(Phase.PREFILL, batch * count, chunk, replies=batch))
                 kvcache.compact(cache or [])
         finally:
             if not fits:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -97,14 +98,16 @@ class Runtime:
         cancelled: threading.Event | None = None,
         cache: list[Any] | None = None,
         patient: bool = True,
+        replies: int = 1,
     ) -> mx.array:
-        """`call` runs the model over so many tokens, which must fit the workspace.
+        """`call` runs the model over so many tokens of so many replies. They fit the workspace.
 
         A decode step that names its `cache` runs as one graph. If a gate gives up, the cache is put
         back and `call` runs again the waiting way, though after a slow read only if `patient`.
         """
         with self._lock, translated():
             self._prepare(phase)
+            call = partial(self._for_replies, replies, call)
             before, began = self._pager.counters, time.perf_counter()
             gated = phase is Phase.DECODE and self._gated and not self.all_resident
             if gated and cache is not None:
@@ -140,6 +143,10 @@ class Runtime:
         # Without a budget, the cache's limit is the program's own.
         if phase is Phase.PREFILL and self._limited_by:
             self.backend.refresh_cache()
+
+    def _for_replies(self, replies: int, call: Callable[[], mx.array]) -> mx.array:
+        self._policy.begin(replies)  # At each attempt, since one that fails ends the policy's pass.
+        return call()
 
     def _gated_step(
         self,

@@ -40,6 +40,9 @@ class Lru:
         self.task: str | None = None
         self._experts, self._clock, self._counting = experts, 0, True
 
+    def begin(self, replies: int) -> None:
+        """The tokens of the pass that begins are of so many replies, one reply after another."""
+
     def keys(self, layer: int, ids: np.ndarray) -> np.ndarray:
         """Of a layer's experts, from the router's ids."""
         return np.add(ids, layer * self._experts, dtype=np.int64)
@@ -104,6 +107,7 @@ class TaskPolicy(Lru):
         self._size = layers * experts
         self._recent = np.zeros((len(DECAYS), self._size))
         self._steps: list[np.ndarray] = []
+        self._replies = 1  # Of the pass that is running.
         self._tasks: list[str] = []
         self._evidence = np.zeros(1)
         self._fixed: str | None = None
@@ -126,8 +130,11 @@ class TaskPolicy(Lru):
             self._evidence[self._tasks.index(task)] = 0
         self._revalue()
 
+    def begin(self, replies: int) -> None:
+        self._replies = replies
+
     def credit(self, tokens: int, top_k: int) -> Credit:
-        return _credit(tokens, top_k)
+        return _credit(tokens, top_k, self._replies)
 
     def record(self, keys: np.ndarray) -> None:
         self._steps.append(keys)
@@ -142,21 +149,21 @@ class TaskPolicy(Lru):
         else:
             # Valued now by what is left of each use when the prompt ends, so that the experts
             # that pass through early are the first to make room for the rest.
-            np.add.at(self.worth, keys, _left(DECAYS, len(keys)).sum(axis=0)[:, None])
+            np.add.at(self.worth, keys, _left(len(keys), self._replies).sum(axis=0)[:, None])
 
     def tick(self, tokens: int) -> np.ndarray | None:
         steps, self._steps = [step for step in self._steps if len(step) == tokens], []
+        replies, self._replies = self._replies, 1
         if not steps:
             return None
-        keys = np.concatenate(steps, axis=1)
-        self._recent *= DECAYS**tokens
-        for recent, left in zip(self._recent, _left(DECAYS, tokens)):
+        keys, ages = np.concatenate(steps, axis=1), _ages(tokens, replies)
+        self._recent *= DECAYS ** (tokens / replies)
+        for recent, left in zip(self._recent, _left(tokens, replies)):
             np.add.at(recent, keys, left[:, None])
         if self._tasks:
             # Layers choose alike, so a token counts as one layer's worth of evidence.
-            last = keys[-32:]
-            weights = EVIDENCE_DECAY ** np.arange(len(last) - 1, -1, -1) / len(steps)
-            self._evidence *= EVIDENCE_DECAY**tokens
+            last, weights = keys[-32:], EVIDENCE_DECAY ** ages[-32:] / (len(steps) * replies)
+            self._evidence *= EVIDENCE_DECAY ** (tokens / replies)
             self._evidence[:-1] += self._odds[:, last].sum(axis=2) @ weights
         self._revalue()
         return np.bincount(keys.ravel(), minlength=self._size)
@@ -195,10 +202,16 @@ class TaskPolicy(Lru):
 
 
 @cache
-def _credit(tokens: int, top_k: int) -> Credit:
-    return Credit(PASSED, 1, np.repeat(_left(DECAYS, tokens).sum(axis=0), top_k).tolist())
+def _credit(tokens: int, top_k: int, replies: int) -> Credit:
+    return Credit(PASSED, 1, np.repeat(_left(tokens, replies).sum(axis=0), top_k).tolist())
 
 
-def _left(decays: np.ndarray, tokens: int) -> np.ndarray:
-    """What remains of each token's use after the last, at each time scale."""
-    return (1 - decays) * decays ** np.arange(tokens - 1, -1, -1)
+def _left(tokens: int, replies: int) -> np.ndarray:
+    """What remains of each token's use after the pass, at each time scale."""
+    return (1 - DECAYS) * DECAYS ** _ages(tokens, replies) / replies
+
+
+def _ages(tokens: int, replies: int) -> np.ndarray:
+    """Each reply has its own time. On one clock, a batch would forget too fast, and would favour
+    its last row."""
+    return np.arange(tokens)[::-1] % -(-tokens // replies)

@@ -80,6 +80,34 @@ def test_routing_corrects_the_classifier_but_not_the_user():
         assert policy.task == believed
 
 
+def test_replies_in_a_batch_each_count_as_they_would_alone():
+    def worth(replies):
+        policy = TaskPolicy(6, 32)
+        for step in np.stack([trace.by_token() for trace in replies], axis=2):
+            policy.begin(len(replies))
+            for keys in step:
+                policy.used(keys)
+            policy.tick(len(replies))
+        return policy.worth
+
+    replies = [routing(task, 20, task) for task in range(3)]
+    assert worth(replies) == pytest.approx(np.mean([worth([one]) for one in replies], axis=0))
+
+
+@pytest.mark.parametrize("one_graph", ["auto", "off"])
+def test_the_policy_is_told_of_a_batch(one_graph, stock, monkeypatch):
+    passes, tick = set(), TaskPolicy.tick
+    monkeypatch.setattr(TaskPolicy, "tick", lambda p, n: passes.add((n, p._replies)) or tick(p, n))
+    model, _ = mep.load(stock, resident=0.5, one_graph=one_graph)
+    for shape in ((3, 1), (2, 5), (1, 6)):
+        model(tiny.tokens(np.prod(shape).item()).reshape(shape))
+    assert passes == {(3, 3), (10, 2), (6, 1)}
+    with mep.Session(stock, resident=0.5, one_graph=one_graph, parallel=2) as session:
+        for stream in [session.complete(text, max_tokens=200) for text in ("abcd", "efgh")]:
+            stream.result()
+    assert (2, 2) in passes
+
+
 def test_the_optimum_on_a_known_sequence():
     uses = np.array([7, 0, 1, 2, 0, 3, 0, 4, 2, 3, 0, 3, 2, 1, 2, 0, 1, 7, 0, 1])
     trace = Trace(uses.reshape(1, -1, 1), 10)
