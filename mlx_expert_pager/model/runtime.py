@@ -11,8 +11,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from shard_tools import report
-
 from ..counters import Stats
 from ..errors import GateGaveUp, PagerError, translated
 from ..memory import limits
@@ -24,18 +22,18 @@ from ..paging import mode
 from ..paging.experts import Adapt
 from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
-from ..paging.observer import Observer, RoutingRecorder
+from ..paging.observer import Observer
 from ..paging.pager import Pager, Place
 from ..placement.policy import Lru, TaskPolicy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
 from ..storage.queue import ReadQueue
 from ..storage.store import Store
-from ..storage.traces import save_trace
 from .housekeeper import Housekeeper
 from .kvcache.undo import undo_for
 from .learner import Learner
 from .stretches import Stretches
+from .tracer import Tracer
 
 T = TypeVar("T")
 LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
@@ -75,9 +73,10 @@ class Runtime:
         self.stretches = Stretches(ledger, self._pager, self._layers, self.learner, self._lock)
         self._closed = False
         self._downloader: Downloader | None = None
-        self._trace = RoutingRecorder(len(modules)) if plan.options.trace else None
-        if self._trace:
-            self._layers.add_observer(self._trace)
+        self._tracer: Tracer | None = None
+        if plan.options.trace:
+            self._tracer = Tracer(Path(plan.options.trace).expanduser(), *plan.catalog.shape)
+            self._layers.add_observer(self._tracer)
         self._limited_by: Plan | None = None
         self._housekeeper = Housekeeper(self._lock, self._idle_work)
         self.apply_budget()
@@ -356,10 +355,8 @@ class Runtime:
         self._store.close()
         limits.release(self._ledger, self.backend)
         self._profiles.save()
-        if self._trace and (routing := self._trace.routing()) is not None:
-            path = Path(self.plan.options.trace or "").expanduser()
-            save_trace(path, routing, self.plan.catalog.shape[1])
-            report.inform(f"Wrote the routing of {routing.shape[1]} tokens to {path}.")
+        if self._tracer:
+            self._tracer.close()
 
     def _idle_work(self, prefetching: bool) -> bool:
         resized_from = self._pager.slots

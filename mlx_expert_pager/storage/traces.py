@@ -16,7 +16,10 @@ MAX_EXPERTS = 2**15 - 1
 def save_trace(path: Path, experts: np.ndarray, num_experts: int) -> None:
     with atomic(path) as file:
         np.savez_compressed(
-            file, version=VERSION, experts=experts.astype(np.int16), num_experts=num_experts
+            file,
+            version=VERSION,
+            experts=experts.astype(np.int16, copy=False),
+            num_experts=num_experts,
         )
 
 

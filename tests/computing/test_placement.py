@@ -1,6 +1,7 @@
 """The classifier, profiles, the policy and the simulator."""
 
 import json
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,9 +11,11 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.model import tracer
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
+from mlx_expert_pager.paging.observer import RoutingRecorder
 from mlx_expert_pager.placement import curve, simulation
 from mlx_expert_pager.placement.classifier import TASKS, classify, examples
 from mlx_expert_pager.placement.policy import TaskPolicy
@@ -142,6 +145,28 @@ def test_tracing_and_simulating(stock, tmp_path, cli):
     cli("simulate", file, tmp_path / "other.npz", *options, fails="different models")
     cli("simulate", stock / "config.json", *options, fails="not a trace")
     cli("simulate", file, "--resident", 0.01, fails="Use at least 0.125")
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(None, 22), ("format", 20), ("disk", 20)])
+def test_a_trace_keeps_what_fits_and_replies_go_on(
+    limit, kept, stock, tmp_path, monkeypatch, caplog
+):
+    model, _ = mep.load(stock, resident=0.5, trace=tmp_path / "t.npz")
+    runtime_of(model).observe(recorder := RoutingRecorder(4))
+    model(tiny.tokens(20))
+    if limit == "format":
+        monkeypatch.setattr(tracer, "LONGEST", 20 * 4 * 2 * 2)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        if limit == "disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20 * 4 * 2 * 2 + 3, before[1]))
+        for _ in range(2):
+            model(tiny.tokens(1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    runtime_of(model).close()
+    np.testing.assert_array_equal(load_trace(tmp_path / "t.npz")[0], recorder.routing()[:, :kept])
+    assert caplog.text.count("The trace ends after 20 tokens") == bool(limit)
 
 
 def profile_of(folder):
