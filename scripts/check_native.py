@@ -58,7 +58,9 @@ def thread(out: Path) -> None:
 
 
 def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
-    module = build.compile_module(out, ["g++"], [f"-fsanitize={sanitizer}"])
+    # With each check of an address inlined, the kernels take three times as long to compile.
+    flags = [f"-fsanitize={sanitizer}", "--param=asan-instrumentation-with-call-threshold=0"]
+    module = build.compile_module(out, ["g++"], flags)
     # Python has neither library, and the sanitizer must find the second to follow exceptions.
     preload = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
@@ -75,7 +77,8 @@ def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
 def mac(out: Path) -> None:
     library = _from_mac_wheel(out, f"mlx-metal=={metadata.version('mlx')}", "libmlx.dylib")
     zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0", "-w"]
-    module = build.compile_module(out, zig, [], "darwin", "arm64", library.parent)
+    # A Mac has its own C++ library, and zig would take over a minute to build one.
+    module = build.compile_module(out, zig, [], "darwin", "arm64", library.parent, ["-nostdlib++"])
     _require(library, {name for name in _symbols(module, "imported") if "3mlx" in name})
     # These are looked up at run time.
     names = re.findall(r'"(XXH3_\w+)"', (build.HERE / "pager" / "checksum.h").read_text())

@@ -72,13 +72,14 @@ def compile_module(
     system: str = sys.platform,
     machine: str = platform.machine(),
     libmlx: Path | None = None,
+    link_flags: Sequence[str] = (),
 ) -> Path:
     """The module's file, in the folder `out`. The other arguments are for checking builds."""
     compiler = [*(compiler or shlex.split(os.environ.get("CXX", "c++"))), *flags]
     libmlx = libmlx or package_folder("mlx", "mlx/lib")
     module = out / MODULE
     # MLX is imported first, so the loader finds its library among those that are loaded.
-    link = ["-shared", "-pthread", f"-L{libmlx}", "-lmlx", "-ldl"]
+    link = ["-shared", "-pthread", f"-L{libmlx}", "-lmlx", "-ldl", *link_flags]
     if system == "darwin":
         compiler.append("-mmacosx-version-min=14.0")
         link += ["-Wl,-undefined,dynamic_lookup", "-Wl,-rpath,@loader_path/../../mlx/lib"]
