@@ -11,32 +11,32 @@ from shard_tools import report
 from shard_tools.files import scratch_folder
 from shard_tools.formats.counts import MAX_BYTES
 
-from ..paging.observer import Observer
+from ..paging.observer import RoutingRecorder
 from ..storage.traces import save_trace
 
 LONGEST = MAX_BYTES - 4096  # Bytes of routing that can be read back, beside the archive's headers.
 
 
-class Tracer(Observer):
+class Tracer(RoutingRecorder):
     """Owns a nameless file, in which the routing waits so that it takes none of the budget."""
 
-    needs_routing = True
-
     def __init__(self, path: Path, layers: int, experts: int):
-        self._path, self._layers, self._experts = path, layers, experts
+        super().__init__(layers)
+        self._path, self._experts = path, experts
         self._file = tempfile.TemporaryFile(buffering=0, dir=scratch_folder())  # noqa: SIM115
-        self._pending: dict[int, np.ndarray] = {}
         self._tokens = self._top_k = 0
         self._stopped = False
 
-    def routed(self, layer: int, ids: np.ndarray) -> None:
-        self._pending[layer] = ids.astype(np.int16)
-
     def pass_ended(self) -> None:
-        pending, self._pending = self._pending, {}
-        if self._stopped or len(pending) < self._layers:
-            return
-        chosen = np.stack([pending[layer] for layer in range(self._layers)], axis=1)
+        try:
+            super().pass_ended()
+            if not self._stopped and (routing := self.routing()) is not None:
+                self._write(routing.swapaxes(0, 1))
+        finally:
+            self.passes = [[] for _ in self.passes]
+
+    def _write(self, chosen: np.ndarray) -> None:
+        """`[tokens, layers, top_k]`, so that each pass follows the last in the file."""
         start = self._tokens * chosen[0].nbytes
         if start + chosen.nbytes > LONGEST:
             return self._stop("a longer one could not be read back")
@@ -50,7 +50,7 @@ class Tracer(Observer):
     def close(self) -> None:
         with contextlib.closing(self._file) as file:
             if self._tokens:
-                shape = self._tokens, self._layers, self._top_k
+                shape = self._tokens, len(self.passes), self._top_k
                 routing = np.memmap(file, np.int16, "r", shape=shape)
                 save_trace(self._path, routing.swapaxes(0, 1), self._experts)
                 report.inform(f"Wrote the routing of {self._tokens} tokens to {self._path}.")

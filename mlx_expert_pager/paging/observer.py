@@ -43,7 +43,8 @@ class RoutingRecorder(Observer):
         self._pending[layer] = ids.astype(np.int16)
 
     def pass_ended(self) -> None:
-        for layer, ids in self._pending.items():
+        pending, self._pending = self._pending, {}
+        for layer, ids in pending.items():
             self.passes[layer].append(ids)
 
     def routing(self) -> np.ndarray | None:

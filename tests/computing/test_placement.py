@@ -169,6 +169,16 @@ def test_a_trace_keeps_what_fits_and_replies_go_on(
     assert caplog.text.count("The trace ends after 20 tokens") == bool(limit)
 
 
+def test_a_trace_leaves_out_a_pass_that_did_not_reach_every_layer(tmp_path):
+    traced = tracer.Tracer(tmp_path / "t.npz", 2, 16)
+    for expert, layers in enumerate([2, 1, 0, 2]):
+        for layer in range(layers):
+            traced.routed(layer, np.array([[expert]]))
+        traced.pass_ended()
+    traced.close()
+    assert load_trace(tmp_path / "t.npz")[0].tolist() == [[[0], [3]]] * 2
+
+
 def profile_of(folder):
     return ModelSpec(folder, Options()).profiles()
 
