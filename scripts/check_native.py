@@ -25,6 +25,7 @@ TESTS = Path(__file__).parent.parent / "tests" / "computing"
 CUDA_CALLS = """
 __global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x) {
   mep::cuda::gate(given, ids, guess, ids);
+  mep::cuda::gate(given, ids, x, ids);
   mep::cuda::gated_delta<16, 32, 128, 128, 1>(*guess, x, x, x, x, x, x, x, x);
 }
 """

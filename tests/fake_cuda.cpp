@@ -49,8 +49,8 @@ void place(unsigned block, unsigned blocks, unsigned threads) {
   pthread_barrier_init(&barrier, nullptr, threads);
 }
 
-void run(unsigned thread, const unsigned long* given, const unsigned* ids, const unsigned* guess,
-         unsigned* slots) {
+void run(unsigned thread, const unsigned long* given, const unsigned* ids, const float* guess,
+         const void* /*after*/, unsigned* slots) {
   threadIdx = {thread};
 #include "source.h"
 }

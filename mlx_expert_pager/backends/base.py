@@ -13,8 +13,13 @@ from shard_tools.formats.catalog import Layout
 from .slot_memory import CopiedMemory, SlotMemory, works
 
 MB = 10**6
-# Takes what `gate` in native/gate.h does, from the layer on, and gives the same.
+# Takes what `gate` in native/gate.h does, from the layer on, and gives the same. But its guess may
+# also be the next router's scores for one token.
 Gate = Callable[..., list[mx.array]]
+
+
+def are_scores(guess: mx.array) -> bool:
+    return mx.issubdtype(guess.dtype, mx.floating)
 
 
 class Backend:
@@ -48,8 +53,10 @@ class Backend:
     paged_share = 0.5
     submits_early = True  # The device computes a layer's experts while Python builds the next.
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
+    layers_per_submit = 1  # Of those behind gates.
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
+    tile_rows = 1  # Prefill gives a quantised expert its rows in tiles of so many.
     casts_weights = True  # Activations of another type make MLX convert all of an array's weights.
 
     # For speculation and measuring.
@@ -121,7 +128,13 @@ class Backend:
 
     def new_gate(self, core: Any, readers: int, expert_bytes: int) -> Gate:
         """For a native core that has read nothing yet."""
-        return lambda *args: core.gate(self.gate_stream(), *args)
+
+        def gate(layer: int, credit: Any, ids: mx.array, guess: Any, *rest: Any) -> list[mx.array]:
+            if guess is not None and are_scores(guess):
+                guess = mx.argsort(-guess, axis=-1)[..., : ids.size]
+            return core.gate(self.gate_stream(), layer, credit, ids, guess, *rest)
+
+        return gate
 
     def _direct_memory(self) -> type[SlotMemory]:
         return SlotMemory

@@ -31,6 +31,7 @@ class CudaBackend(Backend):
     # Such a node would block Python all the same, and its read could find every reader waiting for
     # a gate that comes after it.
     gates_rows = False
+    tile_rows = 16  # MLX's kernel has tiles of this height, and would give each row one of its own.
 
     def device_limit(self) -> int | None:
         return mx.device_info().get("total_memory")

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from .. import native
 from ..placement.policy import Credit
+from .base import are_scores
 from .cuda_driver import Pinned, driver
 from .cuda_kernels import header
 
@@ -17,7 +18,7 @@ SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, 
 
 @cache
 def _kernel() -> Any:
-    names = ["given", "ids", "guess"], ["slots"]
+    names = ["given", "ids", "guess", "after"], ["slots"]
     return mx.fast.cuda_kernel("mep_gate", *names, SOURCE, header("channel.h", "kernel.h"))
 
 
@@ -34,6 +35,7 @@ class KernelGate:
         owners = (channel, *buffers)
         core.use_device(driver().for_uploads(), places, channel.address, self.latency, owners)
         self._core, self._channel = core, channel.address
+        self._threads = native.module().GATE_BLOCKS * THREADS
         # Kept on the device, since an array that is made on the host gets there by a page fault.
         self._given: dict[tuple[int, ...], mx.array] = {}
 
@@ -48,16 +50,18 @@ class KernelGate:
         staged: bool,
     ) -> list[mx.array]:
         assert not staged, "A GPU computes a layer's experts in one turn."
-        sizes = ids.size, 0 if guess is None else guess.size
-        given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes)
+        scores = guess.size if guess is not None and are_scores(guess) else 0
+        sizes = ids.size, 0 if guess is None else ids.size if scores else guess.size
+        given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes, scores)
         if given not in self._given:
             self._given[given] = mx.array(given, mx.uint64) + 0
-        # Within one CUDA graph this would order nothing, but `after` was submitted in an earlier.
-        ids = mx.depends(ids, after) if after else ids
+        # An input, because within one CUDA graph `mx.depends` orders nothing. As bytes, because
+        # the kernel is compiled again for each type.
+        (last,) = after or [ids]
         return _kernel()(
-            inputs=[self._given[given], ids, ids if guess is None else guess],
+            inputs=[self._given[given], ids, ids if guess is None else guess, last.view(mx.uint8)],
             output_shapes=[ids.shape],
             output_dtypes=[mx.uint32],
-            grid=(native.module().GATE_BLOCKS * THREADS, 1, 1),
+            grid=(self._threads, 1, 1),
             threadgroup=(THREADS, 1, 1),
         )

@@ -129,9 +129,10 @@ class Costs:
 
     def experts_work(self, tokens: int) -> int:
         """For each chosen expert: its input, and its output as computed, joined and put in order;
-        then its gate, its up-projection and their product."""
+        then its gate, its up-projection and their product. Two waves' last tiles are filled up."""
         s = self.shape
-        return tokens * s.top_k * (4 * s.hidden + 3 * s.expert_width) * s.itemsize
+        rows = tokens * s.top_k + (tokens > 1) * 2 * WAVE * (self.backend.tile_rows - 1)
+        return rows * (4 * s.hidden + 3 * s.expert_width) * s.itemsize
 
     def work(self, tokens: int, position: int) -> int:
         """What a forward pass of `tokens`, ending at `position`, holds at once."""

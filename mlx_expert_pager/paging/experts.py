@@ -15,6 +15,7 @@ from shard_tools.formats.catalog import Layout
 from shard_tools.mlxlm import Weights, switch_layers
 
 from ..backends import Backend
+from .tiles import in_tiles, tiled
 
 # Takes a projection's name, input and output, the router's ids and whether they are sorted, and
 # gives the output to use instead.
@@ -95,6 +96,23 @@ class Experts:
         if not self._widen:
             return bound(x, indices)
         return bound(x.astype(mx.float32), indices).astype(x.dtype)
+
+    def by_row(self, tokens: mx.array, token_of: np.ndarray, slots: np.ndarray) -> mx.array:
+        """A row is one use of an expert by one of `tokens`. Each slot's rows come together."""
+        tile = self._backend.tile_rows if self._layout.quantization else 1
+        rows, places = in_tiles(slots, tile)
+        # Where most tiles would hold one row, they save nothing.
+        if 2 * len(rows) > tile * len(slots) or self._adapter or self.converts(tokens):
+            inputs = tokens[mx.array(token_of.astype(np.uint32))]
+            return self.by_slot(inputs, mx.array(slots[:, None]), slots.tolist())
+        # As one array, since each gets to a GPU by a page fault.
+        numbers = mx.array(np.concatenate([token_of[rows], slots[rows], places]).astype(np.uint32))
+        inputs, indices, real = mx.split(numbers, [len(rows), 2 * len(rows)])
+        return self._backend.run(self._tiled, tokens[inputs], indices[:, None])[real]
+
+    @functools.cached_property
+    def _tiled(self) -> nn.Module:
+        return tiled(self._bound, self._backend.tile_rows)
 
     def _own_slots(self, ids: mx.array) -> mx.array:
         return ids if self._places is None else self._places[ids]

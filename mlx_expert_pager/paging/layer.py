@@ -216,9 +216,8 @@ class PagedLayers:
         experts, adapt = self._pager.behind_gate(layer, indices.size), self._adapters.get(layer)
         if not (gates and experts) or experts.converts(x) or indices.size > MAX_GATED_ROWS * top_k:
             return None
-        named = None
-        if (guess := self._lookahead.guess(layer, x, top_k, decoding=True)) is not None:
-            guess, named = self._lookahead.ranked(guess, top_k), self._stand_in(layer + 1)
+        guess = self._lookahead.guess(layer, x, top_k, decoding=True)
+        named = None if guess is None else self._stand_in(layer + 1)
 
         def compute(slots: mx.array) -> mx.array:
             return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
@@ -227,9 +226,10 @@ class PagedLayers:
         y = gates.experts(layer, indices, guess, named, compute, read_seconds)
         self._unheard.append((layer, indices))
         # The device starts on this layer while the next is built. MLX keeps Python a little ahead.
-        began = time.perf_counter()
-        mx.async_eval(y)
-        self._blocked += time.perf_counter() - began
+        if (len(self._unheard) - 1) % self._backend.layers_per_submit == 0:
+            began = time.perf_counter()
+            mx.async_eval(y)
+            self._blocked += time.perf_counter() - began
         return y
 
     def _pass_gates(self, logits: Any, waited_before: float) -> None:

@@ -17,7 +17,6 @@ class Lookahead:
 
     def __init__(self, pager: Pager, routers: list[Any], mode: str):
         self._pager, self._routers, self._mode = pager, [*routers, None], mode
-        self._gave_scores = False
         self.reset()
 
     def reset(self) -> None:
@@ -27,15 +26,14 @@ class Lookahead:
         self._mean_misses = [0.0, 0.0]
 
     def guess(self, layer: int, x: mx.array, top_k: int, decoding: bool) -> mx.array | None:
-        """Lazy: the next layer's scores or its choices, for `experts` to read."""
+        """Lazy: the next layer's scores or its choices, for a gate or `experts` to read."""
         router, one_row = self._routers[layer + 1], x.size == x.shape[-1]
         wanted = self._trials[not one_row].on if decoding else self._mode != "off"
         if router is None or not wanted or not self._pager.is_paged(layer + 1):
             return None
         try:
             output = router(x)
-            self._gave_scores = one_row and isinstance(output, mx.array)
-            if self._gave_scores:
+            if one_row and isinstance(output, mx.array):
                 return output  # Sorting a few hundred numbers is cheaper on the host.
             if isinstance(output, mx.array):
                 return mx.argpartition(output, -top_k, axis=-1)[..., -top_k:]
@@ -44,13 +42,9 @@ class Lookahead:
             self._routers[layer + 1] = None  # It wants other inputs than its experts do.
             return None
 
-    def ranked(self, guess: mx.array, top_k: int) -> mx.array:
-        """The same as `experts`, but lazy, and maybe with repeats."""
-        return mx.argsort(-guess, axis=-1)[..., :top_k] if self._gave_scores else guess
-
     def experts(self, guessed: np.ndarray, top_k: int) -> list[int]:
-        """From the values of the last guess, likeliest first."""
-        if self._gave_scores:
+        """From the values of a guess, likeliest first."""
+        if guessed.dtype.kind == "f":
             return guessed.ravel().argsort()[: -top_k - 1 : -1].tolist()
         if guessed.size == top_k:
             return guessed.ravel().astype(np.int64).tolist()

@@ -49,8 +49,8 @@ def prefill_together(
             mx.synchronize()  # Until then a GPU still holds it, and the next write would copy it.
             place[rows], done = np.arange(done, done + len(rows)), done + len(rows)
     assert outputs is not None
-    ends = list(itertools.accumulate(each.size for each in ids))
-    return (outputs[mx.array(places)] for places in np.split(place, ends[:-1]))
+    places, ends = mx.array(place), itertools.accumulate((each.size for each in ids), initial=0)
+    return (outputs[places[start:end]] for start, end in itertools.pairwise(ends))
 
 
 def _rows_by_expert(ids: np.ndarray) -> dict[int, np.ndarray]:
@@ -67,9 +67,7 @@ def _parts(
     slots = np.repeat(list(wave.slot_of.values()), list(map(len, each))).astype(np.uint32)
     for start in range(0, len(rows), most):
         span = slice(start, start + most)
-        inputs = tokens[mx.array((rows[span] // top_k).astype(np.uint32))]
-        indices = mx.array(slots[span, None])
-        yield rows[span], wave.experts.by_slot(inputs, indices, slots[span].tolist())
+        yield rows[span], wave.experts.by_row(tokens, rows[span] // top_k, slots[span])
 
 
 def _in_order(parts: list[Part], count: int) -> mx.array:

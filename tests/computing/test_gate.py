@@ -92,11 +92,25 @@ def test_no_layer_waits_for_its_router(sharded, monkeypatch):
     assert mep.stats(model).foreseen > 0
 
 
+@pytest.mark.parametrize(
+    "guess", [mx.array([[0, 3, -9, 1, 7, 1, -1, 2] + [0] * 8], mx.bfloat16), mx.array([[4, 1]])]
+)
+def test_the_guess_may_be_scores_or_ids(guess, sharded):
+    runtime = runtime_of(model := gated(sharded, resident=0.5))
+    with runtime._lock:
+        gates = runtime._pager.gates()
+        gates.experts(0, mx.array([[2, 5]], mx.uint32), guess, None, lambda slots: slots, 0)
+        gates.end_pass()
+        assert [e for e in range(16) if runtime.is_resident(1, e)] == [1, 4]
+    del model
+
+
 @pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
 def test_the_metal_form_has_the_gate_on_a_stream_of_its_own(kind, request, monkeypatch):
     own, folder = mx.new_stream(mx.cpu), request.getfixturevalue(kind)
     monkeypatch.setattr(backends.Backend, "gate_stream", staticmethod(lambda: own))
-    monkeypatch.setattr(KernelGate, "__call__", lambda self, *args: self._core.gate(own, *args))
+    new_gate = backends.Backend().new_gate
+    monkeypatch.setattr(KernelGate, "__call__", lambda k, *args: new_gate(k._core, 0, 0)(*args))
     model = gated(folder, lookahead="on")
     for _ in range(2):
         tiny.assert_same(model, tiny.resident(folder))

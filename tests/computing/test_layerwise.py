@@ -86,6 +86,23 @@ def test_a_wave_with_too_many_rows_for_one_gather(stock, reference, monkeypatch)
         tiny.assert_same_in_chunks(model, reference, count, CHUNK)
 
 
+@pytest.mark.parametrize("kind", ["stock", "windowed"])
+def test_an_experts_rows_go_in_tiles(kind, request, monkeypatch):
+    monkeypatch.setattr(backends.Backend, "tile_rows", 16)
+    folder, heights, product = request.getfixturevalue(kind), [], mx.gather_qmm
+    model, _ = mep.load(folder, resident=0.25, prefill_chunk=40)
+    for count in (40, 120):  # One chunk, and several together.
+        tiny.assert_same_in_chunks(model, tiny.resident(folder), count, 40)
+
+    def counted(x, *args, **kwargs):
+        heights.append(x.shape[-2])
+        return product(x, *args, **kwargs)
+
+    monkeypatch.setattr(mx, "gather_qmm", counted)
+    read(model, 120)
+    assert heights.count(16) > 0.9 * len(heights)
+
+
 def test_chunks_that_go_together_hold_one_copy_of_their_outputs(tmp_path, monkeypatch):
     monkeypatch.setattr(prefill, "PART_ROWS", 256)
     folder = tiny.make(tmp_path / "stock", num_experts=32, num_experts_per_tok=8)

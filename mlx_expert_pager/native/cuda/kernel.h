@@ -70,21 +70,41 @@ __device__ inline void copy_expert(const volatile Copy& posted) {
   __syncthreads();
 }
 
-// `given` has the channel's address, this gate's turn, and the sizes of `ids` and `guess`. A gate
-// that gives up names slot 0, so that the graph can run to its end.
+// Posts the best of so many experts, best first. MLX would take three more kernels for it, and
+// launching kernels is what limits decoding.
+template <class Score>
+__device__ void post_best(const Score* scores, Word experts, volatile unsigned* best, Word count) {
+  for (Word expert = threadIdx.x; expert < experts; expert += blockDim.x) {
+    const auto own = static_cast<float>(scores[expert]);
+    Word rank = 0;
+    for (Word other = 0; other < experts; ++other) {
+      const auto score = static_cast<float>(scores[other]);
+      rank += score > own || (score == own && other < expert) ? 1 : 0;
+    }
+    if (rank < count) best[rank] = static_cast<unsigned>(expert);
+  }
+}
+
+// `given` has the channel's address, this gate's turn, how many `ids` and guesses it posts, and how
+// many scores `guess` has if it has no ids. A gate that gives up names slot 0, so that the graph
+// can run to its end.
 template <class Id, class Guess>
 __device__ void gate(const Word* given, const Id* ids, const Guess* guess, unsigned* slots) {
   volatile Channel& channel = *reinterpret_cast<Channel*>(given[0]);
-  const Word turn = given[1], uses = given[2], guesses = given[3];
+  const Word turn = given[1], uses = given[2], guesses = given[3], scores = given[4];
   const Word deadline = nanoseconds() + kPatience;
   const bool leads = threadIdx.x == 0, speaks = blockIdx.x == 0;
   __shared__ Step step;
   __shared__ Word copied;
 
   if (speaks) {
-    for (Word i = threadIdx.x; i < uses + guesses; i += blockDim.x) {
-      channel.ids[i] = static_cast<unsigned>(i < uses ? ids[i] : guess[i - uses]);
+    for (Word i = threadIdx.x; i < uses; i += blockDim.x) {
+      channel.ids[i] = static_cast<unsigned>(ids[i]);
     }
+    for (Word i = threadIdx.x; scores == 0 && i < guesses; i += blockDim.x) {
+      channel.ids[uses + i] = static_cast<unsigned>(static_cast<float>(guess[i]));
+    }
+    post_best(guess, scores, &channel.ids[uses], guesses);
     __syncthreads();
   }
   if (leads) {

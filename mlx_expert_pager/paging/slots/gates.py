@@ -88,7 +88,7 @@ class Gates:
             self._finish()
             raise
         for keys, top_k in self._finish():
-            self._policy.record(np.reshape(keys, (-1, top_k)))
+            self._policy.record(np.array(keys).reshape(-1, top_k))
 
     def check(self) -> None:
         """Raises GateGaveUp if one of this pass's gates did. Call `settle` first."""
