@@ -40,6 +40,7 @@ class Relay {
     const std::scoped_lock lock(mutex_);
     gates_.push_back(
         {++turns_, core_.epoch(), layer, std::move(credit), uses, guesses, std::move(named)});
+    ++news_;
     changed_.notify_all();
     return turns_;
   }
@@ -66,6 +67,7 @@ class Relay {
 
   void serve() {
     for (std::unique_lock lock(mutex_);;) {
+      if (gates_.empty()) await_news(lock);
       changed_.wait(lock, [&] { return closed_ || !gates_.empty(); });
       if (closed_) return;
       const Gate gate = std::move(gates_.front());
@@ -78,6 +80,15 @@ class Relay {
       serving_ = false;
       changed_.notify_all();
     }
+  }
+
+  // Or Python would have to wake this thread for each gate that it builds.
+  void await_news(std::unique_lock<pager::BriefMutex>& lock) {
+    const unsigned seen = news_;
+    lock.unlock();
+    pager::spin_until(pager::after(pager::Clock::now(), kSpinSeconds),
+                      [&] { return news_ != seen; });
+    lock.lock();
   }
 
   void answer(const Gate& gate) {
@@ -100,11 +111,12 @@ class Relay {
   Channel& channel_;
   double latency_;
   Word turns_ = 0;  // Since the last `finish`.
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  pager::BriefMutex mutex_;
+  std::condition_variable_any changed_;
   std::deque<Gate> gates_;
   bool serving_ = false, closed_ = false;
   std::atomic<bool> finishing_{false};
+  std::atomic<unsigned> news_{0};
   std::thread thread_;
 };
 

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "../pager/files.h"
-#include "../pager/traffic.h"
+#include "../pager/spin.h"
 #include "channel.h"
 
 namespace mep::cuda {
@@ -15,16 +15,13 @@ namespace mep::cuda {
 inline Word load(const Word& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 inline void store(Word& word, Word value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
 
+constexpr double kSpinSeconds = 0.005;
+
 // A kernel can't wake a thread. Sleeping is too slow for a gate, and spinning for a long pause.
 template <class Condition>
 void poll(const Condition& holds) {
-  for (const pager::Time began = pager::Clock::now(); !holds();) {
-    if (pager::seconds_since(began) < 0.005) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-    }
-  }
+  if (pager::spin_until(pager::after(pager::Clock::now(), kSpinSeconds), holds)) return;
+  while (!holds()) std::this_thread::sleep_for(std::chrono::microseconds(100));
 }
 
 // Python finds these in libcuda, so that the module needs no CUDA to build or to load.
@@ -121,8 +118,8 @@ class Staging {
   Driver driver_;
   std::vector<Buffer> free_;
   Channel& channel_;
-  std::mutex mutex_;
-  std::condition_variable idle_;
+  pager::BriefMutex mutex_;
+  std::condition_variable_any idle_;
   int uploading_ = 0;
   std::atomic<bool> held_{false};
 };

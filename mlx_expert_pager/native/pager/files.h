@@ -16,6 +16,7 @@
 #include <unordered_map>
 
 #include "checksum.h"
+#include "spin.h"
 
 namespace mep::pager {
 
@@ -205,7 +206,7 @@ class Files {
   bool bypass_;
   std::deque<File> files_;
   std::unordered_map<int, Blob> blobs_;
-  std::mutex mutex_;
+  BriefMutex mutex_;
   int changes_ = 0;
 };
 

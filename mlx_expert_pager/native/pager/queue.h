@@ -9,6 +9,7 @@
 
 #include "../cuda/staging.h"
 #include "files.h"
+#include "spin.h"
 #include "traffic.h"
 
 namespace mep::pager {
@@ -65,6 +66,7 @@ class ReadQueue {
   // Submitting a queued read again, with a higher priority, promotes it.
   void submit(const std::shared_ptr<Read>& read, Priority priority) {
     const std::scoped_lock lock(mutex_);
+    if (priority == kDemand && read->guessed) confirm(*read);
     if (read->taken > 0 || (read->queued && read->priority <= priority)) return;
     read->queued = true;
     read->priority = priority;
@@ -131,15 +133,11 @@ class ReadQueue {
   static constexpr Bytes kPartBytes = 384L * 1024;
   static constexpr double kAwakeSeconds = 0.002;
 
-  // Waking a core takes a tenth of a millisecond, for which a gate's kernel holds up the device. A
-  // host with a GPU of its own has cores to spare, so there threads spin briefly before they sleep.
+  // A host with a GPU of its own has cores to spare, so there threads spin before they sleep.
   template <class Condition>
   bool stay_awake(Time since, const Condition& until) const {
-    while (staging_ && seconds_since(since) < kAwakeSeconds) {
-      if (until()) return true;
-      std::this_thread::yield();
-    }
-    return false;
+    const Time deadline = after(since, kAwakeSeconds);
+    return staging_ && Clock::now() < deadline && spin_until(deadline, until);
   }
 
   [[nodiscard]] bool has_room(Priority priority) const {
@@ -147,6 +145,14 @@ class ReadQueue {
     if (traffic_.parallel()) return priority == kAhead || traffic_.running() < kBackgroundReaders;
     // One guess follows the last demand without a gap, or the disk would idle for a read's latency.
     return priority == kAhead && traffic_.running() == 1 && guesses_ == 0;
+  }
+
+  // A running guess that has proved right is a demand, which the next guess may follow.
+  void confirm(Read& read) {
+    read.guessed = false;
+    --guesses_;
+    ++news_;
+    if (next()) wanted_.notify_one();
   }
 
   std::shared_ptr<Read> next() {
@@ -175,7 +181,7 @@ class ReadQueue {
     }
   }
 
-  void await_work(std::unique_lock<std::mutex>& lock) {
+  void await_work(std::unique_lock<BriefMutex>& lock) {
     bool awake = true;
     for (const Time since = Clock::now(); awake && !next();) {
       const unsigned seen = news_;
@@ -207,7 +213,7 @@ class ReadQueue {
     return files_.read(read.blob, read.start.value_or(0) + from, cut(read.views, from, each));
   }
 
-  void finish(Read& read, std::unique_lock<std::mutex>& lock) {
+  void finish(Read& read, std::unique_lock<BriefMutex>& lock) {
     if (!read.failed && !read.start) {
       lock.unlock();
       const bool sound = attempt([&] { return files_.check(read.blob, read.views, read.changes); });
@@ -217,7 +223,7 @@ class ReadQueue {
       if (sound) bytes_read_ += size_of(read.views);
     }
     traffic_.leave();
-    guesses_ -= read.guessed ? 1 : 0;
+    guesses_ -= std::exchange(read.guessed, false) ? 1 : 0;
     if (staging_ && !read.start) {
       ++news_;
       wanted_.notify_one();  // The disk is free for another.
@@ -234,8 +240,8 @@ class ReadQueue {
 
   Files& files_;
   std::size_t readers_;
-  std::mutex mutex_;
-  std::condition_variable wanted_, ended_;
+  BriefMutex mutex_;
+  std::condition_variable_any wanted_, ended_;
   std::array<std::deque<std::shared_ptr<Read>>, 3> queues_;
   std::vector<std::thread> threads_;
   Traffic traffic_;
