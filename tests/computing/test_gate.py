@@ -30,7 +30,9 @@ from mlx_expert_pager.paging import mode
 from mlx_expert_pager.paging.layer import Phase
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.slots import gates
+from mlx_expert_pager.paging.slots.native import new_core
 from mlx_expert_pager.paging.slots.probe import Verdict
+from mlx_expert_pager.storage.queue import AHEAD
 from mlx_expert_pager.storage.store import Throttle
 
 FAULTS = 140 if sanitized.path else 1000  # A sanitizer makes each several times slower.
@@ -96,13 +98,31 @@ def test_no_layer_waits_for_its_router(sharded, monkeypatch):
     "guess", [mx.array([[0, 3, -9, 1, 7, 1, -1, 2] + [0] * 8], mx.bfloat16), mx.array([[4, 1]])]
 )
 def test_the_guess_may_be_scores_or_ids(guess, sharded):
-    runtime = runtime_of(model := gated(sharded, resident=0.5))
+    model = gated(sharded, resident=0.5)
+    runtime = runtime_of(model)
     with runtime._lock:
         gates = runtime._pager.gates()
         gates.experts(0, mx.array([[2, 5]], mx.uint32), guess, None, lambda slots: slots, 0)
         gates.end_pass()
         assert [e for e in range(16) if runtime.is_resident(1, e)] == [1, 4]
-    del model
+
+
+def test_the_next_guess_follows_one_that_proved_right_without_a_gap(tmp_path):
+    (file := tmp_path / "experts").write_bytes(bytes(4))
+    core, slots = new_core(False, 2, np.zeros(5), 4), np.zeros(4, np.uint8)
+    number = core.add_file(bytes(file), None, "")
+    for key in range(4):
+        core.add_blob(key, [(number, key, 1)], "", False)
+    table = core.add_table(list(range(4)), [(slots.ctypes.data, 1)], [-1] * 4, print)
+    core.throttle(math.inf, 1)
+    table.prefetch([0], AHEAD)
+    wait_until(lambda: table.arrival(0) < math.inf)
+    table.find_misses([0], 1)
+    table.prefetch([1], AHEAD)
+    wait_until(lambda: table.arrival(1) < math.inf)
+    overlapped = table.arrival(0) > 0  # It is zero once the read has finished.
+    core.close()
+    assert overlapped
 
 
 @pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
