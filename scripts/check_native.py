@@ -68,9 +68,11 @@ def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
         for name in (library, "libstdc++.so")
     ]
     env = {"LD_PRELOAD": " ".join(preload), "MEP_TEST_MODULE": str(module)}
-    env["ASAN_OPTIONS"] = "detect_leaks=0"
+    # GCC 12's guess at the size of a thread's storage is at times nonsense, and can end the run.
+    no_guess = "intercept_tls_get_addr=0"
+    env["ASAN_OPTIONS"] = f"detect_leaks=0 {no_guess}"
     # MLX and Python are not built with it, so it can't see what orders their own accesses.
-    env["TSAN_OPTIONS"] = "halt_on_error=1 ignore_noninstrumented_modules=1"
+    env["TSAN_OPTIONS"] = f"halt_on_error=1 ignore_noninstrumented_modules=1 {no_guess}"
     command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", f"--basetemp={out}/tests"]
     subprocess.run([*command, *(TESTS / name for name in files)], env=os.environ | env, check=True)
 
