@@ -44,7 +44,7 @@ class Device:
         return ctypes.c_int.in_dll(self._driver, "uploads").value
 
     def _compile(self, name, inputs, outputs, source, header):
-        assert (inputs, outputs) == (["given", "ids", "guess", "after"], ["slots"])
+        assert (inputs, outputs) == (["given", "ids", "guess"], ["slots"])
         (self._folder / "header.h").write_text(header)
         (self._folder / "source.h").write_text(source)
         library, code = self._folder / "device.so", Path(__file__).with_suffix(".cpp")
@@ -60,10 +60,10 @@ class Device:
             copy = shutil.copy(self._folder / "device.so", self._folder / f"block-{block}.so")
             self._blocks.append(ctypes.CDLL(copy))
             self._blocks[-1].place(block, count, threadgroup[0])
-        given, ids, guess, after = inputs
-        arrays = list(map(np.ascontiguousarray, (given, ids, guess.astype(mx.float32), after)))
+        given, ids, guess = inputs
+        arrays = list(map(np.ascontiguousarray, (given, ids, guess.astype(mx.float32))))
         arrays.append(np.full(output_shapes[0], 2**31, np.uint32))
-        assert [array.itemsize for array in arrays] == [8, 4, 4, 1, 4]
+        assert [array.itemsize for array in arrays] == [8, 4, 4, 4]
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
         spinning = ctypes.c_int.in_dll(self._driver, "spinning")
         spinning.value, self.launches = 1, self.launches + 1

@@ -18,7 +18,7 @@ SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, 
 
 @cache
 def _kernel() -> Any:
-    names = ["given", "ids", "guess", "after"], ["slots"]
+    names = ["given", "ids", "guess"], ["slots"]
     return mx.fast.cuda_kernel("mep_gate", *names, SOURCE, header("channel.h", "kernel.h"))
 
 
@@ -55,11 +55,10 @@ class KernelGate:
         given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes, scores)
         if given not in self._given:
             self._given[given] = mx.array(given, mx.uint64) + 0
-        # An input, because within one CUDA graph `mx.depends` orders nothing. As bytes, because
-        # the kernel is compiled again for each type.
-        (last,) = after or [ids]
+        # Within one CUDA graph this would order nothing, but `after` was submitted in an earlier.
+        ids = mx.depends(ids, after) if after else ids
         return _kernel()(
-            inputs=[self._given[given], ids, ids if guess is None else guess, last.view(mx.uint8)],
+            inputs=[self._given[given], ids, ids if guess is None else guess],
             output_shapes=[ids.shape],
             output_dtypes=[mx.uint32],
             grid=(self._threads, 1, 1),
