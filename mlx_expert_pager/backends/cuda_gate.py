@@ -50,8 +50,10 @@ class KernelGate:
         staged: bool,
     ) -> list[mx.array]:
         assert not staged, "A GPU computes a layer's experts in one turn."
-        scores = guess.size if guess is not None and are_scores(guess) else 0
-        sizes = ids.size, 0 if guess is None else ids.size if scores else guess.size
+        guesses, scores = 0, 0
+        if guess is not None:
+            guesses, scores = (ids.size, guess.size) if are_scores(guess) else (guess.size, 0)
+        sizes = ids.size, guesses
         given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes, scores)
         if given not in self._given:
             self._given[given] = mx.array(given, mx.uint64) + 0

@@ -99,20 +99,23 @@ class Experts:
 
     def by_row(self, tokens: mx.array, token_of: np.ndarray, slots: np.ndarray) -> mx.array:
         """A row is one use of an expert by one of `tokens`. Each slot's rows come together."""
-        tile = self._backend.tile_rows if self._layout.quantization else 1
-        rows, places = in_tiles(slots, tile)
-        # Where most tiles would hold one row, they save nothing.
-        if 2 * len(rows) > tile * len(slots) or self._adapter or self.converts(tokens):
-            inputs = tokens[mx.array(token_of.astype(np.uint32))]
-            return self.by_slot(inputs, mx.array(slots[:, None]), slots.tolist())
-        # As one array, since each gets to a GPU by a page fault.
-        numbers = mx.array(np.concatenate([token_of[rows], slots[rows], places]).astype(np.uint32))
-        inputs, indices, real = mx.split(numbers, [len(rows), 2 * len(rows)])
-        return self._backend.run(self._tiled, tokens[inputs], indices[:, None])[real]
+        tile = self._backend.tile_rows
+        if tile > 1 and self._layout.quantization and not (self._adapter or self.converts(tokens)):
+            rows, places = in_tiles(slots, tile)
+            # Where most tiles would hold one row, they save nothing.
+            if len(slots) >= 2 * len(rows) // tile:
+                return self._by_tile(tokens, token_of[rows], slots[rows], places)
+        inputs = tokens[mx.array(token_of.astype(np.uint32))]
+        return self.by_slot(inputs, mx.array(slots[:, None]), slots.tolist())
 
-    @functools.cached_property
-    def _tiled(self) -> nn.Module:
-        return tiled(self._bound, self._backend.tile_rows)
+    def _by_tile(
+        self, tokens: mx.array, token_of: np.ndarray, slots: np.ndarray, places: np.ndarray
+    ) -> mx.array:
+        # As one array, since each gets to a GPU by a page fault.
+        numbers = mx.array(np.concatenate([token_of, slots, places]).astype(np.uint32))
+        inputs, indices, real = mx.split(numbers, [len(slots), 2 * len(slots)])
+        experts = tiled(self._bound, self._backend.tile_rows)
+        return self._backend.run(experts, tokens[inputs], indices[:, None])[real]
 
     def _own_slots(self, ids: mx.array) -> mx.array:
         return ids if self._places is None else self._places[ids]
