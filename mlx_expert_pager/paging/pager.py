@@ -4,17 +4,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
 from ..errors import PagerError
-from ..memory.costs import WAVE
 from ..memory.plan import Plan
 from ..placement.policy import MAX_PREFETCH, Lru
 from ..placement.slots import EMPTY
-from ..storage.queue import AHEAD, BACKGROUND, DEMAND, ReadQueue
+from ..storage.queue import AHEAD, BACKGROUND, ReadQueue
 from ..storage.store import Store
 from .experts import Experts
 from .slots.background import Background
@@ -23,11 +23,9 @@ from .slots.gates import Gates
 from .slots.native import NativeCore
 from .slots.pool import Pool
 from .slots.reference import PythonCore
+from .slots.waves import Released, Waves
 
 MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the next attention.
-# On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
-# costs. Reads from the page cache don't.
-SLOW_READ_SECONDS = 0.002
 LEFT_OUT = "The router chose an expert that this build left out. Shard it again."
 
 
@@ -87,7 +85,7 @@ class Pager:
             [pool for pool in self._pools if (pool.members // self._per_layer == layer).any()]
             for layer in range(len(modules))
         ]
-        self._running: list[tuple[Wave, mx.array]] = []  # Released, but maybe not yet computed.
+        self._waves = Waves(self._backend)
         self._background = Background(policy, self._pools, self._pool_of)
         self._unfinished = False  # Set during each change, so still set after one that broke off.
 
@@ -117,19 +115,10 @@ class Pager:
             shares = [(pool, [key for key in flat if self._pool_of[key] is pool]) for pool in pools]
             shares = [(pool, uses) for pool, uses in shares if uses]
         for pool, uses in shares:
-            distinct, final = list(dict.fromkeys(uses)), pool is shares[-1][0]
-            table = pool.table
-            misses = table.find_misses(distinct, len(uses))
-            fits = len(distinct) <= min(pool.slots, max(ids.shape[1], 2 * WAVE))
-            if at_once and fits and not (self._overlaps(pool) and (misses or table.reading)):
-                if misses:
-                    if len(distinct) + table.reading > pool.slots:
-                        table.make_room()
-                    table.demand(misses, DEMAND)
-                self._read_ahead(layer + 1, ahead if final else [])
-                yield self._wave(layer, pool, distinct, final)
-            else:
-                yield from self._waves(layer, pool, distinct, misses, ahead if final else [], final)
+            final = pool is shares[-1][0]
+            read_ahead = partial(self._read_ahead, layer + 1, ahead if final else [])
+            for mine, last in self._waves.split(pool, uses, ids.shape[1], at_once, read_ahead):
+                yield self._wave(layer, pool, mine, final and last)
 
     def release(self, wave: Wave, output: mx.array, submit: bool) -> None:
         """Wait for the wave's reads, which may still have been running while `output` was built.
@@ -137,10 +126,10 @@ class Pager:
         Its slots are free once `output` is computed. Unless `submit`, `output` stays lazy until
         `reclaim` or `end_pass`.
         """
-        wave.pool.table.wait(list(wave.slot_of.values()))
+        wave.pool.table.wait(slots := list(wave.slot_of.values()))
         if submit:
             mx.async_eval(output)
-        self._running.append((wave, output))
+        self._waves.running.append(Released(wave.pool, slots, output))
         self._unfinished = not wave.last
 
     def reclaim(self, *more: mx.array | None) -> None:
@@ -149,14 +138,13 @@ class Pager:
         self._begin()
         if self._gates:
             self._gates.check()
-        mx.eval(more, [output for _, output in self._running])
-        self._unpin(len(self._running))
+        self._waves.finish(*more)
         self._unfinished = False
 
     def gates(self) -> Gates | None:
         """For a decode step that doesn't wait for its routers. They take the place of `acquire`
         and `release`, until the next call of another method."""
-        if self._gates and (self._running or self._unfinished):
+        if self._gates and (self._waves.running or self._unfinished):
             self.reclaim()
         return self._gates
 
@@ -176,14 +164,7 @@ class Pager:
         """No output may stay lazy past its forward pass: another thread couldn't compute it."""
         if self._gates:
             self._gates.end_pass()
-        if not self._running:
-            return
-        # MLX crashes if two threads wait for one array at once, and the pass's caller is about to
-        # wait for these. So whoever frees their slots gets arrays of its own to wait for.
-        waves, outputs = (list(column) for column in zip(*self._running))
-        stand_ins = mx.depends(outputs, outputs)
-        mx.async_eval(stand_ins)
-        self._running = list(zip(waves, stand_ins))
+        self._waves.submit()
 
     def whole(self, layer: int) -> Wave | None:
         """All of a layer's experts, by their ids, if each has a slot of its own."""
@@ -296,8 +277,7 @@ class Pager:
         if self._gates:
             self._gates.settle()
         self._core.drain()
-        running, self._running = self._running, []
-        mx.eval([output for _, output in running])
+        mx.eval(self._waves.forget())
         for pool in self._pools:
             pool.rebuild()
         self._unfinished = False
@@ -309,7 +289,7 @@ class Pager:
                 if pool.allocated:
                     pool.rebuild()
         self._core.close()
-        self._running = []
+        self._waves.forget()
         for pool in self._pools:
             pool.free()
 
@@ -373,58 +353,12 @@ class Pager:
         if self._gates:
             self._gates.settle()
 
-    def _overlaps(self, pool: Pool) -> bool:
-        return (
-            self._backend.computes_while_reading
-            and pool.table.mean_read_seconds >= SLOW_READ_SECONDS
-        )
-
     def _wave(self, layer: int, pool: Pool, keys: list[int], last: bool) -> Wave:
         first = layer * self._per_layer
         slots = dict(zip([key - first for key in keys], pool.table.slots_of(keys)))
         if not pool.in_place:
             pool.table.wait(list(slots.values()))
         return Wave(slots, pool.experts(layer, self._modules[layer]), last, pool)
-
-    def _waves(
-        self,
-        layer: int,
-        pool: Pool,
-        keys: list[int],
-        misses: list[int],
-        ahead: list[int],
-        final: bool,
-    ) -> Iterator[Wave]:
-        """Hits first, then the misses as they arrive. Each is read once, however few the slots."""
-        table = pool.table
-        claimed = list(filter(table.holds, keys))
-        while claimed or misses:
-            loading = sum(bool(table.arrival(key)) for key in claimed)
-            wanted = misses[: max(0, 2 * WAVE - loading)]
-            count = table.demand(wanted, DEMAND) if wanted else 0
-            if not count and not claimed:
-                self._finish(len(self._running))
-                table.make_room()
-                count = table.demand(wanted, DEMAND)
-            claimed, misses = claimed + misses[:count], misses[count:]
-            if ahead and not misses:
-                self._read_ahead(layer + 1, ahead)
-                ahead = []
-            wave = next_wave({key: table.arrival(key) for key in claimed}, self._overlaps(pool))
-            claimed = [key for key in claimed if key not in wave]
-            yield self._wave(layer, pool, wave, final and not (claimed or misses))
-            # The newest wave keeps the device busy while the slots of the others are refilled.
-            if misses or len(self._running) > 2:
-                self._finish(len(self._running) - 1)
-
-    def _finish(self, count: int) -> None:
-        mx.eval([output for _, output in self._running[:count]])
-        self._unpin(count)
-
-    def _unpin(self, count: int) -> None:
-        for wave, _ in self._running[:count]:
-            wave.pool.table.unpin(list(wave.slot_of.values()))
-        del self._running[:count]
 
     def _read_ahead(self, layer: int, experts: list[int]) -> None:
         if experts:
@@ -444,10 +378,3 @@ class Pager:
         for key in keys:
             by_pool.setdefault(self._pool_of[key], []).append(key)
         return by_pool
-
-
-def next_wave(arrivals: dict[int, float], one_by_one: bool) -> list[int]:
-    """The experts that are here or, if none is, those that will arrive first."""
-    here = [key for key, began in arrivals.items() if not began]
-    coming = sorted((key for key, began in arrivals.items() if began), key=arrivals.__getitem__)
-    return (here or coming[: 1 if one_by_one else WAVE])[:WAVE]

@@ -14,7 +14,7 @@ from mlx_expert_pager import backends
 from mlx_expert_pager.backends.slot_memory import SlotMemory, works
 from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.model.forward import runtime_of
-from mlx_expert_pager.paging import pager
+from mlx_expert_pager.paging.slots import waves
 from shard_tools import mlxlm
 
 ON_CPU = tiny.ON_CPU
@@ -101,8 +101,8 @@ def test_only_one_steps_slots(tmp_path):
 @pytest.mark.parametrize("resident", [1 / 16, 0.5])
 @pytest.mark.parametrize("one_graph", ["auto", "off"])
 def test_reads_on_threads_overlapping_compute(resident, one_graph, sharded, reference, monkeypatch):
-    monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
-    monkeypatch.setattr(pager, "WAVE", 2)
+    monkeypatch.setattr(waves, "SLOW_READ_SECONDS", 0)
+    monkeypatch.setattr(waves, "WAVE", 2)
     model, _ = mep.load(sharded, resident=resident, lookahead="on", one_graph=one_graph)
     for _ in range(3):
         tiny.assert_same(model, reference)

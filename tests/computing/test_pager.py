@@ -19,11 +19,13 @@ from mlx_expert_pager.model import runtime as runtime_module
 from mlx_expert_pager.model.forward import plain_call, runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
-from mlx_expert_pager.paging import layer, pager
+from mlx_expert_pager.paging import layer
 from mlx_expert_pager.paging.layer import Phase
 from mlx_expert_pager.paging.lookahead import Lookahead
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
-from mlx_expert_pager.paging.pager import Pager, Place, next_wave
+from mlx_expert_pager.paging.pager import Pager, Place
+from mlx_expert_pager.paging.slots import waves
+from mlx_expert_pager.paging.slots.waves import next_wave
 from mlx_expert_pager.paging.trial import Trial
 from mlx_expert_pager.placement.policy import Lru
 from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
@@ -99,7 +101,7 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(
     slow, one_graph, sharded, reference, monkeypatch
 ):
     if slow:
-        monkeypatch.setattr(pager, "SLOW_READ_SECONDS", 0)
+        monkeypatch.setattr(waves, "SLOW_READ_SECONDS", 0)
     model, _ = mep.load(sharded, resident=0.125, lookahead="on", one_graph=one_graph)
     dice, interrupted = random.Random(0), 0
     for _ in range(40):
@@ -363,7 +365,7 @@ def test_slots_are_freed_without_waiting_on_the_callers_own_arrays(sharded, monk
         return release(self, wave, output, *args, **kwargs)
 
     def reclaiming(self, *more):
-        awaited.extend([] if more else [output for _, output in self._running])
+        awaited.extend([] if more else [wave.output for wave in self._waves.running])
         return reclaim(self, *more)
 
     model, _ = mep.load(sharded, resident=0.25, one_graph="off")
