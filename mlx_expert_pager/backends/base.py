@@ -56,6 +56,7 @@ class Backend:
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
     tile_rows = 1  # Prefill gives a quantised expert its rows in tiles of so many.
+    joined_waves = 1  # Of experts that are already in slots, which prefill computes as one.
     casts_weights = True  # Activations of another type make MLX convert all of an array's weights.
 
     # For speculation and measuring.

@@ -32,6 +32,7 @@ class CudaBackend(Backend):
     # a gate that comes after it.
     gates_rows = False
     tile_rows = 16  # MLX's kernel has tiles of this height, and would give each row one of its own.
+    joined_waves = 8  # Submitting a wave takes far longer than computing it.
 
     def device_limit(self) -> int | None:
         return mx.device_info().get("total_memory")

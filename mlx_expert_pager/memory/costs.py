@@ -129,10 +129,13 @@ class Costs:
 
     def experts_work(self, tokens: int) -> int:
         """For each chosen expert: its input, and its output as computed, joined and put in order;
-        then its gate, its up-projection and their product. Two waves' last tiles are filled up."""
-        s = self.shape
-        rows = tokens * s.top_k + (tokens > 1) * 2 * WAVE * (self.backend.tile_rows - 1)
-        return rows * (4 * s.hidden + 3 * s.expert_width) * s.itemsize
+        then its gate, its up-projection and their product. The rows that fill up two waves' last
+        tiles are neither joined nor put in order."""
+        s, backend, rows = self.shape, self.backend, tokens * self.shape.top_k
+        experts = min(2 * backend.joined_waves * WAVE, rows) if tokens > 1 else 0
+        fillers = experts * (backend.tile_rows - 1)
+        width = 2 * s.hidden + 3 * s.expert_width
+        return (rows * (width + 2 * s.hidden) + fillers * width) * s.itemsize
 
     def work(self, tokens: int, position: int) -> int:
         """What a forward pass of `tokens`, ending at `position`, holds at once."""

@@ -178,12 +178,13 @@ class PagedLayers:
         outputs: Iterable[mx.array]
         if len(chunks) > 1:
             xs, _, each = map(list, zip(*chunks))
-            waves = self._waves(layer, np.concatenate(each), [], False)
+            waves = self._waves(layer, x, np.concatenate(each), [], False)
             outputs = prefill_together(self._pager, waves, xs, each)
         elif (y := self._whole(layer, x, indices)) is not None:
             outputs = [y]
         else:
-            outputs = [prefill(self._pager, self._waves(layer, ids, [], False), x, ids, ids.shape)]
+            waves = self._waves(layer, x, ids, [], False)
+            outputs = [prefill(self._pager, waves, x, ids, ids.shape)]
         self._timings.layer_seconds += time.perf_counter() - began
         return map(self._told, itertools.repeat(layer), [c.indices for c in chunks], outputs)
 
@@ -250,16 +251,16 @@ class PagedLayers:
     def _paged(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
         decoding = self.phase is Phase.DECODE
         ids, ahead = self._route(layer, x, indices, decoding)
-        waves = self._waves(layer, ids, ahead, decoding)
+        waves = self._waves(layer, x, ids, ahead, decoding)
         if decoding:
             return decode(self._pager, waves, x, ids, indices.shape, self._submit_early)
         # Also a layer that is called outside any pass: prefill suits every size, and submits all.
         return prefill(self._pager, waves, x, ids, indices.shape)
 
     def _waves(
-        self, layer: int, ids: np.ndarray, ahead: list[int], at_once: bool
+        self, layer: int, x: mx.array, ids: np.ndarray, ahead: list[int], at_once: bool
     ) -> Iterator[Wave]:
-        waves, adapt = self._pager.acquire(layer, ids, ahead, at_once), self._adapters.get(layer)
+        waves, adapt = self._pager.acquire(layer, ids, ahead, at_once, x), self._adapters.get(layer)
         return (_adapted(wave, adapt) for wave in waves) if adapt else waves
 
     def _route(

@@ -92,11 +92,17 @@ class Pager:
     # What a forward pass calls.
 
     def acquire(
-        self, layer: int, ids: np.ndarray, ahead: list[int], at_once: bool
+        self,
+        layer: int,
+        ids: np.ndarray,
+        ahead: list[int],
+        at_once: bool,
+        x: mx.array | None = None,
     ) -> Iterator[Wave]:
         """The experts in `ids`, `[tokens, top_k]`, each in one wave. Release a wave before taking
         the next. With `at_once` there is only one, if the slots and the reads' speed allow.
-        Experts of other ranks are in none.
+        Experts of other ranks are in none. Waves may be wider for an input `x` that needs no copy
+        of their experts.
 
         The next layer's experts in `ahead` are prefetched behind these. Call `reclaim` first.
         """
@@ -117,7 +123,9 @@ class Pager:
         for pool, uses in shares:
             final = pool is shares[-1][0]
             read_ahead = partial(self._read_ahead, layer + 1, ahead if final else [])
-            for mine, last in self._waves.split(pool, uses, ids.shape[1], at_once, read_ahead):
+            join = x is not None and not pool.experts(layer, self._modules[layer]).converts(x)
+            waves = self._waves.split(pool, uses, ids.shape[1], at_once, read_ahead, join)
+            for mine, last in waves:
                 yield self._wave(layer, pool, mine, final and last)
 
     def release(self, wave: Wave, output: mx.array, submit: bool) -> None:

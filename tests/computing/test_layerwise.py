@@ -23,7 +23,9 @@ from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging import layer, prefill
+from mlx_expert_pager.paging.experts import Experts
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
+from mlx_expert_pager.paging.slots import waves
 from shard_tools import mlxlm
 
 CHUNK = 16
@@ -101,6 +103,25 @@ def test_an_experts_rows_go_in_tiles(kind, request, monkeypatch):
     monkeypatch.setattr(mx, "gather_qmm", counted)
     read(model, 120)
     assert heights.count(16) > 0.9 * len(heights)
+
+
+@pytest.mark.parametrize(("converts", "widest"), [(False, 8), (True, 2)])
+def test_experts_in_slots_join_one_wave_unless_it_copies_them(
+    converts, widest, stock, reference, monkeypatch
+):
+    monkeypatch.setattr(type(backends.choose("mlx")), "joined_waves", 4)
+    monkeypatch.setattr(waves, "WAVE", 2)
+    monkeypatch.setattr(Experts, "converts", lambda *_: converts)
+    widths, by_row = [], Experts.by_row
+
+    def counted(experts, tokens, token_of, slots):
+        widths.append(len(set(slots)))
+        return by_row(experts, tokens, token_of, slots)
+
+    monkeypatch.setattr(Experts, "by_row", counted)
+    model, _ = mep.load(stock, resident=0.7, prefill_chunk=40)
+    tiny.assert_same_in_chunks(model, reference, 160, 40)
+    assert max(widths) == widest
 
 
 def test_chunks_that_go_together_hold_one_copy_of_their_outputs(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """In what order a layer's experts get slots and are computed, when they don't all at once."""
 
 from collections.abc import Callable, Iterator
+from itertools import filterfalse
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -32,16 +33,23 @@ class Waves:
         self.running: list[Released] = []
 
     def split(
-        self, pool: Pool, uses: list[int], top_k: int, at_once: bool, read_ahead: Callable[[], None]
+        self,
+        pool: Pool,
+        uses: list[int],
+        top_k: int,
+        at_once: bool,
+        read_ahead: Callable[[], None],
+        join: bool,
     ) -> Iterator[tuple[list[int], bool]]:
         """The keys of each wave, which have slots by then, and whether it is the last. With
         `at_once` there is only one, if the slots and the reads' speed allow. `read_ahead` is called
-        once every miss is being read."""
+        once every miss is being read. Waves may `join` if computing them copies no expert."""
         table, keys = pool.table, list(dict.fromkeys(uses))
         misses = table.find_misses(keys, len(uses))
         fits = len(keys) <= min(pool.slots, max(top_k, 2 * WAVE))
         if not (at_once and fits) or (self._overlaps(pool) and (misses or table.reading)):
-            yield from self._as_they_arrive(pool, keys, misses, read_ahead)
+            joined = self._backend.joined_waves if join else 1
+            yield from self._as_they_arrive(pool, keys, misses, read_ahead, joined)
             return
         if misses:
             if len(keys) + table.reading > pool.slots:
@@ -71,7 +79,12 @@ class Waves:
         return [wave.output for wave in running]
 
     def _as_they_arrive(
-        self, pool: Pool, keys: list[int], misses: list[int], read_ahead: Callable[[], None]
+        self,
+        pool: Pool,
+        keys: list[int],
+        misses: list[int],
+        read_ahead: Callable[[], None],
+        joined: int,
     ) -> Iterator[tuple[list[int], bool]]:
         """Hits first, then the misses. Each is read once, however few the slots."""
         table, all_asked = pool.table, False
@@ -88,8 +101,9 @@ class Waves:
             if not (misses or all_asked):
                 read_ahead()
                 all_asked = True
-            wave = next_wave({key: table.arrival(key) for key in claimed}, self._overlaps(pool))
-            claimed = [key for key in claimed if key not in wave]
+            arrivals = {key: table.arrival(key) for key in claimed}
+            wave = next_wave(arrivals, self._overlaps(pool), joined)
+            claimed = list(filterfalse(set(wave).__contains__, claimed))
             yield wave, not (claimed or misses)
             # The newest wave keeps the device busy while the slots of the others are refilled.
             if misses or len(self.running) > 2:
@@ -100,8 +114,8 @@ class Waves:
         return slow and self._backend.computes_while_reading
 
 
-def next_wave(arrivals: dict[int, float], one_by_one: bool) -> list[int]:
+def next_wave(arrivals: dict[int, float], one_by_one: bool, joined: int = 1) -> list[int]:
     """The experts that are here or, if none is, those that will arrive first."""
     here = [key for key, began in arrivals.items() if not began]
     coming = sorted((key for key, began in arrivals.items() if began), key=arrivals.__getitem__)
-    return (here or coming[: 1 if one_by_one else WAVE])[:WAVE]
+    return here[: joined * WAVE] or coming[: 1 if one_by_one else WAVE]
