@@ -56,7 +56,10 @@ def prefill_together(
 def _rows_by_expert(ids: np.ndarray) -> dict[int, np.ndarray]:
     order = np.argsort(flat := ids.ravel(), kind="stable")
     distinct, starts = np.unique(flat[order], return_index=True)
-    return dict(zip(distinct.tolist(), np.split(order, starts[1:])))
+    spans = itertools.pairwise(
+        [*starts.tolist(), len(order)]
+    )  # `np.split` is several times slower.
+    return {expert: order[start:end] for expert, (start, end) in zip(distinct.tolist(), spans)}
 
 
 def _parts(
