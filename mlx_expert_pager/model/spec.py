@@ -138,8 +138,8 @@ class ModelSpec:
         if self.adapters:
             ledger.with_charge("adapters", max(adapter.nbytes for adapter in self.adapters))
         plan = ledger.plan
-        # A table on disk needs each token's id on the host. A model that pages reads ids back at
-        # every layer anyway, but one that fits would lose the step that it builds ahead.
+        # A table on disk needs each token's id on the host. That costs a model that pages little,
+        # and buys it slots. One that fits would only lose the step that it builds ahead.
         room = ledger.room(plan.conversation(plan.context))
         if table is None or plan.budget is None or room >= self.catalog.expert_bytes:
             return ledger
