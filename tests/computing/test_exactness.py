@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 import tiny
 from mlx.utils import tree_flatten
+from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager import backends
 from mlx_expert_pager.backends.slot_memory import SlotMemory, works
+from mlx_expert_pager.engine import turns
+from mlx_expert_pager.engine.batch_trial import BatchTrial
 from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging.slots import waves
@@ -159,9 +162,14 @@ def test_a_batch_and_a_call_without_a_cache(sharded, reference):
 def test_replies_that_are_decoded_together(kind, request, monkeypatch):
     folder, widths, run = request.getfixturevalue(kind), set(), Passes.run
     monkeypatch.setattr(Passes, "run", lambda *args: widths.add(len(args[1])) or run(*args))
+    # Compiling kernels takes seconds, and timing must not split the batch.
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 1000)
+    monkeypatch.setattr(BatchTrial, "prefers_batch", lambda *_: True)
     texts = ["ab", "cdef", "gh", "ijkl"]
     with mep.Session(folder, resident=0.5, parallel=4, speculation="off") as session:
-        streams = [session.complete(text, max_tokens=32) for text in texts]
+        with occupied(session):
+            streams = [session.complete(text, max_tokens=32) for text in texts]
+            wait_until(lambda: len(session.engine._scheduler._waiting) == len(texts))
         replies = [stream.result().tokens for stream in streams]
     assert max(widths) == 4
     for text, reply in zip(texts, replies):

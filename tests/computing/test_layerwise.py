@@ -80,7 +80,10 @@ def test_a_short_prompt_reads_only_what_it_needs(roomy):
     assert mep.stats(model).bytes_read == chosen * runtime.plan.costs.largest_expert
 
 
-def test_a_wave_with_too_many_rows_for_one_gather(stock, reference, monkeypatch):
+def test_a_wave_with_too_many_rows_for_one_gather(tmp_path, monkeypatch):
+    """In float32, since a GPU multiplies so few rows with a kernel that rounds more coarsely."""
+    stock = tiny.make(tmp_path / "stock", num_experts=16, dtype=mx.float32)
+    reference = tiny.resident(stock)
     monkeypatch.setattr(prefill, "MAX_ROWS", 5)
     monkeypatch.setattr(prefill, "PART_ROWS", 5)
     model, _ = mep.load(stock, resident=0.125, prefill_chunk=CHUNK)
