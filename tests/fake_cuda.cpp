@@ -50,7 +50,7 @@ void place(unsigned block, unsigned blocks, unsigned threads) {
 }
 
 void run(unsigned thread, const unsigned long* given, const unsigned* ids, const float* guess,
-         unsigned* slots) {
+         const void* /*after*/, unsigned* slots) {
   threadIdx = {thread};
 #include "source.h"
 }

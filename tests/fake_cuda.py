@@ -28,6 +28,7 @@ class Device:
     def __init__(self, folder):
         self._folder, self._blocks = folder, []
         self._pool = ThreadPoolExecutor(64)
+        self._builds = {}  # The types of the inputs that each template was first used with.
         self.launches = 0
 
     def install(self, patch):
@@ -44,7 +45,7 @@ class Device:
         return ctypes.c_int.in_dll(self._driver, "uploads").value
 
     def _compile(self, name, inputs, outputs, source, header):
-        assert (inputs, outputs) == (["given", "ids", "guess"], ["slots"])
+        assert (inputs, outputs) == (["given", "ids", "guess", "after"], ["slots"])
         (self._folder / "header.h").write_text(header)
         (self._folder / "source.h").write_text(source)
         library, code = self._folder / "device.so", Path(__file__).with_suffix(".cpp")
@@ -53,17 +54,19 @@ class Device:
         self._driver = ctypes.CDLL(library)
         return self._launch
 
-    def _launch(self, inputs, output_shapes, output_dtypes, grid, threadgroup):
+    def _launch(self, inputs, template, output_shapes, output_dtypes, grid, threadgroup):
+        types = [array.dtype for array in inputs]
+        assert self._builds.setdefault(tuple(template), types) == types, "MLX would misread them"
         count = grid[0] // threadgroup[0]
         # A copy of the library for each block, so that each has its own shared memory.
         for block in range(len(self._blocks), count):
             copy = shutil.copy(self._folder / "device.so", self._folder / f"block-{block}.so")
             self._blocks.append(ctypes.CDLL(copy))
             self._blocks[-1].place(block, count, threadgroup[0])
-        given, ids, guess = inputs
-        arrays = list(map(np.ascontiguousarray, (given, ids, guess.astype(mx.float32))))
+        given, ids, guess, after = inputs
+        arrays = list(map(np.ascontiguousarray, (given, ids, guess.astype(mx.float32), after)))
         arrays.append(np.full(output_shapes[0], 2**31, np.uint32))
-        assert [array.itemsize for array in arrays] == [8, 4, 4, 4]
+        assert [array.itemsize for array in arrays] == [8, 4, 4, 1, 4]
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
         spinning = ctypes.c_int.in_dll(self._driver, "spinning")
         spinning.value, self.launches = 1, self.launches + 1

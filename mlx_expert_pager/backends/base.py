@@ -53,6 +53,7 @@ class Backend:
     paged_share = 0.5
     submits_early = True  # The device computes a layer's experts while Python builds the next.
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
+    layers_per_submit = 1  # Of those behind gates, which go to the device together.
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
     tile_rows = 1  # Prefill gives a quantised expert its rows in tiles of so many.

@@ -23,7 +23,7 @@ class CudaBackend(Backend):
     name = "cuda"
     driver_bytes = 1500 * MB  # Its libraries and compiler, as measured once kernels have run.
     # A CUDA graph of a hundred kernels keeps all their inputs until it ends. As measured.
-    layers_in_flight, scan_copies = 2, 32
+    layers_in_flight, scan_copies = 2, 40
     # At 60% resident, whole layers save as much in gates as their slots cost in misses, even from
     # RAM. From here on a layer's misses cost less than its gate.
     paged_share = 0.75
@@ -31,6 +31,7 @@ class CudaBackend(Backend):
     # Such a node would block Python all the same, and its read could find every reader waiting for
     # a gate that comes after it.
     gates_rows = False
+    layers_per_submit = 3  # Each submission costs the host, which sets the speed. As measured.
     tile_rows = 16  # MLX's kernel has tiles of this height, and would give each row one of its own.
     joined_waves = 8  # Submitting a wave takes far longer than computing it.
 

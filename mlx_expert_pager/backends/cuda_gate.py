@@ -10,7 +10,7 @@ from .. import native
 from ..placement.policy import Credit
 from .base import are_scores
 from .cuda_driver import Pinned, driver
-from .cuda_kernels import header
+from .cuda_kernels import header, types_of
 
 THREADS = 512  # Of a block.
 SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, guess, slots);"
@@ -18,7 +18,7 @@ SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, 
 
 @cache
 def _kernel() -> Any:
-    names = ["given", "ids", "guess"], ["slots"]
+    names = ["given", "ids", "guess", "after"], ["slots"]
     return mx.fast.cuda_kernel("mep_gate", *names, SOURCE, header("channel.h", "kernel.h"))
 
 
@@ -57,10 +57,13 @@ class KernelGate:
         given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes, scores)
         if given not in self._given:
             self._given[given] = mx.array(given, mx.uint64) + 0
-        # Within one CUDA graph this would order nothing, but `after` was submitted in an earlier.
-        ids = mx.depends(ids, after) if after else ids
+        # An input, because within one CUDA graph `mx.depends` orders nothing. As bytes, because
+        # the kernel is compiled again for each type.
+        (last,) = after or [ids]
+        guess = ids if guess is None else guess
         return _kernel()(
-            inputs=[self._given[given], ids, ids if guess is None else guess],
+            inputs=[self._given[given], ids, guess, last.view(mx.uint8)],
+            template=types_of(ids, guess),
             output_shapes=[ids.shape],
             output_dtypes=[mx.uint32],
             grid=(self._threads, 1, 1),

@@ -20,6 +20,12 @@ def header(*names: str) -> str:
     return "".join((folder / name).read_text("utf-8") for name in names)
 
 
+def types_of(*arrays: mx.array) -> list[tuple[str, Any]]:
+    """Template arguments that only tell builds apart. Without them MLX 0.32.5 reuses a kernel that
+    it built for inputs of other types, which then misreads these."""
+    return [(f"Input{number}", array.dtype) for number, array in enumerate(arrays)]
+
+
 @cache
 def _gated_delta() -> Any:
     names = ["q", "k", "v", "g", "beta", "start"], ["y", "end"]
@@ -44,9 +50,11 @@ def gated_delta(
     if mask is not None:  # Padding neither decays the state nor adds to it.
         g, beta = mx.where(mask[..., None, None], g, 1), mx.where(mask[..., None], beta, 0)
     sizes = {"KEY_HEADS": k.shape[2], "HEADS": heads, "KEY_SIZE": k.shape[3]}
+    sizes |= {"VALUE_SIZE": value_size, "DECAYS": g.shape[3]}
+    inputs = [q, k, v, g, beta, state]
     return _gated_delta()(
-        inputs=[q, k, v, g, beta, state],
-        template=[*sizes.items(), ("VALUE_SIZE", value_size), ("DECAYS", g.shape[3])],
+        inputs=inputs,
+        template=[*sizes.items(), *types_of(*inputs)],
         output_shapes=[v.shape, state.shape],
         output_dtypes=[q.dtype, mx.result_type(state, g, k)],
         grid=(WARP, -(-value_size // WARPS) * WARPS, batch * heads),

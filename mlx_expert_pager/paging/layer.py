@@ -226,10 +226,11 @@ class PagedLayers:
         read_seconds = 0 if adapt else self._pager.overlappable_seconds(layer)
         y = gates.experts(layer, indices, guess, named, compute, read_seconds)
         self._unheard.append((layer, indices))
-        # The device starts on this layer while the next is built. MLX keeps Python a little ahead.
-        began = time.perf_counter()
-        mx.async_eval(y)
-        self._blocked += time.perf_counter() - began
+        # The device starts on these while the next are built. MLX keeps Python a little ahead.
+        if (len(self._unheard) - 1) % self._backend.layers_per_submit == 0:
+            began = time.perf_counter()
+            mx.async_eval(y)
+            self._blocked += time.perf_counter() - began
         return y
 
     def _pass_gates(self, logits: Any, waited_before: float) -> None:

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="they need an
     ("key_size", "value_size", "decay_by_key", "padded", "dtype"),
     [
         (128, 128, False, False, mx.bfloat16),
+        (128, 128, False, False, mx.float32),  # Only the type tells it from the last.
         (48, 18, True, False, mx.float32),
         (16, 80, False, True, mx.float16),
     ],
