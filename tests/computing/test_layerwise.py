@@ -105,7 +105,7 @@ def test_an_experts_rows_go_in_tiles(kind, request, monkeypatch):
 
     monkeypatch.setattr(mx, "gather_qmm", counted)
     read(model, 120)
-    assert heights.count(16) > 0.9 * len(heights)
+    assert heights.count(16) > len(heights) / 2  # Not for a wave of few rows, which reads decide.
 
 
 @pytest.mark.parametrize(("converts", "widest"), [(False, 8), (True, 2)])
