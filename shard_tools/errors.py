@@ -19,9 +19,17 @@ class NoSpace(ShardError):
     """A disk has less room than is needed."""
 
 
+class Locked(OSError):
+    """Another process keeps a lock for longer than its work should take."""
+
+    way_out = "Resume or stop that process, which may be a suspended mep."
+
+
 def explain(error: OSError) -> str:
     """An operating system error as one sentence with a way out."""
     where = f" ({error.filename})" if error.filename else ""
+    if isinstance(error, Locked):
+        return f"{error.strerror}{where}. {error.way_out}"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"The disk is full{where}. Free some space and run this again; it resumes."
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):

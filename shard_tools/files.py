@@ -16,7 +16,7 @@ import platformdirs
 import psutil
 import xxhash
 
-from .errors import NoSpace
+from .errors import Locked, NoSpace
 from .report import size, warn
 
 PARTIAL = ".mep-partial"
@@ -90,7 +90,9 @@ def saving(what: str) -> Iterator[None]:
         if (what, data_home()) not in _unsaved:
             _unsaved.add((what, data_home()))
             cause = f"{error.strerror}: {error.filename}" if isinstance(error, OSError) else error
-            warn(f"{what} can't be saved ({cause}). Make room, or set MEP_HOME to another folder.")
+            usual = "Make room, or set MEP_HOME to another folder."
+            way_out = error.way_out if isinstance(error, Locked) else usual
+            warn(f"{what} can't be saved ({cause}). {way_out}")
 
 
 def scratch_folder() -> Path:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
+from shard_tools.errors import Locked
 from shard_tools.files import PARTIAL, atomic, cache_home, require_disk
 
 LOCK_SECONDS = 5  # Longer than any write. A process that was suspended may hold the lock for good.
@@ -35,7 +36,7 @@ def _locked(home: Path, patient: bool = True) -> Iterator[None]:
     try:
         lock.acquire(LOCK_SECONDS if patient else 0)
     except TimeoutError as error:
-        raise OSError(0, "Another process keeps it locked", str(home)) from error
+        raise Locked(0, "Another process keeps it locked", str(home)) from error
     try:
         yield
     finally:

@@ -334,6 +334,16 @@ def test_a_cache_that_cannot_be_written_is_said_once(trouble, stock, home, monke
     with session_on(stock) as session:
         assert [len(answer(session, letter + TEXT[:100]).tokens) for letter in "AB"] == [4, 4]
     assert caplog.text.count("The prompt cache can't be saved") == 1 and not files()
+    assert ("Make room" in caplog.text) != ("stop that process" in caplog.text)
+    assert ("stop that process" in caplog.text) == (trouble == "locked")
+
+
+def test_removing_prompts_that_are_locked_names_the_way_out(cli, monkeypatch):
+    monkeypatch.setattr(prompts, "LOCK_SECONDS", 0.01)
+    with prompts.PromptFolder("model@0", 1000).adding("file", 1, []) as file:
+        file.write(b"x")
+    with prompts._locked(prompts.prompts_home()):
+        cli("cache", "remove", "--prompts", fails="stop that process")
 
 
 def test_a_lock_that_is_kept_is_waited_for_once(monkeypatch):
