@@ -11,6 +11,7 @@ import mlx.core as mx
 from ..backends import Backend
 from ..memory.ledger import Ledger
 from ..memory.lending import Chunk, lend
+from ..memory.plan import CONTEXTS
 from ..model.spec import ModelSpec
 from ..placement import curve
 from . import disk
@@ -51,6 +52,7 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
     return {
         "fits": plan.fits,
         "min_budget_bytes": ledger.smallest_budget,
+        "min_budget_context": spec.options.context or min(CONTEXTS[0], plan.context),
         **outlook(ledger, profiled, *rates),
         "trunk_bytes": catalog.trunk_bytes,
         "expert_bytes": catalog.expert_bytes,

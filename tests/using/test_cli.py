@@ -192,3 +192,25 @@ def test_later_loads_use_what_was_tuned_unless_told_otherwise(stock):
     save_tuning(ModelSpec(stock, Options()).key, {"readers": 3})
     for asked, used in ((None, 3), (5, 5)):
         assert runtime_of(mep.load(stock, readers=asked)[0]).plan.options.readers == used
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "label"),
+    [
+        ("--budget", "700MB", size(700 * 10**6)),
+        ("--budget", "1GB", size(10**9)),
+        ("--budget", "5GB", size(5 * 10**9)),
+        ("--resident", 0.5, "none"),
+    ],
+)
+def test_plan_has_one_row_for_what_was_asked(flag, value, label, cli, stock, steady):
+    lines = cli("plan", stock, flag, value, "--read-rate", "1GB").stdout.splitlines()
+    rows = [line.strip() for line in lines if line.strip().startswith(label)]
+    assert len(rows) == 1 and rows[0].startswith(f"{label} (asked)")
+
+
+def test_plan_says_which_context_the_smallest_budget_is_for(cli, roomy, steady):
+    arguments = "plan", roomy, "--budget", "1500MB", "--read-rate", "1GB"
+    first = cli(*arguments).stdout.splitlines()[0]
+    assert first.endswith("MB, for a context of 1024.") and first.count("1024") == 1
+    assert cli(*arguments, "--context", 4096).stdout.splitlines()[0].endswith("MB.")

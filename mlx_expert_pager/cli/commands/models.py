@@ -66,6 +66,8 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     if as_json:
         return show_json(result)
     least, budget = spell_up(result["min_budget_bytes"]), result["budget_bytes"]
+    if (shortest := result["min_budget_context"]) != result["context"]:
+        least += f", for a context of {shortest}"
     within, smallest = f" in {size(budget)}" if budget else "", f"The smallest budget is {least}."
     if result["fits"]:
         click.echo(f"It fits{within}, with a context of {result['context']}. {smallest}\n")
@@ -86,18 +88,29 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     click.echo(f"\nForecast for {result['hardware']}, reading {size(result['read_rate'])}/s:")
     rows = [
         (
-            size(r["budget_bytes"]),
+            label,
             r["context"],
             f"{r['resident_fraction']:.0%}",
             f"{r['forecast_miss_rate']:.1%}",
             f"{r['forecast_tps']:.1f}",
             *(_seconds(r[f"forecast_{name}_prompt_seconds"]) for name in PROMPTS),
         )
-        for r in result["budgets"]
+        for label, r in _outlooks(result)
     ]
     waits = (f"wait for {tokens:,}" for tokens in PROMPTS.values())
     show_table(("budget", "context", "resident", "misses", "tokens/s", *waits), rows)
     click.echo("A wait is until the first token, for a new prompt of so many tokens.")
+
+
+def _outlooks(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """The usual budgets with their labels, and in its place among them what was asked for."""
+    budget = result["budget_bytes"]
+    rows = [(size(r["budget_bytes"]), r) for r in result["budgets"] if r["budget_bytes"] != budget]
+    if result["fits"]:
+        key = "budget_bytes" if budget else "resident_fraction"
+        place = sum(r[key] < result[key] for _, r in rows)
+        rows.insert(place, (f"{size(budget) if budget else 'none'} (asked)", result))
+    return rows
 
 
 def _seconds(seconds: float | None) -> str:
