@@ -1,5 +1,6 @@
 """Which sequences are running: they join, pause and leave between steps."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ from shard_tools import report
 from ..chat.formats.base import State
 from ..chat.prompt import shared_length
 from ..errors import BudgetError, Cancelled, translated
+from ..memory.ledger import OnLoan
 from ..model.runtime import Runtime
 from .passes import Passes
 from .prefill import Prefiller, pauses
@@ -17,6 +19,7 @@ from .sequence import Sequence
 
 WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read,
 WORTH_SHARE = 1 / 3  # and their share of what that one has left: it may settle none until the end.
+PASSING_CHARGES = ("replies", "requests", "adapters")  # They may fall as other replies end.
 
 
 class Batch:
@@ -38,6 +41,8 @@ class Batch:
         self._places = runtime.plan.options.parallel or 1
         self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
         self._waiting: list[Sequence] = []
+        # Those that lacked memory with no loan out. Later ones might keep them out for good.
+        self._not_to_pass: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._may_admit = False  # Something has happened that a sequence may have been waiting for.
         self._budget = runtime.plan.budget
 
@@ -102,27 +107,43 @@ class Batch:
         return self._prefixes.reserve(sequence.cache, len(sequence.history))
 
     def _admit(self) -> None:
+        passed = 0  # They wait for a stretch to end, and a place is kept for each.
         for sequence in list(self._waiting):
-            if len(self._running) >= self._places:
+            if len(self._running) + passed >= self._places:
                 return
             if any(self._follows(sequence, earlier) for earlier in self._before(sequence)):
                 continue
-            if not self._prefixes.has_room(len(sequence.history)):
-                return  # Shorter ones that came later might keep it out for good.
-            if sequence.future.running() or sequence.future.set_running_or_notify_cancel():
-                with self.failing([sequence]):
-                    if not self._prepared(sequence):
-                        return
+            self._prefiller.repay()
+            self._try_to_run(sequence)
+            if sequence in self._waiting:
+                if not self._prefiller.in_a_stretch:
+                    self._not_to_pass.add(sequence)
+                if sequence in self._not_to_pass:
+                    return
+                passed += 1
+
+    def _try_to_run(self, sequence: Sequence) -> None:
+        """It stays among the waiting if there is no memory for it yet."""
+        if not self._prefixes.has_room(len(sequence.history)):
+            return
+        if sequence.future.running() or sequence.future.set_running_or_notify_cancel():
+            with self.failing([sequence]):
+                if self._prepared(sequence):
                     self._run(sequence)
-            else:
-                self._waiting.remove(sequence)  # Cancelled just now, and its future has ended.
+        else:
+            self._waiting.remove(sequence)  # Cancelled just now, and its future has ended.
 
     def _prepared(self, sequence: Sequence) -> bool:
-        """False if the memory for it may come free when other replies end."""
+        """False if the memory for it may come free when a stretch or other replies end."""
         try:
             self._prepare(sequence)
+        except OnLoan:
+            if not self._prefiller.in_a_stretch:
+                raise
+            self._prefiller.repay(early=True)
+            return not self._prefiller.in_a_stretch and self._prepared(sequence)
         except BudgetError:
-            if not self._running:
+            if not (self._running and any(map(self._runtime.statement().get, PASSING_CHARGES))):
                 raise
             return False
         return True

@@ -22,6 +22,7 @@ from .turns import SLICE_SECONDS
 
 PROGRESS = "Reading the prompt"
 WAITS = 4  # Chunks. A longer prompt waits until another's stretch has given its memory back.
+BARELY_BEGUN = 1 / 3  # Of a stretch. Less is lost by starting it again than by waiting for its end.
 SMALL_GAP = 0.04  # A checkpoint this near the last, as a share of the prompt, isn't worth a pass.
 
 
@@ -69,6 +70,18 @@ class Prefiller:
         self._give_back(sequence)
         if sequence.prefill_ends:
             report.progress(PROGRESS, 1, 1)
+
+    @property
+    def in_a_stretch(self) -> bool:
+        return self._stretch is not None
+
+    def repay(self, early: bool = False) -> None:
+        """Give up a loan that is only kept for the next stretch, or if `early` one whose stretch
+        has barely begun. Its prompt borrows anew, from what is left by then."""
+        if early and self._stretch and self._stretch.done < BARELY_BEGUN:
+            self._close_stretch()
+        if self._borrower and not self._stretch:
+            self._runtime.stretches.lend(0, [])
 
     def _give_back(self, sequence: Sequence) -> None:
         if self._borrower is sequence:

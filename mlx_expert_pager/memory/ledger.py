@@ -23,6 +23,10 @@ JITTER = 12 * MB  # The interpreter's size differs by a few megabytes from one r
 OTHER_READERS = 7  # Threads besides the readers that may each hold an expert, as downloads do.
 
 
+class OnLoan(BudgetError):
+    """A charge that would fit, but for what a stretch of a prompt has borrowed."""
+
+
 class Ledger:
     """Owns the plan and every charge. Slots get the rest, which the Governor then applies.
 
@@ -87,11 +91,11 @@ class Ledger:
             plan, charges = self.plan, self._charges | {name: nbytes}
             if charges != self._charges:
                 new = replan(plan, plan.budget, self._fixed(charges))
-                lent = (
-                    max(0, self._lent - new.workspace) if nbytes > self._charges.get(name, 0) else 0
-                )
-                needed = replace(new, min_budget=new.min_budget + lent)
-                self._require_fit(needed, self._automatic, f" with its {name}")
+                self._require_fit(new, self._automatic, reason := f" with its {name}")
+                if nbytes > self._charges.get(name, 0):
+                    least = new.min_budget + max(0, self._lent - new.workspace)
+                    needed = replace(new, min_budget=least)
+                    self._require_fit(needed, self._automatic, reason, OnLoan)
                 self.plan, self._charges = new, charges
                 self.changes += 1
 
@@ -165,13 +169,15 @@ class Ledger:
         return min(asked, limit)
 
     @staticmethod
-    def _require_fit(plan: Plan, automatic: bool, reason: str = "") -> None:
+    def _require_fit(
+        plan: Plan, automatic: bool, reason: str = "", kind: type[BudgetError] = BudgetError
+    ) -> None:
         if plan.budget is None or plan.fits:
             return
         least, size = _with_jitter(plan.min_budget), report.size(plan.budget)
         given = f"The {size} of memory that is free" if automatic else f"A budget of {size}"
         hint = " A smaller --context needs less." if plan.context > CONTEXTS[0] else ""
-        raise BudgetError(
+        raise kind(
             f"{given} is too small for this model{reason}. "
             f"The smallest that would do is --budget {spell_up(least)}.{hint}",
             least,

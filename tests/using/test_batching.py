@@ -1,6 +1,7 @@
 """Requests that run together: each gets the reply that it would get alone."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import random
@@ -498,3 +499,68 @@ def test_the_first_schema_waits_for_memory_that_other_replies_hold(stock, steady
     with session_on(stock, budget="1GB", resident=None, context=64) as session:
         session.set_budget(session.runtime.plan.min_budget + 10**8)
         assert together(session, requests) == wanted
+
+
+@pytest.fixture
+def during_a_stretch(roomy, steady, monkeypatch):
+    """Runs a long prompt, which others join once a share of its first stretch is done. Returns the
+    order in which stretches closed and requests ended, the latter by their first letters."""
+    events, step, close, end = [], Layerwise.step, Layerwise.close, Batch._end
+
+    def closing(self):
+        events.append("stretch" if self.done == 1 else "dropped")
+        close(self)
+
+    def ending(self, sequence, *args, **kwargs):
+        events.append(next(c for c in "LJPQ" if tiny.encode(c) == sequence.prompt.tokens[:1]))
+        end(self, sequence, *args, **kwargs)
+
+    def run(share, requests, building=25 * 10**6, parallel=4):
+        streams, options = [], {"context": 512, "prefill_chunk": 8, "kernels": "fast"}
+
+        def stepping(self, *args):
+            while self.done >= share and len(streams) < len(requests):
+                text, more = requests[len(streams)]
+                streams.append(session.complete(text, **{"max_tokens": 2} | more))
+                wait_until(lambda: len(session.engine._scheduler._waiting) == len(streams))
+            assert sum(session.runtime.statement().values()) <= session.runtime.plan.budget
+            return step(self, *args)
+
+        monkeypatch.setattr(Layerwise, "step", stepping)
+        with session_on(roomy, parallel, budget="1GB", resident=None, **options) as session:
+            size = session.runtime.plan.shape.vocabulary
+            monkeypatch.setattr(grammar, "BUILDING_BYTES", building // size)
+            session.set_budget(session.runtime.plan.min_budget + 30 * 10**6)
+            assert len(session.complete("L" + TEXT[:450], max_tokens=1).result().tokens) == 1
+            for stream in streams:
+                with contextlib.suppress(mep.BudgetError):
+                    stream.result()
+        return events
+
+    monkeypatch.setattr(Layerwise, "close", closing)
+    monkeypatch.setattr(Batch, "_end", ending)
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
+    return run
+
+
+SCHEMA = "J", {"schema": {"type": "boolean"}}
+
+
+def test_a_schema_waits_for_one_stretch_and_holds_up_no_plain_request(during_a_stretch):
+    events = during_a_stretch(0.4, [SCHEMA, ("P", {})])
+    assert events[:3] == ["P", "stretch", "J"] and events[-2:] == ["stretch", "L"]
+
+
+def test_a_request_that_is_overtaken_keeps_its_place(during_a_stretch):
+    events = during_a_stretch(0.4, [SCHEMA, ("P", {})], parallel=2)
+    assert events[:3] == ["stretch", "J", "P"]
+
+
+def test_a_stretch_that_has_barely_begun_gives_way_to_a_schema(during_a_stretch):
+    events = during_a_stretch(0, [SCHEMA])
+    assert events[:2] == ["dropped", "J"] and events.count("dropped") == 1
+
+
+def test_a_schema_that_can_never_fit_is_refused_without_a_wait(during_a_stretch):
+    events = during_a_stretch(0, [SCHEMA, ("P", {})], building=40 * 10**6)
+    assert events[:2] == ["J", "P"] and "dropped" not in events
