@@ -71,7 +71,8 @@ class Batch:
                 self._prefiller.drop(sequence)  # A loan is void, and its next step may be far off.
         for sequence in self.running:
             while sequence in self._running and not self._reserve(sequence):
-                self._pause(self.running[-1])
+                if not self._prefiller.recall():
+                    self._pause(self.running[-1])
         if self._may_admit:
             self._admit()
             self._may_admit = any(sequence.prefill_ends for sequence in self._running)

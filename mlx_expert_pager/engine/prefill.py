@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from shard_tools import report
 
-from ..memory.lending import Chunk
+from ..memory.lending import Chunk, token_bytes
 from ..memory.plan import MIN_CHUNK
 from ..model import kvcache
 from ..model.layerwise import Layerwise
@@ -83,6 +83,14 @@ class Prefiller:
         if self._borrower and not self._stretch:
             self._runtime.stretches.lend(0, [])
 
+    def recall(self) -> bool:
+        """Give up a loan that has the KV caches' room, and its stretch. False if there is none."""
+        if not self._runtime.stretches.lent_from_context:
+            return False
+        self._close_stretch()
+        self._runtime.stretches.lend(0, [])
+        return True
+
     def _give_back(self, sequence: Sequence) -> None:
         if self._borrower is sequence:
             self._close_stretch()
@@ -95,7 +103,10 @@ class Prefiller:
         if len(chunks) > 1 and sequence.next_token is None:
             # On its own, the prompt's last token would read again what later layers have evicted.
             chunks.append(Chunk(1, has_logits=True))
-        loan = self._runtime.stretches.lend(len(cache.tokens), chunks)
+        # Its cache has had room for the whole prompt since it was admitted.
+        ahead = len(sequence.history) * token_bytes(self._runtime.plan)
+        ahead -= kvcache.nbytes(cache.rewindable_layers)
+        loan = self._runtime.stretches.lend(len(cache.tokens), chunks, ahead)
         self._borrower = sequence if loan else None
         if loan:
             self._passes.leave(sequence)
@@ -125,7 +136,11 @@ class Prefiller:
     def _close_stretch(self) -> None:
         stretch, self._stretch, self._logits = self._stretch, None, None
         if stretch:
+            loan = stretch.loan
             stretch.close()
+            if loan.unfilled or loan.from_context:
+                # Its graphs leave free heap behind, in room that KV caches will now grow into.
+                self._runtime.return_freed_memory()
 
     def _chunks(self, sequence: Sequence) -> list[Chunk]:
         """All that are left. A stretch holds its checkpoints until it ends, so it takes only about

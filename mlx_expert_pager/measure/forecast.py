@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ..backends import Backend
 from ..memory.ledger import Ledger
-from ..memory.lending import Chunk, lend
+from ..memory.lending import Chunk, lend, token_bytes
 from ..memory.plan import CONTEXTS
 from ..model.spec import ModelSpec
 from ..placement import curve
@@ -48,12 +48,14 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
             table.append(outlook(other, profiled, *rates))
             if table[-1]["resident_fraction"] == 1:
                 break
-    download = spec.download_bytes()
+    download, longest = spec.download_bytes(), min(PROMPTS["agent"], plan.context - 1)
     return {
         "fits": plan.fits,
         "min_budget_bytes": ledger.smallest_budget,
         "min_budget_context": spec.options.context or min(CONTEXTS[0], plan.context),
         **outlook(ledger, profiled, *rates),
+        "long_prompt_tokens": longest,
+        "forecast_long_prompt_reads": prompt_reads(ledger, longest) if plan.fits else None,
         "trunk_bytes": catalog.trunk_bytes,
         "expert_bytes": catalog.expert_bytes,
         "download_bytes": download,
@@ -107,9 +109,10 @@ def prompt_reads(ledger: Ledger, tokens: int) -> float:
     chunks = [Chunk(count) for count in plan.chunks(0, tokens)]
     starts = list(itertools.accumulate((chunk.tokens for chunk in chunks), initial=0))
     while left := chunks[starts.index(position) :]:
-        loan = lend(plan, ledger.room(kv), position, left)
+        ahead = (tokens - position) * token_bytes(plan)
+        loan = lend(plan, ledger.room(kv), kv, position, left, ahead)
         length = loan.tokens if loan else left[0].tokens
-        lent = max(0, loan.nbytes - plan.workspace) if loan else 0
+        lent = max(0, loan.nbytes - loan.unfilled - plan.workspace) if loan else 0
         read += (1 - plan.fraction(ledger.slots(kv + lent))) * (1 - unchosen**length)
         position += length
     return read

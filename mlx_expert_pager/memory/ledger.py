@@ -59,6 +59,7 @@ class Ledger:
             budget = self._allowed(budget)
         self._before_loading = before_loading
         self._lent = 0  # To a stretch of a prompt, in place of the workspace.
+        self.lent_from_context = 0  # The part of that which KV caches must do without meanwhile.
         self._outgrown = 0  # By how much the process is larger than its charges say.
         self.changes = 0  # Counts whatever may have changed the room for slots.
         self._make_plan(catalog, costs, options, budget)
@@ -93,24 +94,29 @@ class Ledger:
                 new = replan(plan, plan.budget, self._fixed(charges))
                 self._require_fit(new, self._automatic, reason := f" with its {name}")
                 if nbytes > self._charges.get(name, 0):
-                    least = new.min_budget + max(0, self._lent - new.workspace)
-                    needed = replace(new, min_budget=least)
+                    lent = max(0, self._lent - self.lent_from_context - new.workspace)
+                    needed = replace(new, min_budget=new.min_budget + lent)
                     self._require_fit(needed, self._automatic, reason, OnLoan)
                 self.plan, self._charges = new, charges
                 self.changes += 1
 
     def hold_kv(self, nbytes: int) -> None:
-        """The KV caches' share for now. The plan has room for one full context."""
+        """The KV caches' share for now. The plan has room for one full context, less what is
+        `lent_from_context`."""
         with self._lock:
             self.changes += nbytes != self._kv
             self._kv = nbytes
 
-    def lend(self, position: int, chunks: list[Chunk]) -> Loan | None:
-        """Room to read the first of these chunks layer by layer. It replaces the last loan."""
+    def lend(self, position: int, chunks: list[Chunk], ahead: int = 0) -> Loan | None:
+        """Room to read the first of these chunks layer by layer. It replaces the last loan. Of the
+        KV caches' share, `ahead` is held for these chunks and not yet allocated."""
         with self._lock:
             before, self._lent = self._lent, 0
-            loan = lend(self.plan, self.room(), position, chunks) if len(chunks) > 1 else None
-            self._lent = loan.nbytes if loan else 0
+            loan = None
+            if len(chunks) > 1:
+                loan = lend(self.plan, self.room(), self._kv, position, chunks, ahead)
+            self._lent = loan.nbytes - loan.unfilled if loan else 0
+            self.lent_from_context = loan.from_context if loan else 0
             self.changes += self._lent != before
             return loan
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,33 +29,53 @@ class Loan:
     nbytes: int  # The workspace included.
     most_growth: float  # Of arrays between two steps, the KV cache's included.
     budget: int | None  # It is void under another.
+    unfilled: int = 0  # Of `nbytes`: room that the prompt's own cache has for its later tokens.
+    from_context: int = 0  # Of `nbytes`: room that the plan has for KV caches, and none has taken.
 
     @property
     def tokens(self) -> int:
         return sum(chunk.tokens for chunk in self.chunks)
 
 
-def lend(plan: Plan, room: int, position: int, chunks: list[Chunk]) -> Loan | None:
-    """For as many of `chunks` as `room`, which is what slots have, can spare, and maybe with some
-    of them joined. None if that is too few to save reads."""
+def lend(
+    plan: Plan, room: int, kv: int, position: int, chunks: list[Chunk], ahead: int = 0
+) -> Loan | None:
+    """For as many of `chunks` as `room`, which is what slots have beside `kv`, can spare, and maybe
+    with some of them joined. None if that is too few to save reads. `ahead` is the part of `kv`
+    that is held for these chunks' keys and values, and not yet allocated."""
     fitting = _share_that_fits_a_layer(plan)
     if plan.budget is None:
         slots = plan.share(0)
         fits = all(n >= _largest_layer(plan, group.members) for n, group in zip(slots, plan.groups))
-        limits = [(not fits, WITHOUT_BUDGET)]
+        limits, ahead = [(not fits, WITHOUT_BUDGET)], 0
     else:
-        most = int(LENT_SHARE * min(room, plan.budget - plan.min_budget))
+        spare, untaken = plan.budget - plan.min_budget, max(0, plan.conversation(plan.context) - kv)
+        least = plan.slot_bytes([group.least for group in plan.groups])
+        most = min(int(LENT_SHARE * min(room, spare + untaken)), max(0, room - least))
         above = room - int(min(1, FIT_MARGIN * fitting) * plan.catalog.expert_bytes)
         limits = [(False, min(most, above))] if above >= 0 else []
         limits.append((True, most))
     loans = (
-        _longest(plan, position, cut, *limit) for cut in _cuts(plan, chunks) for limit in limits
+        _longest(plan, position, cut, ahead, *limit)
+        for cut in _cuts(plan, chunks)
+        for limit in limits
     )
     best = max(loans, key=lambda loan: (len(loan.chunks) > 1) * loan.tokens)
     later = sum(chunk.tokens for chunk in best.chunks[1:])
     # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
-    return best if later and worthwhile else None
+    if not (later and worthwhile):
+        return None
+    if plan.budget is None:
+        return best
+    # Charges keep the rest of what is spare, however much the context's room adds to the loan.
+    beyond = best.nbytes - best.unfilled - plan.workspace - int(LENT_SHARE * spare)
+    return replace(best, from_context=min(max(0, beyond), untaken))
+
+
+def token_bytes(plan: Plan) -> int:
+    """What each token adds to the layers that keep them all."""
+    return sum(layer.token_bytes for layer in plan.shape.cache if layer.rewinds)
 
 
 def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
@@ -78,10 +98,13 @@ def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
             yield joined
 
 
-def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, limit: int) -> Loan:
+def _longest(
+    plan: Plan, position: int, chunks: list[Chunk], ahead: int, together: bool, limit: int
+) -> Loan:
     costs, s, end, layers = plan.costs, plan.shape, position, len(plan.catalog.layers)
     loan = Loan([], together, 0, 0, plan.budget)
     waiting = work = 0
+    per_token = token_bytes(plan)
     for count, chunk in enumerate(chunks, 1):
         end += chunk.tokens
         state = costs.snapshot(end, chunk.tokens)
@@ -90,11 +113,12 @@ def _longest(plan: Plan, position: int, chunks: list[Chunk], together: bool, lim
         work = max(work, costs.work(chunk.tokens, end))
         # Beside its own state, the one that it may go back to and the one between two chunks.
         nbytes = work + waiting + 2 * state + together * costs.together(end - position)
-        if nbytes > plan.workspace + limit:
+        unfilled = min(max(0, ahead - (end - position) * per_token), nbytes)
+        if nbytes - unfilled > plan.workspace + limit:
             break
-        gained = s.cache_bytes(end) - position * sum(x.token_bytes for x in s.cache if x.rewinds)
+        gained = s.cache_bytes(end) - position * per_token
         growth = math.inf if plan.budget is None else nbytes + gained
-        loan = Loan(chunks[:count], together, nbytes, growth, plan.budget)
+        loan = Loan(chunks[:count], together, nbytes, growth, plan.budget, unfilled)
     return loan
 
 

@@ -32,12 +32,17 @@ class Stretches:
         # A stretch's outputs are written in place. Other ranks need each layer's input at once.
         self._allowed = plan.costs.backend.slot_memory().in_place and not plan.options.distributed
 
-    def lend(self, position: int, chunks: list[Chunk]) -> Loan | None:
+    def lend(self, position: int, chunks: list[Chunk], ahead: int = 0) -> Loan | None:
         """Memory to read the first of these layer by layer, in place of the last loan. None if
         they are to be read one by one. Slots make room, or take it back, at the next step."""
         layers = range(len(self._ledger.plan.catalog.layers))
         pays = self._allowed and any(map(self._pager.is_paged, layers))
-        return self._ledger.lend(position, chunks if pays else [])
+        return self._ledger.lend(position, chunks if pays else [], ahead)
+
+    @property
+    def lent_from_context(self) -> int:
+        """Of the plan's room for KV caches, until the loan is given back."""
+        return self._ledger.lent_from_context
 
     def refuse(self, reason: str) -> None:
         self._allowed = False

@@ -26,6 +26,7 @@ from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.sampler import Sampler
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.errors import GateGaveUp
+from mlx_expert_pager.measure import shapes, synthetic
 from mlx_expert_pager.memory.lending import Chunk
 from mlx_expert_pager.model.kvcache import rows
 from mlx_expert_pager.model.layerwise import Layerwise
@@ -564,3 +565,97 @@ def test_a_stretch_that_has_barely_begun_gives_way_to_a_schema(during_a_stretch)
 def test_a_schema_that_can_never_fit_is_refused_without_a_wait(during_a_stretch):
     events = during_a_stretch(0, [SCHEMA, ("P", {})], building=40 * 10**6)
     assert events[:2] == ["J", "P"] and "dropped" not in events
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """16 kB of KV cache a token, so that a context's room is most of a small budget."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    config = shapes.SMALL | heads | {"num_experts": 128, "num_experts_per_tok": 2}
+    return synthetic.write_checkpoint(config, tmp_path_factory.mktemp("models") / "wide", 4)
+
+
+@pytest.fixture
+def stretches(monkeypatch):
+    """The tokens of each that was finished, or 0. Every step is held to the budget, by what the
+    caches hold and the whole of the loan, and by what the ledger says."""
+    lengths, advance, close = [], Engine._advance, Layerwise.close
+
+    def advancing(self, *args, **kwargs):
+        advance(self, *args, **kwargs)
+        plan, parts = self.runtime.plan, self.runtime.statement()
+        if plan.budget is None:
+            return
+        assert sum(parts.values()) <= plan.budget
+        if stretch := self._prefiller._stretch:
+            parts["kv_cache"] = sum(sequence.cache.nbytes for sequence in self._batch.running)
+            parts["prefill"], parts["replies"] = stretch.loan.nbytes, 0
+            parts["slots"] = plan.slot_bytes(self.runtime.slots)
+            assert sum(parts.values()) <= plan.budget
+
+    def closing(self):
+        lengths.append(self.loan.tokens * (self.done == 1))
+        close(self)
+
+    monkeypatch.setattr(Engine, "_advance", advancing)
+    monkeypatch.setattr(Layerwise, "close", closing)
+    return lengths
+
+
+def at_the_least_budget(folder, context):
+    session = session_on(folder, budget="1GB", resident=None, context=context, kernels="fast")
+    session.set_budget(session.runtime.plan.min_budget)
+    return session
+
+
+@pytest.mark.parametrize(("context", "tokens"), [(2048, 400), (1024, 1000)])
+def test_a_prompt_borrows_the_room_of_keys_that_are_not_there_yet(
+    context, tokens, wide, steady, stretches
+):
+    with at_the_least_budget(wide, context) as session:
+        reply = session.complete(TEXT[:tokens], max_tokens=4).result()
+    assert stretches and max(stretches) >= 200 and all(stretches)
+    assert len(reply.tokens) == 4
+
+
+def test_requests_that_join_a_stretch_get_no_room_that_it_has_borrowed(wide, steady, stretches):
+    def admit_all():
+        runtime, prefixes, caches = session.runtime, session.engine._prefixes, []
+        caches.append(prefixes.take([1] * 400, [], None))
+        assert runtime.stretches.lend(0, [Chunk(16)] * 100).nbytes > 10**7
+        while prefixes.has_room(10):
+            caches.append(prefixes.take([1] * 10, [], None))
+        assert len(caches) > 1 and sum(runtime.statement().values()) <= runtime.plan.budget
+        runtime.stretches.lend(0, [])
+        assert prefixes.has_room(10)
+
+    with at_the_least_budget(wide, 2048) as session:
+        session.run(admit_all)
+
+
+def test_a_reply_that_outgrows_what_a_loan_leaves_takes_it_back(
+    wide, steady, stretches, monkeypatch
+):
+    requests = [("X", {"max_tokens": 80}), (TEXT[:400], {"max_tokens": 3})]
+    with session_on(wide, resident=1, kernels="fast", prefill_chunk=16) as session:
+        wanted = together(session, requests)
+    with_spare, advance = PrefixCache._with_spare, Engine._advance
+
+    def growing(self, length):
+        return 1000 if 1 < length < 100 else length if length == 1 else with_spare(self, length)
+
+    def advancing(self, sequences, alone):
+        """The prompt has its loan before the reply first grows."""
+        running = self._batch.running
+        if not stretches and not self._prefiller.in_a_stretch:
+            sequences = running[-1:]
+        advance(self, sequences, alone)
+
+    monkeypatch.setattr(cache, "MAX_DRAFT", -1)
+    monkeypatch.setattr(PrefixCache, "_with_spare", growing)
+    monkeypatch.setattr(Engine, "_advance", advancing)
+    monkeypatch.setattr(Batch, "_pause", None)
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
+    with at_the_least_budget(wide, 2048) as session:
+        assert together(session, requests) == wanted
+    assert stretches.count(0) == 1

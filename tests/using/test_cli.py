@@ -214,3 +214,11 @@ def test_plan_says_which_context_the_smallest_budget_is_for(cli, roomy, steady):
     first = cli(*arguments).stdout.splitlines()[0]
     assert first.endswith("MB, for a context of 1024.") and first.count("1024") == 1
     assert cli(*arguments, "--context", 4096).stdout.splitlines()[0].endswith("MB.")
+
+
+def test_plan_warns_where_a_long_prompt_rereads_the_experts(cli, roomy, steady):
+    least = ModelSpec(roomy, Options("1GB", context=8192)).ledger().smallest_budget
+    arguments = "plan", roomy, "--context", 8192, "--read-rate", "1GB", "--budget"
+    last = cli(*arguments, f"{least}B").stdout.splitlines()[-1]
+    assert last.startswith("A prompt of 8,191 tokens") and "Raise --budget" in last
+    assert "times over" not in cli(*arguments, "1GB").stdout

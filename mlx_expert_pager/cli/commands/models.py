@@ -12,6 +12,8 @@ from ...errors import PagerError, UsageError
 from .. import flags
 from ..display import show_json, show_table
 
+HEAVY_REREADING = 10  # Times the experts' bytes, for one prompt.
+
 
 @click.command()
 @click.argument("model")
@@ -100,6 +102,12 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     waits = (f"wait for {tokens:,}" for tokens in PROMPTS.values())
     show_table(("budget", "context", "resident", "misses", "tokens/s", *waits), rows)
     click.echo("A wait is until the first token, for a new prompt of so many tokens.")
+    if (reads := result["forecast_long_prompt_reads"] or 0) >= HEAVY_REREADING:
+        click.echo(
+            f"A prompt of {result['long_prompt_tokens']:,} tokens would read the experts about "
+            f"{reads:.0f} times over, for want of memory beside its KV cache. Raise --budget"
+            f"{'' if options['kv_bits'] else ', or shrink that cache with --kv-bits 8'}."
+        )
 
 
 def _outlooks(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

@@ -22,8 +22,9 @@ class Room:
 
     @property
     def planned(self) -> int:
+        """Less what a stretch has borrowed of it."""
         plan = self._runtime.plan
-        return plan.conversation(plan.context)
+        return plan.conversation(plan.context) - self._runtime.stretches.lent_from_context
 
     def needed(self, lengths: list[int]) -> int:
         """By replies that run together, each with so many tokens."""
@@ -41,7 +42,8 @@ class Room:
         free = plan.budget - plan.min_budget
         most = BATCH_SHARE * (free + self.charged)
         # Other charges may have cut what is free since a prompt borrowed its half.
-        if (lent := self._runtime.statement()["prefill"]) > plan.workspace:
+        lent = self._runtime.statement()["prefill"] - self._runtime.stretches.lent_from_context
+        if lent > plan.workspace:
             most = min(most, self.charged + max(0, free - lent))
         return self.planned + most
 
