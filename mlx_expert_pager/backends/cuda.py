@@ -33,7 +33,7 @@ class CudaBackend(Backend):
     gates_rows = False
     layers_per_submit = 3  # Each submission costs the host, which sets the speed. As measured.
     tile_rows = 16  # MLX's kernel has tiles of this height, and would give each row one of its own.
-    joined_waves = 8  # Submitting a wave takes far longer than computing it.
+    joined_waves = 8  # Each wave costs the host an upload and a wait.
 
     def device_limit(self) -> int | None:
         return mx.device_info().get("total_memory")
