@@ -1,5 +1,7 @@
 """Each kernel against float64, on each instruction set that this machine runs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -285,6 +287,16 @@ def test_the_rest_is_left_to_mlx(ops):
 
 
 def test_an_index_past_the_last_matrix_is_an_error(ops):
-    parts = mx.quantize(mx.ones((2, 8, 64)))
-    with pytest.raises((IndexError, RuntimeError), match="No matrix"):
-        mx.eval(ops[1].gather_qmm(mx.ones((1, 1, 64)), *parts, rhs_indices=mx.array([2])))
+    """On another thread. On the main one, MLX may raise a kernel's error while it queues a task,
+    and then counts that as running for good: a later test that passes the memory limit hangs."""
+
+    def multiply():
+        with mx.stream(mx.cpu):
+            parts = mx.quantize(mx.ones((2, 8, 64)))
+            mx.eval(ops[1].gather_qmm(mx.ones((1, 1, 64)), *parts, rhs_indices=mx.array([2])))
+
+    with (
+        ThreadPoolExecutor(1) as pool,
+        pytest.raises((IndexError, RuntimeError), match="No matrix"),
+    ):
+        pool.submit(multiply).result()
