@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from shard_tools import report
 
-from ..memory.lending import Chunk, token_bytes
+from ..memory.lending import Chunk
 from ..memory.plan import MIN_CHUNK
 from ..model import kvcache
 from ..model.layerwise import Layerwise
@@ -104,7 +104,7 @@ class Prefiller:
             # On its own, the prompt's last token would read again what later layers have evicted.
             chunks.append(Chunk(1, has_logits=True))
         # Its cache has had room for the whole prompt since it was admitted.
-        ahead = len(sequence.history) * token_bytes(self._runtime.plan)
+        ahead = len(sequence.history) * self._runtime.plan.shape.token_bytes
         ahead -= kvcache.nbytes(cache.rewindable_layers)
         loan = self._runtime.stretches.lend(len(cache.tokens), chunks, ahead)
         self._borrower = sequence if loan else None

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ..backends import Backend
 from ..memory.ledger import Ledger
-from ..memory.lending import Chunk, lend, token_bytes
+from ..memory.lending import Chunk, lend
 from ..memory.plan import CONTEXTS
 from ..model.spec import ModelSpec
 from ..placement import curve
@@ -109,7 +109,7 @@ def prompt_reads(ledger: Ledger, tokens: int) -> float:
     chunks = [Chunk(count) for count in plan.chunks(0, tokens)]
     starts = list(itertools.accumulate((chunk.tokens for chunk in chunks), initial=0))
     while left := chunks[starts.index(position) :]:
-        ahead = (tokens - position) * token_bytes(plan)
+        ahead = (tokens - position) * plan.shape.token_bytes
         loan = lend(plan, ledger.room(kv), kv, position, left, ahead)
         length = loan.tokens if loan else left[0].tokens
         lent = max(0, loan.nbytes - loan.unfilled - plan.workspace) if loan else 0

@@ -75,6 +75,11 @@ class Shape:
         """Whether the whole cache can go back to any token."""
         return all(layer.rewinds for layer in self.cache)
 
+    @property
+    def token_bytes(self) -> int:
+        """What each token adds to the layers that keep them all."""
+        return sum(layer.token_bytes for layer in self.cache if layer.rewinds)
+
     def cache_bytes(self, tokens: int, chunk: int = CACHE_STEP) -> int:
         return sum(layer.size(tokens, chunk) for layer in self.cache)
 

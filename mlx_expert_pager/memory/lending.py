@@ -73,11 +73,6 @@ def lend(
     return replace(best, from_context=min(max(0, beyond), untaken))
 
 
-def token_bytes(plan: Plan) -> int:
-    """What each token adds to the layers that keep them all."""
-    return sum(layer.token_bytes for layer in plan.shape.cache if layer.rewinds)
-
-
 def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
     """As they are, and then joined in ever larger ones. Deep in a prompt the workspace allows only
     small chunks, and their many graphs can take more than a larger workspace would."""
@@ -104,7 +99,6 @@ def _longest(
     costs, s, end, layers = plan.costs, plan.shape, position, len(plan.catalog.layers)
     loan = Loan([], together, 0, 0, plan.budget)
     waiting = work = 0
-    per_token = token_bytes(plan)
     for count, chunk in enumerate(chunks, 1):
         end += chunk.tokens
         state = costs.snapshot(end, chunk.tokens)
@@ -113,10 +107,10 @@ def _longest(
         work = max(work, costs.work(chunk.tokens, end))
         # Beside its own state, the one that it may go back to and the one between two chunks.
         nbytes = work + waiting + 2 * state + together * costs.together(end - position)
-        unfilled = min(max(0, ahead - (end - position) * per_token), nbytes)
+        unfilled = min(max(0, ahead - (end - position) * s.token_bytes), nbytes)
         if nbytes - unfilled > plan.workspace + limit:
             break
-        gained = s.cache_bytes(end) - position * per_token
+        gained = s.cache_bytes(end) - position * s.token_bytes
         growth = math.inf if plan.budget is None else nbytes + gained
         loan = Loan(chunks[:count], together, nbytes, growth, plan.budget, unfilled)
     return loan

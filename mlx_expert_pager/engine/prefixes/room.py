@@ -49,8 +49,7 @@ class Room:
 
     def for_writing(self, length: int) -> int:
         """A copy of a segment or of a state, on its way to the disk."""
-        layers = self._runtime.plan.shape.cache
-        segment = min(length, SPACING) * sum(x.token_bytes for x in layers if x.rewinds)
+        segment = min(length, SPACING) * self._runtime.plan.shape.token_bytes
         return max(segment, self.checkpoint_bytes(length))
 
     def checkpoint_bytes(self, length: int) -> int:
