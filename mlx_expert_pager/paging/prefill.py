@@ -56,9 +56,8 @@ def prefill_together(
 def _rows_by_expert(ids: np.ndarray) -> dict[int, np.ndarray]:
     order = np.argsort(flat := ids.ravel(), kind="stable")
     distinct, starts = np.unique(flat[order], return_index=True)
-    spans = itertools.pairwise(
-        [*starts.tolist(), len(order)]
-    )  # `np.split` is several times slower.
+    # `np.split` is several times slower.
+    spans = itertools.pairwise([*starts.tolist(), len(order)])
     return {expert: order[start:end] for expert, (start, end) in zip(distinct.tolist(), spans)}
 
 
