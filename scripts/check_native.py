@@ -21,7 +21,7 @@ from pathlib import Path
 from mlx_expert_pager.backends import cuda_kernels
 from mlx_expert_pager.native import build
 
-TESTS = Path(__file__).parent.parent / "tests" / "computing"
+TESTS = Path(__file__).parent.parent / "tests"
 CUDA_CALLS = """
 __global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x) {
   mep::cuda::gate(given, ids, guess, ids);
@@ -51,11 +51,16 @@ def cuda(out: Path) -> None:
 
 
 def address(out: Path) -> None:
-    _test(out, "address", "libasan.so", ["test_kernels.py", "test_gate.py", "test_cuda_gate.py"])
+    _test(
+        out,
+        "address",
+        "libasan.so",
+        ["native/test_kernels.py", "paging/test_gate.py", "paging/test_cuda_gate.py"],
+    )
 
 
 def thread(out: Path) -> None:
-    _test(out, "thread", "libtsan.so", ["test_gate.py", "test_cuda_gate.py"])
+    _test(out, "thread", "libtsan.so", ["paging/test_gate.py", "paging/test_cuda_gate.py"])
 
 
 def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:

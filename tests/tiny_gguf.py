@@ -1,6 +1,6 @@
 """Tiny models as GGUF files, laid out as llama.cpp's converter and Ollama's lay them out.
 
-tests/storing/test_llama_cpp.py holds mep against the real converter.
+tests/shard_tools/test_llama_cpp.py holds mep against the real converter.
 """
 
 import re

@@ -13,7 +13,7 @@ import click
 
 from .. import __version__
 from ..errors import PagerError, translated
-from .commands import generate, measure, models, profiles, serve
+from .commands import generate, measure, models, plan, profiles, serve, shard
 from .display import showing
 from .signals import unwinding
 
@@ -64,6 +64,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # A reply may hold what the locale can't show.
 
 
-for module in (generate, serve, models, profiles, measure):
+for module in (generate, serve, shard, plan, models, profiles, measure):
     for command in module.COMMANDS:
         main.add_command(command)

@@ -224,7 +224,7 @@ def write_tokenizer(folder, dialect, words=None):
             vocab_size=size, initial_alphabet=alphabet, show_progress=False
         )
         sample = dialect.write("", "", "", [("read", {"path": "a", "lines": [1, "x"]})] * 2)
-        loop = Path(__file__).with_name("test_tool_loop.py").read_text()
+        loop = (Path(__file__).parent / "chat" / "test_tool_loop.py").read_text()
         tokenizer.train_from_iterator([template(dialect.template), sample * 9, loop], trainer)
     # As in the real ones, the markers with a bar are special, and the others only added.
     markers = dialect.markers.split()

@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from serving import serving
 
 pytestmark = pytest.mark.clients
-HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
+TESTS, ROOT = Path(__file__).parents[2], Path(__file__).parents[3]
 QUESTION = "What does note.txt say?"
 QUIET = {
     **dict.fromkeys(["DISABLE_TELEMETRY", "DISABLE_ERROR_REPORTING", "DISABLE_AUTOUPDATER"], "1"),
@@ -56,8 +56,8 @@ def test_an_agent_reads_a_file_and_answers(client, wordy, tmp_path, home):
     (note := project / "note.txt").write_text("The password is walrus-4711\n")
     tool, arguments, own = errand(client, note)
     environment = QUIET | {"PATH": os.environ["PATH"], "HOME": str(user), "MEP_HOME": str(home)}
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, HERE.parents[:2]))
-    scripted = [sys.executable, HERE / "scripted_mep.py", wordy.name, tool, json.dumps(arguments)]
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, (TESTS, ROOT)))
+    scripted = [sys.executable, TESTS / "scripted_mep.py", wordy.name, tool, json.dumps(arguments)]
     launch = ["launch", client, wordy, "--port", "0", "--budget", "2GB", "--speculation", "off"]
     done = subprocess.run(
         [*scripted, *launch, "--", *own],

@@ -20,11 +20,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
-from .errors import ShardError
-from .formats.arrays import spec_of
-from .formats.catalog import Layout, Quantization
-from .formats.tensorfile import Spec
-from .sources.folder import Source
+from ..errors import ShardError
+from ..formats.arrays import spec_of
+from ..formats.catalog import Layout, Quantization
+from ..formats.tensorfile import Spec
+from ..sources.folder import Source
 
 _set_limit = resource.setrlimit
 

@@ -1,0 +1,1 @@
+from scripted_fixtures import *  # noqa: F403
