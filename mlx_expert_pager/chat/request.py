@@ -56,6 +56,9 @@ class Request:
     strict: bool = False
     prefill_only: bool = False
     break_loops: bool = False
+    store: bool = True
+    cache_salt: str | None = None
+    coarse_reuse: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> "Request":
@@ -82,6 +85,10 @@ class Request:
             raise UsageError("schema must be a JSON schema, as a dict.")
         if not isinstance(self.tools, (list, tuple)):
             raise UsageError("tools must be a list of functions or JSON schemas.")
+        if not isinstance(self.store, bool):
+            raise UsageError("store must be true or false.")
+        if not isinstance(self.cache_salt, (str, type(None))):
+            raise UsageError("cache_salt must be a string.")
         self.task = check_task(self.task)
         self.schemas = [schema_of(tool) for tool in self.tools]
         self.names = [schema["function"]["name"] for schema in self.schemas]

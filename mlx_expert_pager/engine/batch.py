@@ -154,6 +154,8 @@ class Batch:
 
     def _follows(self, sequence: Sequence, earlier: Sequence) -> bool:
         """Whether it is a later turn of that conversation, or can soon copy much of its cache."""
+        if sequence.request.cache_salt != earlier.request.cache_salt:
+            return False
         ours, theirs = sequence.prompt, earlier.prompt
         shared = shared_length(ours.tokens, theirs.tokens)
         if shared == len(theirs.tokens) < len(ours.tokens) and ours.state is not State.PLAIN:
@@ -168,7 +170,9 @@ class Batch:
 
     def _run(self, sequence: Sequence) -> None:
         adapter = self._passes.adapter_of(sequence)
-        cache = self._prefixes.take(sequence.history, sequence.prompt.marks, adapter)
+        cache = self._prefixes.take(
+            sequence.history, sequence.prompt.marks, adapter, sequence.request
+        )
         self._waiting.remove(sequence)
         self._running[sequence] = sequence.cache = cache
         if not sequence.started:

@@ -56,7 +56,9 @@ class Engine:
             self.runtime.close()
             raise
         runtime = self.runtime
-        self._prefixes = PrefixCache(model, runtime, self._open_disk(spec))
+        self._prefixes = PrefixCache(
+            model, runtime, self._open_disk(spec), self.template.end_tokens
+        )
         self._passes = Passes(model, runtime)
         self._prefiller = Prefiller(self._passes, runtime, self._prefixes)
         self._decoder = Decoder(self._passes, runtime, draft)

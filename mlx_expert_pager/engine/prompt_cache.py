@@ -22,15 +22,21 @@ class PromptCache:
     It owns its layers and knows which tokens they hold. Only the engine's thread uses it.
     """
 
-    def __init__(self, layers: list[Any], adapter: str | None = None):
-        """`adapter` is the identity of the one that its tokens are computed with."""
-        self.layers, self.tokens, self.adapter = layers, list[int](), adapter
+    def __init__(self, layers: list[Any], adapter: str | None = None, salt: str | None = None):
+        """Only requests with the same `adapter` (its identity) and `salt` may reuse it."""
+        self.layers, self.tokens, self.adapter, self.salt = layers, list[int](), adapter, salt
+        self.prompt_length = 0  # Of the last request that used it.
+        self.store = True  # That request lets its tokens be written to disk.
         self.settled = 0  # Tokens that no step will take back, so that others may copy them.
         self.stored = 0  # Tokens that were handed to the disk.
         self.resumed = False  # From a saved conversation, which other kernels may have computed.
         self._leaves = list(kvcache.leaves(layers))
         self.rewinds = all(map(kvcache.rewindable, self._leaves))
         self._checkpoints: dict[int, Snapshot] = {0: self.snapshot()}
+
+    @property
+    def goes_to_disk(self) -> bool:
+        return self.store and not self.resumed
 
     @property
     def rewindable_layers(self) -> list[Any]:
@@ -132,12 +138,13 @@ class PromptCache:
         points = [[n, list(s.items())] for n, s in self._checkpoints.items() if n]
         layers = [kvcache.state_of(layer) for layer in self._leaves]
         state = {"tokens": self.tokens, "layers": layers, "checkpoints": points}
-        return state | {"adapter": self.adapter}
+        return state | {"adapter": self.adapter, "salt": self.salt}
 
     def adopt(self, state: dict[str, Any]) -> None:
         """What `export` gave, now or in an earlier version."""
         for layer, saved in zip(self._leaves, state["layers"], strict=True):
             kvcache.set_state(layer, kvcache.migrated(layer, saved))
         self.tokens, self.adapter, self.resumed = list(state["tokens"]), state.get("adapter"), True
+        self.salt = state.get("salt")
         for length, pairs in state["checkpoints"]:
             self._checkpoints[length] = {i: kvcache.migrated(self._leaves[i], s) for i, s in pairs}

@@ -17,6 +17,7 @@ from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat import grammar
+from mlx_expert_pager.chat.request import Request
 from mlx_expert_pager.engine import batch_trial, prefill, turns
 from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.engine import Engine
@@ -334,7 +335,7 @@ def test_the_charge_for_replies_follows_the_chunk_that_it_leaves(windowed, stead
             runtime.set_budget(least + spare * 10**6)
             chunk, caches = runtime.plan.chunk, []
             while len(caches) < 3 and prefixes.has_room(1500):
-                caches.append(prefixes.take([1] * 1500, [], None))
+                caches.append(prefixes.take([1] * 1500, [], None, Request()))
             for running in caches:
                 assert prefixes.reserve(running, 1500)
                 parts = runtime.statement()
@@ -621,10 +622,10 @@ def test_a_prompt_borrows_the_room_of_keys_that_are_not_there_yet(
 def test_requests_that_join_a_stretch_get_no_room_that_it_has_borrowed(wide, steady, stretches):
     def admit_all():
         runtime, prefixes, caches = session.runtime, session.engine._prefixes, []
-        caches.append(prefixes.take([1] * 400, [], None))
+        caches.append(prefixes.take([1] * 400, [], None, Request()))
         assert runtime.stretches.lend(0, [Chunk(16)] * 100).nbytes > 10**7
         while prefixes.has_room(10):
-            caches.append(prefixes.take([1] * 10, [], None))
+            caches.append(prefixes.take([1] * 10, [], None, Request()))
         assert len(caches) > 1 and sum(runtime.statement().values()) <= runtime.plan.budget
         runtime.stretches.lend(0, [])
         assert prefixes.has_room(10)

@@ -1,12 +1,14 @@
 """The KV caches of running and recent replies, so that only a prompt's new tokens are prefilled."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.nn as nn
 
 from ...chat.prompt import shared_length
+from ...chat.request import Request
 from ...memory.costs import CACHE_STEP, checkpoints
 from ...model import kvcache
 from ...model.runtime import Runtime
@@ -17,6 +19,9 @@ from .room import Room
 
 MAX_IDLE = 8
 WORTH_KEEPING = 64  # Tokens. A shorter tail is overwritten, not kept beside the new one.
+# With `coarse_reuse`, a prompt reuses whole messages or whole blocks of so many tokens. Otherwise a
+# caller could guess another's prompt token by token, and read each hit from `cached_tokens`.
+BLOCK = 64
 
 
 @dataclass
@@ -32,7 +37,15 @@ class PrefixCache:
     """Owns the caches, and tells the ledger what they take. Idle ones stay while all of them
     together hold no more than one full context would. Only the engine's thread uses it."""
 
-    def __init__(self, model: nn.Module, runtime: Runtime, disk: DiskPrefixes | None):
+    def __init__(
+        self,
+        model: nn.Module,
+        runtime: Runtime,
+        disk: DiskPrefixes | None,
+        end_tokens: Container[int],
+    ):
+        """`end_tokens` are those that end a message."""
+        self._end_tokens = end_tokens
         self._model, self._runtime, self._disk, self._room = model, runtime, disk, Room(runtime)
         self._running: dict[PromptCache, _Lease] = {}
         self._idle: list[PromptCache] = []  # Least recently used first.
@@ -46,16 +59,19 @@ class PrefixCache:
         lengths = [*(lease.tokens for lease in self._running.values()), self._with_spare(length)]
         return not self._running or self._room.needed(lengths) <= self._room.limit(len(lengths))
 
-    def take(self, prompt: list[int], marks: Sequence[int], adapter: str | None) -> PromptCache:
+    def take(
+        self, prompt: list[int], marks: Sequence[int], adapter: str | None, request: Request
+    ) -> PromptCache:
         """A cache with as much of `prompt` as is known, until `release`. `marks` are where the next
         prompt is likely to part from this one."""
         lease = _Lease(self._with_spare(len(prompt)), marks=marks)
-        cache = self._from_memory(prompt, adapter, lease)
-        cache.stored, self._running[cache] = 0, lease
+        cache = self._from_memory(prompt, adapter, request, lease)
+        cache.stored, cache.store, cache.prompt_length = 0, request.store, len(prompt)
+        self._running[cache] = lease
         try:
             self._fit()
             if self._disk and not cache.resumed:
-                self._disk.load(cache, prompt[:-1])
+                self._disk.load(cache, prompt[:-1], lambda n: self._reused(prompt, n, request))
             self.checkpoint(cache)
         except BaseException:
             del self._running[cache]
@@ -81,14 +97,14 @@ class PrefixCache:
         lease = self._running[cache]
         lease.marks = [*lease.marks, len(cache.tokens)] if marked else lease.marks
         cache.checkpoint(lease.marks, lease.extra_checkpoints)
-        if self._disk and not cache.resumed:
+        if self._disk and cache.goes_to_disk:
             self._disk.write_state(cache)
             self._unsaved[cache] = None
 
     def most_checkpoints(self, cache: PromptCache) -> int | None:
         """How many of a running cache's memory will keep. None if the disk takes them all."""
         lease = self._running[cache]
-        if self._disk and not cache.resumed:
+        if self._disk and cache.goes_to_disk:
             return None
         return checkpoints(lease.tokens) + lease.extra_checkpoints
 
@@ -96,7 +112,7 @@ class PrefixCache:
         del self._running[cache]
         cache.settled = len(cache.tokens)
         self._idle.append(cache)
-        if self._disk and not cache.resumed:
+        if self._disk and cache.goes_to_disk:
             self._unsaved[cache] = None
         # Otherwise its room stays held, since the next request is likely to want as much.
         if self._running or self._room.charged:
@@ -114,7 +130,7 @@ class PrefixCache:
         """Drop the idle caches, if the disk can have them."""
         if self._disk:
             self.flush()
-            self._idle = [cache for cache in self._idle if cache.resumed]
+            self._idle = [cache for cache in self._idle if not cache.goes_to_disk]
 
     def flush(self) -> None:
         """Write all that is left to write, on this thread."""
@@ -155,16 +171,29 @@ class PrefixCache:
 
     # Memory.
 
-    def _from_memory(self, prompt: list[int], adapter: str | None, lease: _Lease) -> PromptCache:
+    def _reused(self, prompt: list[int], shared: int, request: Request) -> int:
+        """How many tokens a prompt may reuse, if it parts from an earlier one after `shared`."""
+        while (
+            request.coarse_reuse and shared % BLOCK and prompt[shared - 1] not in self._end_tokens
+        ):
+            shared -= 1
+        return shared
+
+    def _from_memory(
+        self, prompt: list[int], adapter: str | None, request: Request, lease: _Lease
+    ) -> PromptCache:
         def reusable(cache: PromptCache) -> int:
-            count = cache.reusable(
-                prompt[: cache.settled + 1] if cache in self._running else prompt
-            )
+            shared = min(shared_length(cache.tokens, prompt), cache.settled)
+            if cache.rewinds and shared < cache.settled:  # Checkpoints are coarse already.
+                whole_prompt = cache.prompt_length if shared >= cache.prompt_length else 0
+                shared = max(whole_prompt, self._reused(prompt, shared, request))
+            count = cache.reusable(prompt[: shared + 1])
             # What goes on from a resumed cache is never stored, which a few tokens aren't worth.
             barred = self._disk and cache.resumed and count < min(SPACING, len(cache.tokens) / 2)
             return 0 if barred else count
 
-        ours = [c for c in (*reversed(self._idle), *self._running) if c.adapter == adapter]
+        salt, caches = _digest(request.cache_salt), [*reversed(self._idle), *self._running]
+        ours = [cache for cache in caches if (cache.adapter, cache.salt) == (adapter, salt)]
         best = max(ours, key=reusable, default=None)
         reused = reusable(best) if best else 0
         for cache in list(self._unsaved):
@@ -172,7 +201,7 @@ class PrefixCache:
             if not cache.rewinds and shared_length(cache.tokens, prompt) > reused:
                 self._save(cache)
         if best is None or not reused:
-            return PromptCache(kvcache.make(self._model), adapter)
+            return PromptCache(kvcache.make(self._model), adapter, salt)
         if best not in self._running:
             self._idle.remove(best)
             tail = len(best.tokens) - shared_length(best.tokens, prompt)
@@ -230,3 +259,8 @@ class PrefixCache:
         if self._disk:
             self._disk.in_background = in_background
         return True
+
+
+def _digest(salt: str | None) -> str | None:
+    """A salt may be an API key, so files and their names get only this."""
+    return None if salt is None else hashlib.sha256(ascii(salt).encode()).hexdigest()

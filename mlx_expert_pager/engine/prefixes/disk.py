@@ -9,6 +9,7 @@ A *state* is a checkpoint of the other layers, named by its length and a hash of
 """
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,10 @@ class _Link:
 class _Names:
     """Of the files for each start of one list of tokens."""
 
-    def __init__(self, key: str, adapter: str | None, tokens: list[int]):
+    def __init__(self, key: str, cache: PromptCache, tokens: list[int]):
+        scope = [key, cache.adapter, *([cache.salt] if cache.salt else [])]
         self.tokens = tokens
-        self._salt, self._ids = fingerprint([key, adapter]).encode(), np.array(tokens, "<u4")
+        self._salt, self._ids = fingerprint(scope).encode(), np.array(tokens, "<u4")
 
     def segment(self, start: int) -> str:
         return f"{self._hash(start + 1)}.kv"
@@ -74,13 +76,14 @@ class DiskPrefixes:
         if self._writer:
             self._writer.join()
 
-    def load(self, cache: PromptCache, tokens: list[int]) -> None:
-        """Extend `cache`, which holds a start of `tokens`, by as much of them as is on disk."""
+    def load(self, cache: PromptCache, tokens: list[int], cut: Callable[[int], int]) -> None:
+        """Extend `cache`, which holds a start of `tokens`, by as much of them as is on disk. If
+        they part from a segment in its middle, `cut` says how many to keep of those before."""
         self.wait()
-        names, damaged = _Names(self._key, cache.adapter, tokens), set[str]()
+        names, damaged = _Names(self._key, cache, tokens), set[str]()
         while True:
             try:
-                return self._load(cache, names, damaged)
+                return self._load(cache, names, damaged, cut)
             except Unreadable as error:
                 damaged.add(error.name)
                 self._folder.remove(error.name)
@@ -91,7 +94,7 @@ class DiskPrefixes:
         if cache.settled < SHORT:
             return False
         self.wait()
-        names = _Names(self._key, cache.adapter, cache.tokens[: cache.settled])
+        names = _Names(self._key, cache, cache.tokens[: cache.settled])
         chain = self._chain(names, set())
         needs, start = [link.entry.path.name for link in chain], chain[-1].end if chain else 0
         if start < cache.stored:
@@ -112,7 +115,7 @@ class DiskPrefixes:
         if cache.rewinds or length < SHORT:
             return
         self.wait()
-        names = _Names(self._key, cache.adapter, cache.tokens)
+        names = _Names(self._key, cache, cache.tokens)
         near = length if length % SPACING == 0 else length - SHORT
         if found := self._last_state(names, near, length, set()):
             self._folder.touch([names.state(found)])
@@ -120,11 +123,15 @@ class DiskPrefixes:
             needs = [link.entry.path.name for link in self._chain(names, set())]
             self._write(NewEntry(names.state(length), [], list(cache.snapshot().items())), needs)
 
-    def _load(self, cache: PromptCache, names: _Names, damaged: set[str]) -> None:
+    def _load(
+        self, cache: PromptCache, names: _Names, damaged: set[str], cut: Callable[[int], int]
+    ) -> None:
         held, chain = len(cache.tokens), self._chain(names, damaged)
         length = chain[-1].end if chain else 0
         if not cache.rewinds:
             length = self._last_state(names, held + 1, length, damaged)
+        elif chain and length - chain[-1].start < len(chain[-1].entry.index["tokens"]):
+            length = cut(length)
         if length <= held:
             return
         used = [link.entry.path.name for link in chain if link.start < length]
@@ -139,7 +146,7 @@ class DiskPrefixes:
                     slices.part(link.entry.read(), first - link.start, last - link.start)
                 )
         cache.append(names.tokens[held:length], segments, snapshot)
-        self._folder.touch(used)
+        self._folder.touch(used if cache.store else [])
 
     def _chain(self, names: _Names, damaged: set[str]) -> list[_Link]:
         """The segments that hold the longest start of the tokens, in order."""

@@ -1,6 +1,7 @@
 """A conversation on disk: one safetensors file of its KV cache, with the rest as metadata."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,20 +9,21 @@ from typing import Any
 import mlx.core as mx
 
 from shard_tools.errors import ShardError
-from shard_tools.files import atomic, checksum
+from shard_tools.files import checksum, replacing
 from shard_tools.formats.arrays import as_bytes, filled, spec_of
 from shard_tools.formats.tensorfile import MAX_HEADER, make_header, parse_header
 from shard_tools.sources.local_files import read_fully
 
 from ...chat.messages import Message, check_messages
-from ...errors import PagerError
+from ...errors import PagerError, UsageError
 
 VERSION = 2
 _START = b'{"__metadata__":{"format":"mlx","mep.conversation":'  # Of every version's header.
 
 
 def save(path: Path, messages: list[Message], identity: Any, cache: dict[str, Any] | None) -> None:
-    arrays: list[mx.array] = []
+    path, arrays = Path(os.path.realpath(path)), list[mx.array]()
+    _refuse_other_files(path)
 
     def pack(value: Any) -> Any:
         if isinstance(value, mx.array):
@@ -35,10 +37,27 @@ def save(path: Path, messages: list[Message], identity: Any, cache: dict[str, An
     # One array at a time: making each contiguous can copy it.
     state["checksums"] = [checksum([as_bytes(array + 0)]) for array in arrays]
     specs = [spec_of(str(i), array) for i, array in enumerate(arrays)]
-    with atomic(path) as file:
+    with replacing(path) as temporary, open(temporary, "wb", opener=_private) as file:
         file.write(make_header(specs, {"mep.conversation": json.dumps(state)}))
         for array in arrays:
             file.write(as_bytes(array + 0))
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _refuse_other_files(path: Path) -> None:
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(8 + len(_START))
+        if not start or start[8:] == _START:
+            return
+    raise UsageError(
+        f"{path} exists and is not a saved conversation, so it was left alone. Choose another name."
+    )
 
 
 @dataclass
