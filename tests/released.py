@@ -1,105 +1,103 @@
-"""What release 3666ecb wrote and exported, kept in data/released.
+"""Has a release write every kind of file that it stores, into data/released.
 
-Running this file rewrites that folder, so run it only with that commit first on PYTHONPATH. The
+    PYTHONPATH=CHECKOUT:CHECKOUT/tests python -P tests/released.py d91f6c2
+
+CHECKOUT holds that commit, so the imports below are the release's and don't follow renames. The
 models have random weights, and are as small as each kind of cache allows.
 """
 
 import dataclasses
-import inspect
 import json
 import os
+import re
 import shutil
+import sys
 import tarfile
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
-import click
-
 FOLDER = Path(__file__).parent / "data" / "released"
-MODELS = {"attention": "qwen3_moe", "hybrid": "qwen3_5_moe", "windowed": "gpt_oss"}
+MODELS = ("attention", "hybrid", "windowed")
 # Each is a model and its --kv-bits.
 CONVERSATIONS = [("attention", None), ("attention", 8), ("hybrid", None), ("windowed", None)]
+LONG_PROMPT = "Rivers run to the sea. " * 4
+PRIVATE_TASK = "acme-merger"
 
 
-def parameters(function):
-    """Name, kind and default of each, in order."""
-    found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind.name, "" if p.default is p.empty else repr(p.default)] for p in found]
+def mep_command(*args, stdin=None):
+    from click.testing import CliRunner
+
+    from mlx_expert_pager.cli.main import main
+
+    result = CliRunner().invoke(main, list(map(str, args)), stdin, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
-def exports():
-    """Every exported callable and public method with its parameters, and each class's members."""
-    import mlx_expert_pager
-    import shard_tools
+def write_checkpoints(stock):
+    import tiny
 
+    from shard_tools import mlxlm
+
+    rounded = tiny.FAMILIES["gpt_oss"]["rope_scaling"] | {"truncate": True}
+    for name, family, changes in (
+        ("attention", "qwen3_moe", {}),
+        ("hybrid", "qwen3_5_moe", {}),
+        ("windowed", "gpt_oss", {"layer_types": tiny.WINDOWS[:2], "rope_scaling": rounded}),
+        ("misread", "qwen3_moe", {"rope_scaling": tiny.yarn(4.0, 8192)}),  # It ignored YaRN.
+        ("unquantised", "qwen3_moe", {"bits": None, "num_hidden_layers": 1}),
+    ):
+        sizes = dict(num_hidden_layers=2, num_experts=4, num_local_experts=4, vocab_size=260)
+        path = tiny.make(stock / name, family, **sizes | changes) / "config.json"
+        config = json.loads(path.read_text())
+        if family not in tiny.NESTED:  # Without the keys that are there for other families.
+            own = {field.name for field in dataclasses.fields(mlxlm.utils._get_classes(config)[1])}
+            own |= {"quantization", "quantization_config", "max_position_embeddings"}
+            path.write_text(json.dumps({key: config[key] for key in config if key in own}))
+
+
+def write_conversations(root):
+    import mlx_expert_pager as mep
+
+    facts = {}
+    for name, kv_bits in [*CONVERSATIONS, ("attention", 4), ("misread", None)]:
+        options = dict(resident=0.5, kv_bits=kv_bits, task="code", kernels="mlx")
+        with mep.Session(root / name, **options) as session:
+            session.chat("Tell me about rivers", max_tokens=4)
+            session.save(root / f"{name}-{kv_bits}.safetensors")
+            messages, reply = session.messages, session.chat("More", max_tokens=4)
+        facts[f"{name}-{kv_bits}"] = {
+            "messages": messages,
+            "cached_tokens": reply.stats.cached_tokens,
+            "next_tokens": reply.tokens,
+        }
+    return facts
+
+
+def write_prompt_cache(root):
+    import mlx_expert_pager as mep
+
+    facts = {"packages": {name: version(name) for name in ("mlx", "mlx-lm", "mlx-expert-pager")}}
+    for name in ("attention", "hybrid", "misread"):
+        for _ in ("write", "read"):
+            options = dict(resident=0.5, kernels="mlx", prompt_cache="10MB", learn=False)
+            with mep.Session(root / name, **options) as session:
+                reply = session.chat(LONG_PROMPT, max_tokens=4)
+                facts["hardware"] = session.runtime.backend.describe()
+        facts[name] = {"cached_tokens": reply.stats.cached_tokens, "tokens": reply.tokens}
+    return facts
+
+
+def documented_flags(page):
+    """Each command's options in docs/commands.md, with whether they take a value."""
     found = {}
-    for package in (mlx_expert_pager, shard_tools):
-        for name in package.__all__:
-            value, path = getattr(package, name), f"{package.__name__}.{name}"
-            if not inspect.isclass(value):
-                found[path] = parameters(value)
-                continue
-            found[path] = parameters(value) if inspect.isfunction(value.__init__) else []
-            found |= {f"{path} is a {base.__name__}": [] for base in value.__mro__[1:]}
-            for member, attribute in inspect.getmembers(value):
-                if not member.startswith("_"):
-                    method = inspect.isfunction(attribute)
-                    found[f"{path}.{member}"] = parameters(attribute) if method else []
+    for command, text in re.findall(r"^## (mep.*)\n+```text\n([^\0]*?)\n```", page, re.M):
+        lines = re.findall(r"^  (-[\w-]+(?:(?:, | / )-[\w-]+)*)( \S)?", text, re.M)
+        found[command] = {
+            flag: bool(value) for flags, value in lines for flag in re.split(", | / ", flags)
+        }
     return found
-
-
-def flags(command, name="mep"):
-    """Each command's arguments in order, and its options with whether they take a value."""
-    arguments = [p.name for p in command.params if isinstance(p, click.Argument)]
-    options = [p for p in command.params if isinstance(p, click.Option)]
-    spellings = {s: not p.is_flag for p in options for s in (*p.opts, *p.secondary_opts)}
-    found = {name: {"arguments": arguments, "options": spellings}}
-    for child_name, child in getattr(command, "commands", {}).items():
-        found |= flags(child, f"{name} {child_name}")
-    return found
-
-
-def keys(value, path=""):
-    """The dotted path of every key in a JSON value."""
-    if isinstance(value, list):
-        return {key for item in value for key in keys(item, path)}
-    if not isinstance(value, dict):
-        return {path}
-    return {key for name, item in value.items() for key in keys(item, f"{path}.{name}")}
-
-
-def json_commands(model, trace):
-    short = ["--prompt-tokens", 4, "--tokens", 2, "--warm-up", 1, "--read-rate", "1GB"]
-    return {
-        "run": ["run", model, "Hi", "--resident", 0.5, "--max-tokens", 2],
-        "plan": ["plan", model, "--read-rate", "1GB"],
-        "simulate": ["simulate", trace, "--resident", 0.5],
-        "bench": ["bench", model, "--resident", 0.5, *short],
-        "eval": ["eval", model, "--against", model, "--task", "math", "--tokens", 4],
-        "cache": ["cache"],
-    }
-
-
-def route_keys(session):
-    """The keys of each route's answer, or for /metrics the series."""
-    import re
-
-    from starlette.testclient import TestClient
-
-    from mlx_expert_pager.server.app import Server
-
-    chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-    chat["temperature"] = 0
-    posts = ("/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens")
-    bodies = dict.fromkeys(posts, chat) | {"/v1/completions": {"prompt": "Hi", "temperature": 0}}
-    client, found = TestClient(Server(session), "http://127.0.0.1"), {}
-    for path, body in bodies.items():
-        found[f"POST {path}"] = keys(client.post(path, json=body).raise_for_status().json())
-        found[f"POST {path}, refused"] = keys(client.post(path, json={}).json())
-    for path in ("/v1/models", "/v1/models/attention", "/health"):
-        found[f"GET {path}"] = keys(client.get(path).raise_for_status().json())
-    found["GET /metrics"] = set(re.findall(r"^mep_\w+", client.get("/metrics").text, re.M))
-    return {route: sorted(names) for route, names in found.items()}
 
 
 def write(root):
@@ -107,69 +105,51 @@ def write(root):
 
     hub = fake_hub.Hub()
     os.environ.update(MEP_HOME=str(root / "home"), HF_ENDPOINT=hub.url, HF_HOME=str(root / "hf"))
-    import tiny
-    from click.testing import CliRunner
-    from mlx_expert_pager.agent.request import Request
-    from mlx_expert_pager.runtime.options import Options, save_tuning
-    from mlx_expert_pager.runtime.planning import Candidate
-
     import mlx_expert_pager as mep
     import shard_tools
-    from mlx_expert_pager.cli.main import main
+    from mlx_expert_pager.model.spec import ModelSpec
+    from mlx_expert_pager.options import Options
+    from mlx_expert_pager.storage.tuning import save_tuning
 
-    sizes = dict(num_hidden_layers=2, num_experts=4, num_local_experts=4, vocab_size=260)
-    sizes["layer_types"] = tiny.WINDOWS[:2]
-    for name, family in MODELS.items():
-        stock = tiny.make(root / "stock" / name, family, **sizes)
-        shard_tools.shard(stock, root / name, experts_per_shard=1 if name == "attention" else 3)
-    facts = {"conversations": {}}
-    for name, kv_bits in CONVERSATIONS:
-        with mep.Session(root / name, resident=0.5, kv_bits=kv_bits, task="code") as session:
-            session.chat("Tell me about rivers", max_tokens=4)
-            session.save(root / f"{name}-{kv_bits}.safetensors")
-            messages, reply = session.messages, session.chat("More", max_tokens=4)
-        facts["conversations"][f"{name}-{kv_bits}"] = {
-            "messages": messages,
-            "cached_tokens": reply.stats.cached_tokens,
-            "next_tokens": reply.tokens,
-        }
+    write_checkpoints(stock := root / "stock")
+    for name in (*MODELS, "misread"):
+        shard_tools.shard(stock / name, root / name, None, 1 if name == "attention" else 3)
+    facts = {"conversations": write_conversations(root), "prompt_cache": write_prompt_cache(root)}
+
     model = root / "attention"
     with mep.Session(model, resident=0.5, trace=root / "trace.npz", task="math") as session:
-        facts["reply_stats"] = sorted(vars(session.chat("Two and two?", max_tokens=12).stats))
-        facts["stats"] = sorted(vars(session.stats()))
-    save_tuning(Candidate(model, Options()).key, {"readers": 3, "pool_scale": 0.85})
+        session.chat("Two and two?", max_tokens=12)
+    simulated = mep_command("simulate", root / "trace.npz", "--resident", 0.5, "--json")
+    facts["simulation"] = json.loads(simulated)
+    facts["profile"] = ModelSpec(model, Options()).profiles().counts.tokens
+    save_tuning(ModelSpec(model, Options()).key, {"readers": 3, "pool_scale": 0.85})
+
     for source in ("attention", "stock/attention"):
-        name = hub.add(f"org/{source.replace('/', '-')}", root / source)
-        CliRunner().invoke(main, ["pull", name], catch_exceptions=False)
-    facts["profile"] = Candidate(model, Options()).profiles().counts.tokens
-    simulate = json_commands(model, root / "trace.npz")["simulate"]
-    facts["simulation"] = json.loads(
-        CliRunner().invoke(main, [*map(str, simulate), "--json"]).stdout
-    )
+        mep_command("pull", hub.add(f"org/{source.replace('/', '-')}", root / source))
+    # A file on the hub is known by its contents, so what is made from one is the same everywhere.
+    (stock / "unquantised" / "notes.txt").write_text("The merger is on Friday.")
+    original = hub.add("org/unquantised", stock / "unquantised")
+    chat = ["--bits", 4, "--resident", 0.5, "--task", PRIVATE_TASK, "--max-tokens", 4]
+    mep_command("chat", original, *chat, stdin="Is it a secret?\n")
+    facts["last_chat"] = json.loads((root / "home/data/last-chat.json").read_text())["messages"]
+    mep_command("shard", original, "--bits", 4, "-o", root / "private")
+    mep_command("shard", original, "--bits", 4, "--bake", PRIVATE_TASK, "-o", root / "baked")
 
-    def anonymous(entry):
-        entry.uname = entry.gname = ""
-        return entry
+    commands = Path(mep.__file__).parents[1] / "docs" / "commands.md"
+    facts["flags"] = documented_flags(commands.read_text())
+    shutil.rmtree(root / "hf")
+    return facts
 
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(root / "hf", ignore_errors=True)
-    with tarfile.open(FOLDER / "files.tar.xz", "w:xz") as archive:
-        for path in sorted(root.iterdir()):
-            archive.add(path, path.name, filter=anonymous)
 
-    facts["json"] = {}
-    for name, args in json_commands(model, root / "trace.npz").items():
-        result = CliRunner().invoke(main, [*map(str, args), "--json"], catch_exceptions=False)
-        facts["json"][name] = sorted(keys(json.loads(result.stdout)))
-    with mep.Session(model, resident=0.5) as session:
-        facts["routes"] = route_keys(session)
-    facts["exports"], facts["flags"] = exports(), flags(main)
-    for kind in (Options, Request):
-        facts[kind.__name__.lower()] = {f.name: f.default for f in dataclasses.fields(kind)}
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in facts.items()]
-    (FOLDER / "facts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def anonymous(entry):
+    entry.uname = entry.gname = ""
+    return entry
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        write(Path(temporary))
+        lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in write(Path(temporary)).items()]
+        with tarfile.open(FOLDER / f"{sys.argv[1]}.tar.xz", "w:xz") as archive:
+            for path in sorted(Path(temporary).iterdir()):
+                archive.add(path, path.name, filter=anonymous)
+    (FOLDER / f"{sys.argv[1]}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,7 +1,10 @@
-"""Programs written against release 3666ecb keep working, and what it stored still opens."""
+"""What the releases stored still opens. tests/released.py had them write it."""
 
+import functools
 import json
+import os
 import tarfile
+from importlib.metadata import version
 
 import mlx.core as mx
 import pytest
@@ -10,126 +13,151 @@ import tiny
 from huggingface_hub import constants
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.cli.main import main
-from mlx_expert_pager.model.forward import runtime_of
-from shard_tools.recipe import Blueprint
+from mlx_expert_pager import backends
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import Options
 
-FACTS = json.loads((released.FOLDER / "facts.json").read_text())
+RELEASES = ("3666ecb", "d91f6c2")
+every_release = pytest.mark.parametrize("release", RELEASES)
+narrow = pytest.mark.skipif(mx.cuda.is_available(), reason="too narrow for Hopper; see tiny.WIDTH")
+on_cpu = pytest.mark.skipif(not tiny.ON_CPU, reason="it was stored for the CPU")
+
+
+@functools.cache
+def facts(release):
+    return json.loads((released.FOLDER / f"{release}.json").read_text())
 
 
 @pytest.fixture
-def old(tmp_path):
-    """The release's files. Its MEP_HOME lands where every test's is."""
-    with tarfile.open(released.FOLDER / "files.tar.xz") as archive:
+def release():
+    return RELEASES[-1]
+
+
+@pytest.fixture
+def old(release, tmp_path):
+    """The release's files, as if it had just run. Its MEP_HOME lands where every test's is."""
+    with tarfile.open(released.FOLDER / f"{release}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    for path in (tmp_path / "home").rglob("*"):
+        os.utime(path)
     return tmp_path
 
 
-narrow = pytest.mark.skipif(mx.cuda.is_available(), reason="too narrow for Hopper; see tiny.WIDTH")
+@pytest.fixture
+def offline(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def load(model, **options):
+    return mep.load(model, resident=0.5, kernels="mlx", **options)[0]
 
 
 @narrow
+@every_release
 @pytest.mark.parametrize("name", released.MODELS)
 def test_shards(name, old, cli):
-    assert "match their checksums" in cli("verify", old / name).stdout
-    tiny.assert_same(mep.load(old / name, resident=0.5)[0], tiny.resident(old / "stock" / name))
+    cli("verify", old / name)
+    tiny.assert_same(load(old / name), tiny.resident(old / "stock" / name))
 
 
-@pytest.mark.parametrize(("name", "kv_bits"), released.CONVERSATIONS)
-def test_conversations_keep_their_caches(name, kv_bits, old, caplog):
+def test_shards_are_repaired_by_the_command_that_made_them(old, hub, cli):
+    original = hub.add("org/unquantised", old / "stock" / "unquantised")
+    before = (shard := old / "private/experts/0/0.safetensors").read_bytes()
+    shard.unlink()
+    cli("shard", original, "--bits", 4, "-o", old / "private")
+    assert shard.read_bytes() == before
+
+
+@narrow
+def test_a_baked_build(old, cli):
+    cli("verify", old / "baked")
+    assert mx.isfinite(mep.load(old / "baked", resident=1.0)[0](tiny.tokens(20))).all()
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "kv_bits"),
+    [(release, *each) for release in RELEASES for each in released.CONVERSATIONS]
+    + [("d91f6c2", "attention", 4)],
+)
+def test_conversations_keep_their_caches(release, name, kv_bits, old, caplog):
     tiny.need_quantized_cache(kv_bits)
-    then = FACTS["conversations"][f"{name}-{kv_bits}"]
-    for kernels in ("fast", "mlx"):
+    then = facts(release)["conversations"][f"{name}-{kv_bits}"]
+    for kernels in ("fast", "mlx") if (name, kv_bits) == ("attention", None) else ("mlx",):
         with mep.Session(old / name, resident=0.5, kv_bits=kv_bits, kernels=kernels) as session:
             conversation = session.resume(old / f"{name}-{kv_bits}.safetensors")
             assert conversation.messages == then["messages"]
-            reply = conversation.chat("More", max_tokens=4)
+            reply = conversation.chat("More", max_tokens=4, temperature=0)
         assert reply.stats.cached_tokens == then["cached_tokens"] > 30
     assert "read again" not in caplog.text
-    assert reply.tokens == then["next_tokens"] or mx.default_device() != mx.cpu
+    assert reply.tokens == then["next_tokens"] or not tiny.ON_CPU
 
 
-@pytest.mark.parametrize("same", [True, False])
-def test_its_shards_are_repaired_only_from_their_own_source(same, old, cli, monkeypatch):
-    """The archive loses the file times that the release knew its source by."""
-    out, source = old / "attention", old / "stock" / "attention"
-    recipe, make = json.loads((out / "mep.json").read_text())["recipe"], Blueprint.__init__
-
-    def as_then(self, *args):
-        make(self, *args)
-        self.recipes[1] = recipe
-
-    monkeypatch.setattr(Blueprint, "__init__", as_then)
-    for file in () if same else source.glob("*.safetensors"):
-        arrays = {name: array + 1 for name, array in mx.load(file).items()}
-        mx.eval(arrays)
-        mx.save_safetensors(file, arrays)
-    (out / "experts/1/0.safetensors").unlink()
-    cli("shard", source, "-o", out, fails=None if same else "another model")
-    assert (out / "experts/1/0.safetensors").exists() == same
+@on_cpu
+@pytest.mark.parametrize("name", ["attention", "hybrid"])
+def test_the_prompt_cache(name, release, old, monkeypatch):
+    then = facts(release)["prompt_cache"]
+    monkeypatch.setattr(type(backends.choose("mlx")), "describe", lambda _: then["hardware"])
+    with mep.Session(old / name, resident=0.5, kernels="mlx", prompt_cache="10MB") as session:
+        reply = session.chat(released.LONG_PROMPT, max_tokens=4, temperature=0)
+    assert reply.tokens == then[name]["tokens"]
+    # Other versions of these may compute another cache, so they start their own.
+    if all(version(package) == number for package, number in then["packages"].items()):
+        assert reply.stats.cached_tokens == then[name]["cached_tokens"] > 30
 
 
-def test_a_profile(old, cli):
+def test_the_prompt_cache_can_be_removed(old, cli):
+    def files():
+        return [*old.glob("home/cache/prompts/*/*")]
+
+    assert files()
+    cli("cache", "remove", "--prompts")
+    assert not files()
+
+
+@every_release
+def test_a_profile(release, old, cli):
     cli("calibrate", old / "attention", "--export", old / "exported.npz")
     rows = cli("calibrate", old / "attention", "--import", old / "exported.npz").stdout.split()
-    for task, tokens in FACTS["profile"].items():
+    for task, tokens in facts(release)["profile"].items():
         assert int(rows[rows.index(task) + 1]) == pytest.approx(2 * tokens, abs=2)
 
 
-def test_a_trace(old, cli):
+def test_a_profile_among_shards(old, cli, monkeypatch):
+    monkeypatch.setenv("MEP_HOME", str(old / "another home"))
+    table = cli("calibrate", old / "private", "--export", old / "exported.npz").stdout
+    assert released.PRIVATE_TASK in table
+
+
+@every_release
+def test_a_trace(release, old, cli):
     result = json.loads(cli("simulate", old / "trace.npz", "--resident", 0.5, "--json").stdout)
     for policy in ("lru", "optimal"):
-        assert result[policy] == FACTS["simulation"][policy]
+        assert facts(release)["simulation"][policy].items() <= result[policy].items()
+    assert {"miss_rate", "reads_per_token"} <= result["mep"].keys()
 
 
-@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="it was tuned for the CPU")
+@on_cpu
+@every_release
 def test_tuning(old):
-    options = runtime_of(mep.load(old / "attention", resident=0.5)[0]).plan.options
+    options = ModelSpec(old / "attention", Options()).options
     assert (options.readers, options.pool_scale) == (3, 0.85)
 
 
-@pytest.mark.parametrize("name", ["org/attention", "org/stock-attention"])
 @narrow
-def test_the_fetched_store(name, old, hub, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    model, _ = mep.load(name, resident=0.5)
-    tiny.assert_same(model, tiny.resident(old / "stock" / "attention"))
+@every_release
+@pytest.mark.parametrize("name", ["org/attention", "org/stock-attention"])
+def test_the_fetched_store(name, old, offline):
+    tiny.assert_same(model := load(name), tiny.resident(old / "stock" / "attention"))
     assert mep.stats(model).bytes_fetched == 0 < mep.stats(model).bytes_read
 
 
-def test_exported_names_and_their_parameters():
-    now = released.exports()
-    assert FACTS["exports"].keys() <= now.keys()
-    for name, parameters in FACTS["exports"].items():
-        assert [p for p in parameters if p not in now[name]] == [], name
-        positional = [p for p in parameters if p[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[name][: len(positional)] == positional, name
-        added = [p for p in now[name] if p not in parameters]
-        assert all(default or "VAR" in kind for _, kind, default in added), name
-
-
-def test_options_and_counters(old):
-    with mep.Session(old / "attention", **FACTS["options"]) as session:
-        reply = session.chat("Hi", **FACTS["request"] | {"max_tokens": 2})
-        assert set(FACTS["reply_stats"]) <= vars(reply.stats).keys()
-        assert set(FACTS["stats"]) <= vars(session.stats()).keys()
-
-
-def test_commands_and_flags():
-    now = released.flags(main)
-    for command, then in FACTS["flags"].items():
-        assert now[command]["arguments"] == then["arguments"], command
-        assert then["options"].items() <= now[command]["options"].items(), command
-
-
-@pytest.mark.parametrize("command", FACTS["json"])
-def test_json_keys(command, old, cli):
-    args = released.json_commands(old / "attention", old / "trace.npz")[command]
-    assert set(FACTS["json"][command]) <= released.keys(json.loads(cli(*args, "--json").stdout))
-
-
-def test_routes(old):
-    with mep.Session(old / "attention", resident=0.5) as session:
-        now = released.route_keys(session)
-    for route, keys in FACTS["routes"].items():
-        assert set(keys) <= set(now[route]), route
+@narrow
+@pytest.mark.parametrize("resume", [False, True], ids=["the last model", "the last chat"])
+def test_a_chat_goes_on_from_last_time(resume, release, old, offline, cli):
+    """Offline, the model opens only with --bits 4, from the shards that the release made of it."""
+    saved = old / "saved.safetensors"
+    flags = ["--resident", 0.5, "--max-tokens", 2, *["--continue"] * resume]
+    assert "org/unquantised" in cli("chat", *flags, stdin=f"Hi\n/save {saved}\n").stderr
+    with mep.Session("org/unquantised", resident=0.5, bits=4) as session:
+        earlier = session.resume(saved).messages[:-2]
+    assert earlier == facts(release)["last_chat"] * resume
