@@ -7,20 +7,58 @@ import io
 import os
 import sys
 import time
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 import click
 
 from .. import __version__
 from ..errors import PagerError, translated
-from .commands import generate, measure, models, plan, profiles, serve, shard
 from .display import showing
 from .signals import unwinding
+
+# Under each heading of `mep --help`, the commands with their modules in commands/.
+COMMANDS = {
+    "Use a model": {"chat": "generate", "run": "generate", "serve": "serve", "launch": "serve"},
+    "Manage models": {"pull": "models", "plan": "plan", "verify": "models", "cache": "models"},
+    "Prepare and publish": {"calibrate": "profiles", "shard": "shard"},
+    "Check and measure": {
+        **dict.fromkeys(("doctor", "bench", "tune", "eval"), "measure"),
+        "simulate": "profiles",
+    },
+}
+_MODULES = {name: module for section in COMMANDS.values() for name, module in section.items()}
+
+
+class _LazyCommands(Mapping[str, click.Command]):
+    """A command's module is imported only when the command is asked for."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        members = vars(import_module(f".commands.{_MODULES[name]}", __package__)).values()
+        return next(m for m in members if isinstance(m, click.Command) and m.name == name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
 
 
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, names in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [
+                        (name.ljust(width), self.commands[name].get_short_help_str(80))
+                        for name in names
+                    ]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
         with unwinding() as signals:
@@ -46,6 +84,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
+    commands=_LazyCommands(),
     context_settings={
         "max_content_width": 100,
         "help_option_names": ["-h", "--help"],
@@ -62,8 +101,3 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A reply may hold what the locale can't show.
-
-
-for module in (generate, serve, shard, plan, models, profiles, measure):
-    for command in module.COMMANDS:
-        main.add_command(command)

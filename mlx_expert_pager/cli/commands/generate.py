@@ -8,12 +8,13 @@ import click
 from ... import texts
 from ...errors import ContextError, UsageError
 from .. import flags, sampling
+from ..command import command
 from ..display import display, show_json
 
 FIRST_READ = 2**18  # Characters of stdin that are read, and checked, before the model loads.
 
 
-@click.command()
+@command()
 @click.argument("model", required=False)
 @flags.generating
 @sampling.flags
@@ -37,7 +38,7 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
         Chat(session, request, remembered).run(last["messages"] if last else [])
 
 
-@click.command()
+@command()
 @click.argument("model")
 @click.argument("prompt")
 @flags.generating
@@ -76,6 +77,3 @@ def run(model: str, prompt: str, as_json: bool, **options: Any) -> None:
             show_json({"text": reply.text, "tokens": reply.tokens, **ending, **vars(reply.stats)})
         else:
             display().say(summary(write_reply(session.stream(prompt, **request))))
-
-
-COMMANDS = (chat, run)

@@ -12,10 +12,11 @@ from shard_tools.report import size
 from ...errors import PagerError, UsageError
 from ...sizes import parse_size
 from .. import flags
+from ..command import command
 from ..display import show_json, show_table
 
 
-@click.command()
+@command()
 @click.argument("model", default="qwen3.6-35b-a3b")
 @flags.loading
 @flags.paging
@@ -108,7 +109,7 @@ def bench(
     show_table(None, rows)
 
 
-@click.command()
+@command()
 @click.argument("model")
 @flags.loading
 @click.option(
@@ -150,7 +151,7 @@ def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
         click.echo(f"The time ran out with {untried} untried; raise --minutes for those.")
 
 
-@click.command("eval")
+@command("eval")
 @click.argument("model")
 @click.option("--against", required=True, metavar="REFERENCE", help="The model to compare with.")
 @click.option("--against-bits", type=int, help="--bits for the reference.")
@@ -217,7 +218,7 @@ def evaluate(
     )
 
 
-@click.command()
+@command()
 def doctor() -> None:
     """Check this machine in seconds. The output is fit for a bug report."""
     from ...measure.doctor import checks
@@ -230,6 +231,3 @@ def doctor() -> None:
         raise PagerError(
             f"These checks failed: {', '.join(failed)}. Please report the lines above."
         )
-
-
-COMMANDS = (bench, tune, evaluate, doctor)

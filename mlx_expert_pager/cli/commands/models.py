@@ -9,10 +9,11 @@ from shard_tools.report import size
 
 from ...errors import PagerError, UsageError
 from .. import flags
+from ..command import command
 from ..display import show_json, show_table
 
 
-@click.command()
+@command()
 @click.argument("model")
 @click.option("--task", help="Fetch this task's experts first.")
 @flags.disk_budget
@@ -38,7 +39,7 @@ def pull(model: str, **options: Any) -> None:
     click.echo(f"Fetched {size(fetched)}. {here} of {total} experts are on this machine.")
 
 
-@click.command()
+@command()
 @click.argument("model")
 @flags.bits
 @flags.source
@@ -123,6 +124,3 @@ def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bo
     for item in chosen:
         item.remove()
     click.echo(f"Removed {size(sum(item.nbytes for item in chosen))}.")
-
-
-COMMANDS = (pull, verify, cache)

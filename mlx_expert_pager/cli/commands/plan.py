@@ -7,12 +7,13 @@ import click
 from shard_tools.report import size
 
 from .. import flags
+from ..command import command
 from ..display import show_json, show_table
 
 HEAVY_REREADING = 10  # Times the experts' bytes, for one prompt.
 
 
-@click.command()
+@command()
 @click.argument("model")
 @flags.loading
 @flags.adapters
@@ -89,6 +90,3 @@ def _outlooks(result: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 def _seconds(seconds: float | None) -> str:
     return "needs --context" if seconds is None else f"{seconds:.{int(seconds < 10)}f} s"
-
-
-COMMANDS = (plan,)

@@ -9,10 +9,11 @@ import click
 from ...errors import UsageError
 from ...texts import MAX_TOKENS, PROMPTS
 from .. import flags
+from ..command import command
 from ..display import show_json, show_table
 
 
-@click.command()
+@command()
 @click.argument("model")
 @click.option(
     "--prompts",
@@ -81,7 +82,7 @@ def calibrate(
     show_table(("task", "tokens"), [(t, round(n)) for t, n in sorted(counts.tokens.items())])
 
 
-@click.command()
+@command()
 @click.argument("turns", nargs=-1, required=True, type=flags.UserPath(exists=True))
 @click.option(
     "--resident",
@@ -120,6 +121,3 @@ def simulate(
         (name, f"{o.miss_rate:.2%}", f"{o.reads_per_token:.1f}") for name, o in outcomes.items()
     ]
     show_table(("policy", "misses", "reads a token"), rows)
-
-
-COMMANDS = (calibrate, simulate)

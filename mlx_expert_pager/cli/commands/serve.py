@@ -15,6 +15,7 @@ from shard_tools import report
 from ...errors import UsageError
 from .. import flags, sampling
 from ..clients import CLIENTS, Target
+from ..command import Command, command
 
 LOADING: dict[str, Any] = {"prompt_cache": "10GB", "parallel": 4, "sampling": "model"}
 _serving = flags.together(
@@ -39,7 +40,7 @@ _serving = flags.together(
 )
 
 
-@click.command()
+@command(resolves=False)
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", help="Any other than loopback needs --api-key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free one.")
@@ -90,7 +91,7 @@ def serve(
         make_server(app).run([socket])
 
 
-class _Launch(click.Command):
+class _Launch(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """click would take the first word after `--` for a MODEL that was left out."""
         at = args.index("--") if "--" in args else len(args)
@@ -104,7 +105,7 @@ class _Launch(click.Command):
         return rest
 
 
-@click.command(cls=_Launch)
+@command(cls=_Launch, resolves=False)
 @click.argument("client", type=click.Choice(list(CLIENTS), case_sensitive=False))
 @click.argument("model", required=False)
 @click.option(
@@ -239,6 +240,3 @@ def _check_context(context: int) -> None:
             f"A context of {context} tokens is short for an agent. Serve with --context "
             f"{CONTEXTS[0]} if the model and the budget allow."
         )
-
-
-COMMANDS = (serve, launch)

@@ -7,9 +7,10 @@ import click
 
 from ...errors import UsageError
 from .. import flags
+from ..command import command
 
 
-@click.command()
+@command()
 @click.argument("model")
 @click.option("-o", "--out", type=flags.UserPath(dir_okay=True), help="[default: ./NAME-mep]")
 @flags.bits
@@ -38,6 +39,3 @@ def shard(
     if private and not push:
         raise UsageError("--private needs --push.")
     click.echo(build(model, out, push, private, calibrate, **flags.given(options)))
-
-
-COMMANDS = (shard,)

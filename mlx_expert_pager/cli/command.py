@@ -1,0 +1,66 @@
+"""What every command has: a `--help` in sections, and the settings file behind its options."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import click
+
+Sections = Mapping[str, Sequence[str]]
+# Headings for the options that several commands share, by their Python names.
+SHARED: Sections = {
+    "The reply": (
+        *("system", "max_tokens", "thinking", "reasoning_effort", "reasoning_budget"),
+        *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"),
+        *("sampling", "seed", "stop"),
+    ),
+    "Memory": ("budget", "context", "resident", "prompt_cache", "parallel"),
+    "Smaller or faster, but with other answers": ("bits", "kv_bits", "router_bias"),
+    "The model and its download": (
+        *("adapters", "revision", "on_demand", "disk_budget", "trust_remote_code"),
+    ),
+    "Tuning": (
+        *("task", "policy", "lookahead", "one_graph", "speculation", "draft_model"),
+        *("kernels", "threads", "trace", "distributed"),
+    ),
+}
+
+
+class Command(click.Command):
+    """In `--help`, the options named `first` lead, with those that no section names. The command's
+    own `sections` follow, and then the shared ones.
+
+    A command that `resolves` is given a MODEL's source in place of its name, and the settings
+    file's values for the load options that were not typed.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        first: Sequence[str] = ("budget",),
+        sections: Sections | None = None,
+        resolves: bool = True,
+        **named: Any,
+    ):
+        super().__init__(*args, **named)
+        self._first, self._sections, self._resolves = first, sections or {}, resolves
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = (p for p in self.get_params(ctx) if isinstance(p, click.Option))
+        records = {p.name: record for p in options if (record := p.get_help_record(ctx))}
+
+        def take(names: Sequence[str]) -> list[tuple[str, str]]:
+            return [records.pop(name) for name in names if name in records]
+
+        first = take(self._first)
+        later = [
+            (title, take(names)) for title, names in (*self._sections.items(), *SHARED.items())
+        ]
+        for title, rows in (("Options", [*first, *records.values()]), *later):
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+
+def command(name: str | None = None, **named: Any) -> Callable[[Any], Command]:
+    """In place of `click.command`, with the arguments of `Command`."""
+    return click.command(name, **{"cls": Command} | named)
