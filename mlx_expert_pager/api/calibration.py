@@ -35,14 +35,15 @@ def calibrate(
     # The template's own tokens belong to no task, so they are read once without learning.
     with runtime.learner.paused():
         session.chat([{"role": "user", "content": "?"}], max_tokens=1)
-    for done, (task, prompt) in enumerate(prompts):
-        report.progress("Calibrating", done, count, "prompts")
-        task = check_task(task) or classify(prompt)
-        while len(prompt) > 1 and session.count_tokens(prompt) + max_tokens >= session.context:
-            prompt = prompt[: len(prompt) * 3 // 4]
-        session.chat([{"role": "user", "content": prompt}], task=task, max_tokens=max_tokens)
-    report.progress("Calibrating", 1, 1)
-    mark_vital(session)
+    with runtime.learner.calibrating():
+        for done, (task, prompt) in enumerate(prompts):
+            report.progress("Calibrating", done, count, "prompts")
+            task = check_task(task) or classify(prompt)
+            while len(prompt) > 1 and session.count_tokens(prompt) + max_tokens >= session.context:
+                prompt = prompt[: len(prompt) * 3 // 4]
+            session.chat([{"role": "user", "content": prompt}], task=task, max_tokens=max_tokens)
+        report.progress("Calibrating", 1, 1)
+        mark_vital(session)
 
 
 class _OutsizedOutputs(Observer):

@@ -44,6 +44,17 @@ class Learner:
         finally:
             self._learning = learning
 
+    @contextmanager
+    def calibrating(self) -> Iterator[None]:
+        """What is learned in here is also kept apart, as the profile that ships with shards."""
+        self.save()
+        self._profiles.calibrating = True
+        try:
+            yield
+            self.save()
+        finally:
+            self._profiles.calibrating = False
+
     @property
     def profile(self) -> Counts:
         return self._profiles.counts

@@ -38,6 +38,9 @@ class Profiles:
 
     def __init__(self, source: Source, catalog: Catalog):
         self.path = data_home() / "profiles" / f"{model_key(source, catalog)}.npz"
+        # What calibration alone has taught. It says nothing of private use, so it may be published.
+        self.calibration = self.path.with_suffix(".calibration.npz")
+        self.calibrating = False  # Whether what is saved goes there too.
         self._shipped: Path | None = source.folder / PROFILE
         self._structure, self._shape = catalog.structure, catalog.shape
         self._unsaved = Counts(self._structure)
@@ -75,25 +78,30 @@ class Profiles:
         with FileLock(self.path.with_suffix(".lock")):
             counts = _merged(self._read(), new)
             counts.save(self.path)
+            if self.calibrating:
+                _merged(self._read_own(self.calibration), new).save(self.calibration)
         self.counts = counts
 
     def load(self, path: Path) -> Counts:
         return Counts.load(path, self._structure, self._shape)
 
-    def _read(self) -> Counts:
-        counts = Counts(self._structure)
-        if os.path.exists(self.path):
+    def _read_own(self, path: Path) -> Counts:
+        if os.path.exists(path):
             try:
-                counts = self.load(self.path)
+                return self.load(path)
             except ShardError as error:
                 aside = next(
-                    path
+                    name
                     for n in range(10**6)
-                    if not (path := self.path.with_suffix(f".set-aside-{n}")).exists()
+                    if not (name := path.with_suffix(f".set-aside-{n}")).exists()
                 )
                 with saving("The profile"):
-                    self.path.replace(aside)
+                    path.replace(aside)
                     report.warn(f"{error} It is set aside as {aside.name}, and a new one begins.")
+        return Counts(self._structure)
+
+    def _read(self) -> Counts:
+        counts = self._read_own(self.path)
         if self._shipped and self._shipped.exists():
             try:
                 shipped = self.load(self._shipped)
