@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,8 +17,9 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from . import card, report
+from . import card, companions, report
 from .errors import ShardError, explain
+from .files import checksum
 from .formats import manifest
 from .formats.manifest import Manifest
 from .power import awake
@@ -29,6 +31,7 @@ from .sources.local_files import LocalFiles
 MAX_PER_FOLDER, MAX_PER_REPO = 10_000, 100_000
 # Few enough commits for the hub's hourly limit, each small enough not to time out.
 BATCH_FILES, BATCH_BYTES = 100, 4 * 10**9
+Contents = dict[str, Path | bytes]
 
 
 @contextmanager
@@ -55,12 +58,18 @@ def _hub_errors(repo: str) -> Iterator[None]:
         raise ShardError(message) from error
 
 
-def check_login(repo: str) -> None:
+def check_name(repo: str) -> str:
+    """Returns the repository's owner."""
     try:
         utils.validate_repo_id(repo)
         owner, _ = repo.split("/")
     except ValueError:
         raise ShardError(f"{repo!r} is not a repository name. Write it as you/name.") from None
+    return owner
+
+
+def check_login(repo: str) -> None:
+    owner = check_name(repo)
     with _hub_errors(repo):
         try:
             user = HfApi().whoami()
@@ -100,23 +109,55 @@ def push(folder: str | os.PathLike[str], repo: str, *, private: bool = False) ->
         source = Source(Path(folder).expanduser())
         if not source.sharded:
             raise ShardError(f"{folder} is not sharded. Run `mep shard` on it first.")
-        check_limits(shards_per_layer(model := Manifest.load(source.folder)))
-    return send(source.folder, repo, private, model)
+        check_limits(shards_per_layer(Manifest.load(source.folder)))
+    return send(source.folder, repo, private)
 
 
 def shards_per_layer(model: Manifest) -> list[int]:
-    return list(Counter(PurePosixPath(file).parent for file in model.files()[1:]).values())
+    shards = (file for file in model.files() if file.startswith("experts/"))
+    return list(Counter(PurePosixPath(file).parent for file in shards).values())
 
 
-def send(folder: Path, repo: str, private: bool, model: Manifest | None = None) -> str:
+def contents(folder: Path, repo: str) -> Contents:
+    """All that publishing sends, with the manifest last. Other files in the folder stay private."""
+    model = Manifest.load(folder)
+    small = {
+        name: companions.without_local_paths(name, (folder / name).read_bytes())
+        for name in companions.needed(folder)
+    }
+    if edited := [name for name in model.changed_companions(folder) if name in small]:
+        report.warn(f"Changed since the model was sharded, and sent so: {', '.join(edited)}.")
+    profile = model.profile if model.lists_profile(folder) else None
+    public = replace(
+        model, companions={name: checksum([data]) for name, data in small.items()}, profile=profile
+    )
+    if (folder / card.NAME).is_file():
+        text = (folder / card.NAME).read_bytes()
+        small[card.NAME] = text.replace(card.PLACEHOLDER.encode(), repo.encode())
+    if not profile and (folder / manifest.PROFILE).exists():
+        report.warn(
+            f"{manifest.PROFILE} is left out, because it may record private use. To publish a "
+            f"profile, add --calibrate, or --profile {folder / manifest.PROFILE} for this one."
+        )
+    names = [*companions.licences(folder), *[manifest.PROFILE] * bool(profile), *model.files()]
+    return {**small, **{name: folder / name for name in names}, manifest.NAME: public.encode()}
+
+
+def send(folder: Path, repo: str, private: bool) -> str:
     """`push`, for a caller that has checked the login and the limits."""
     with _hub_errors(repo), awake():
-        source, model = Source(folder), model or Manifest.load(folder)
-        _verify(source, model)
+        model, files = Manifest.load(folder), contents(folder, repo)
+        _verify(Source(folder), model)
+        listed = [name for name in files if not name.startswith("experts/")]
+        report.inform(
+            f"Publishing {report.size(sum(map(_size, files.values())))} as {repo}: "
+            f"{', '.join(listed)}, and {len(files) - len(listed)} shards in experts/."
+        )
+        own_card = card.NAME in files and card.is_edited(folder, model)
         quiet = utils.are_progress_bars_disabled()
         utils.disable_progress_bars()  # One for each of ten thousand files would bury ours.
         try:
-            return _upload(source, model, repo, private)
+            return _upload(files, repo, private, own_card)
         finally:
             if not quiet:
                 utils.enable_progress_bars()
@@ -130,7 +171,9 @@ def _verify(source: Source, model: Manifest) -> None:
         report.progress("Checking", done, len(blobs))
 
 
-def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
+def _upload(files: Contents, repo: str, private: bool, own_card: bool) -> str:
+    """Unless the card is the publisher's `own_card`, one on the hub stays while the weights do: it
+    may have been edited there."""
     api = HfApi()
     try:
         info = hub_api.retried(lambda: api.model_info(repo, files_metadata=True))
@@ -147,21 +190,18 @@ def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
         hub_api.retried(lambda: api.create_repo(repo, private=private or None, exist_ok=True))
     )
 
-    small = [name for name in source.small_files() if name != manifest.NAME]
-    content: dict[str, Path | bytes] = {n: source.folder / n for n in [*small, *model.files()]}
-    if "README.md" in content:
-        text = (source.folder / "README.md").read_bytes()
-        content["README.md"] = text.replace(card.PLACEHOLDER.encode(), repo.encode())
-    changed = [name for name, data in content.items() if not _same(data, present.get(name))]
-    last = source.folder / manifest.NAME
-    if not changed and _same(last, present.get(manifest.NAME)):
-        return url
+    changed = [name for name, data in files.items() if not _same(data, present.get(name))]
+    new_weights = any(name.endswith(".safetensors") for name in changed)
+    if card.NAME in changed and card.NAME in present and not (own_card or new_weights):
+        changed.remove(card.NAME)
 
-    def add(message: str, files: dict[str, Path | bytes]) -> None:
+    def add(message: str, names: list[str]) -> None:
         # The client marks an operation as used, so each try makes its own.
         hub_api.retried(
             lambda: api.create_commit(
-                repo, [CommitOperationAdd(*pair) for pair in files.items()], commit_message=message
+                repo,
+                [CommitOperationAdd(name, files[name]) for name in names],
+                commit_message=message,
             )
         )
 
@@ -171,19 +211,19 @@ def _upload(source: Source, model: Manifest, repo: str, private: bool) -> str:
         with suppress(EntryNotFoundError):
             hub_api.retried(lambda: api.create_commit(repo, operations, commit_message=message))
 
-    if manifest.NAME in present and not _same(last, present[manifest.NAME]):
+    if manifest.NAME in changed and manifest.NAME in present:
         remove("Withdraw the manifest while shards change", [manifest.NAME])
-    sizes = {name: source.size(name) for name in changed}
+    sizes = {name: _size(files[name]) for name in changed if name != manifest.NAME}
     done, total = 0, sum(sizes.values())
     for batch in _batches(sizes):
         report.progress("Uploading", done, total, "bytes")
-        add("Add shards", {name: content[name] for name in batch})
+        add("Add shards", batch)
         done += sum(sizes[name] for name in batch)
-    stale = [name for name in present if name.startswith("experts/") and name not in content]
-    for batch in _batches(dict.fromkeys(stale, 0)):
-        remove("Remove unused shards", batch)
-    if not _same(last, present.get(manifest.NAME)):
-        add("Add the manifest", {manifest.NAME: last})
+    ours = (name for name in present if name.startswith("experts/") or name == manifest.PROFILE)
+    for batch in _batches({name: 0 for name in ours if name not in files}):
+        remove("Remove unused files", batch)
+    if manifest.NAME in changed:
+        add("Add the manifest", [manifest.NAME])
     report.progress("Uploading", total, total, "bytes")
     return url
 
@@ -201,11 +241,13 @@ def _batches(sizes: dict[str, int]) -> Iterator[list[str]]:
         yield batch
 
 
+def _size(data: Path | bytes) -> int:
+    return data.stat().st_size if isinstance(data, Path) else len(data)
+
+
 def _same(data: Path | bytes, remote: list[Any] | None) -> bool:
     """`remote` is a file's size and hash."""
-    if remote is None or remote[0] != (
-        data.stat().st_size if isinstance(data, Path) else len(data)
-    ):
+    if remote is None or remote[0] != _size(data):
         return False
     if isinstance(data, Path) and data.suffix == ".safetensors":  # Large, and so always in LFS.
         with data.open("rb") as file:

@@ -76,6 +76,7 @@ class Blueprint(Catalog):
             for layer, (_, module) in zip(self.layers, modules):
                 target = mlxlm.layout_of(module)
                 layer.layouts = [layout and target for layout in layer.layouts]
+            lossy.append(f"quantised to {recipe.bits} bits by mep")
         if recipe.expert_bits:
             self._lower(np.ones(self.shape, bool), recipe.expert_bits)
             lossy.append(f"all experts lowered to {recipe.expert_bits} bits")
@@ -97,11 +98,7 @@ class Blueprint(Catalog):
         )
         self.trunk_blocks = []
         chosen = [[x and x.quantization for x in layer.layouts] for layer in self.layers]
-        # The second is how version 1 knew the same build, whose folder can still be resumed.
-        self.recipes = [
-            fingerprint([identity, asdict(recipe), chosen])
-            for identity in (checkpoint.identity, checkpoint.version_1_identity)
-        ]
+        self.recipe = fingerprint([checkpoint.identity, asdict(recipe), chosen])
 
     def drop_model(self) -> None:
         """Leave only the catalog. The lazy graph of a tensor for each expert can take 0.5 GB."""

@@ -66,10 +66,25 @@ def test_shards_are_repaired_by_the_command_that_made_them(old, hub, cli):
     shard.unlink()
     cli("shard", original, "--bits", 4, "-o", old / "private")
     assert shard.read_bytes() == before
+    # The release didn't record --bits as a loss.
+    assert "quantised to 4 bits by mep" in (old / "private/README.md").read_text()
+
+
+def test_private_use_among_old_shards_is_not_published(old, hub, cli):
+    hub.add("me/model", old / "private")  # As the release published it.
+    assert "profile.npz is left out" in cli("shard", old / "private", "--push", "me/model").stderr
+    assert "profile.npz" not in hub.repos["me/model"].files
+    cli("shard", old / "private", "--push", "me/another")
+    files = hub.repos["me/another"].files
+    assert not files.keys() & {"notes.txt", "profile.npz"} and b"notes" not in files["mep.json"]
 
 
 @narrow
-def test_a_baked_build(old, cli):
+def test_a_baked_build(old, hub, cli):
+    (old / "baked/experts/0").rename(old / "lost")
+    original = hub.add("org/unquantised", old / "stock" / "unquantised")
+    cli("shard", original, "--bits", 4, "--bake", released.PRIVATE_TASK, "-o", old / "baked")
+    assert sorted(os.listdir(old / "baked/experts/0")) == sorted(os.listdir(old / "lost"))
     cli("verify", old / "baked")
     assert mx.isfinite(mep.load(old / "baked", resident=1.0)[0](tiny.tokens(20))).all()
 

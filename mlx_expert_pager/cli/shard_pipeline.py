@@ -1,14 +1,17 @@
 """What `mep shard` does around the splitter: the profile, and publishing."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shard_tools import publish, report
+from shard_tools.formats.counts import Counts
+from shard_tools.formats.manifest import PROFILE, Manifest
 from shard_tools.recipe import Blueprint, Recipe, needs_quantizing
 from shard_tools.sources.checkpoint import Checkpoint
-from shard_tools.sources.folder import PROFILE
-from shard_tools.split import split
+from shard_tools.split import public_profile, ship_profile, split
 
 from ..api.calibration import built_in_prompts, calibrate, mark_vital
 from ..api.session import Session
@@ -18,71 +21,107 @@ from ..storage.profiles import Profiles
 from ..texts import MAX_TOKENS, PROMPTS
 
 
-def build(
-    model: str,
-    out: Path | None,
-    push: str | None,
-    private: bool,
-    calibrating: bool,
-    budget: str,
-    trust_remote_code: bool,
-    revision: str | None = None,
-    **wishes: Any,
-) -> str:
-    """Returns where the shards are: their folder, or their address on the hub."""
-    wishes["bake"] = check_task(wishes.get("bake"))
-    recipe = Recipe(**wishes)
-    if push:
-        publish.check_login(push)
-    checkpoint = Checkpoint(model, revision, trust_remote_code)
-    needs_quantizing(checkpoint, recipe.bits)
-    as_it_is = (
-        checkpoint.manifest
-        and checkpoint.source.revision is None
-        and recipe == Recipe()
-        and not out
-    )
-    if as_it_is and not (push or calibrating):
-        raise UsageError(f"{model} is sharded already. Add --push, or options for another build.")
-    if push and as_it_is and checkpoint.manifest:
-        publish.check_limits(publish.shards_per_layer(checkpoint.manifest))
-    elif push:
-        publish.check_limits(
-            [math.ceil(x.num_experts / recipe.experts_per_shard) for x in checkpoint.layers]
+@dataclass(frozen=True)
+class Job:
+    """The command's options, other than those of the recipe."""
+
+    model: str
+    out: Path | None = None
+    push: str | None = None
+    private: bool = False
+    dry_run: bool = False
+    calibrate: bool = False
+    profile: Path | None = None
+    budget: str = "auto"
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+def build(job: Job, **wishes: Any) -> str:
+    """Returns what to print: the shards' folder, their address on the hub, or a dry run's files."""
+    recipe = Recipe(**wishes | {"bake": check_task(wishes.get("bake"))})
+    if job.calibrate and recipe.bake not in (None, *TASKS):
+        raise UsageError(
+            f"There are no built-in prompts for {recipe.bake}. Choose {', '.join(TASKS)}, or "
+            f"run `mep calibrate --task {recipe.bake} --prompts FILE` and drop --calibrate."
         )
+    if job.push:
+        (publish.check_name if job.dry_run else publish.check_login)(job.push)
+    folder = _make(job, recipe)
+    if not job.push:
+        report.inform(f"Try it with `mep chat {folder}`.")
+        return str(folder)
+    if job.dry_run:
+        return "\n".join(publish.contents(folder, job.push))
+    return publish.send(folder, job.push, job.private)
+
+
+def _make(job: Job, recipe: Recipe) -> Path:
+    """The shards' folder, with the profile that may be published."""
+    checkpoint = Checkpoint(job.model, job.revision, job.trust_remote_code)
+    needs_quantizing(checkpoint, recipe.bits)
+    finished = (
+        None if checkpoint.is_remote or job.out or recipe != Recipe() else checkpoint.manifest
+    )
+    if finished and not (job.push or job.calibrate or job.profile):
+        raise UsageError(
+            f"{job.model} is sharded already. Add --push, or options for another build."
+        )
+    if job.push:
+        planned = [math.ceil(x.num_experts / recipe.experts_per_shard) for x in checkpoint.layers]
+        publish.check_limits(publish.shards_per_layer(finished) if finished else planned)
     catalog = checkpoint.catalog or Blueprint(checkpoint, Recipe())
-
-    def learn(source: str | Path, **options: Any) -> None:
-        with Session(source, budget, trust_remote_code=trust_remote_code, **options) as session:
-            prompts = built_in_prompts(PROMPTS, recipe.bake)
-            calibrate(session, prompts, len(prompts), MAX_TOKENS)
-
-    if calibrating and recipe.ranks:
-        if recipe.bake not in (None, *TASKS):
-            raise UsageError(
-                f"There are no built-in prompts for {recipe.bake}. Choose {', '.join(TASKS)}, or "
-                f"run `mep calibrate --task {recipe.bake} --prompts FILE` and drop --calibrate."
-            )
-        learn(model, bits=recipe.bits, revision=revision)
-    known = Profiles(checkpoint.source, catalog).counts
-    if recipe.ranks and known.tokens and known.vital is None:
-        options: dict[str, Any] = {"bits": recipe.bits, "revision": revision}
-        with Session(model, budget, trust_remote_code=trust_remote_code, **options) as session:
-            mark_vital(session)
+    profiles = Profiles(checkpoint.source, catalog)
+    counts = profiles.load(job.profile) if job.profile else None
     folder = checkpoint.source.folder
-    if not as_it_is:
-        folder = out or Path(_folder_name(checkpoint, recipe))
-        split(checkpoint, folder, recipe, Profiles(checkpoint.source, catalog).counts)
-    if calibrating and not recipe.ranks:
-        learn(folder)
-    if (counts := Profiles(checkpoint.source, catalog).counts).tokens:
-        if not (recipe.ranks or (as_it_is and catalog.lossy and (folder / PROFILE).exists())):
-            counts.save(folder / PROFILE)  # A lossy build keeps the one that chose its experts.
-        report.inform(f"The shards carry a profile for {', '.join(sorted(counts.tokens))}.")
-    if push:
-        return publish.send(folder, push, private, checkpoint.manifest if as_it_is else None)
-    report.inform(f"Try it with `mep chat {folder}`.")
-    return str(folder)
+    if recipe.ranks and not counts:
+        counts = _ranking(job, recipe, lambda: Profiles(checkpoint.source, catalog))
+    if not finished:
+        folder = split(
+            checkpoint, job.out or Path(_folder_name(checkpoint, recipe)), recipe, counts
+        )
+    if job.calibrate and not recipe.ranks:
+        with Session(folder, job.budget, trust_remote_code=job.trust_remote_code) as session:
+            _calibrate(session, None)
+    if shipped := job.profile or _newest_public(checkpoint, profiles, folder):
+        ship_profile(folder, shipped)
+    return folder
+
+
+def _ranking(job: Job, recipe: Recipe, profiles: Callable[[], Profiles]) -> Counts:
+    """The profile to choose experts by: calibration's if it covers the task, else that of use."""
+
+    def source_model() -> Session:
+        options = {"revision": job.revision, "trust_remote_code": job.trust_remote_code}
+        return Session(job.model, job.budget, bits=recipe.bits, **options)
+
+    if job.calibrate:
+        with source_model() as session:
+            _calibrate(session, recipe.bake)
+    known = profiles()
+    if known.calibration.exists():
+        counts = known.load(known.calibration)
+        if counts.popularity(recipe.bake) is not None:
+            return counts
+    if known.counts.tokens and known.counts.vital is None:
+        with source_model() as session:
+            mark_vital(session)
+    return profiles().counts
+
+
+def _calibrate(session: Session, task: str | None) -> None:
+    prompts = built_in_prompts(PROMPTS, task)
+    calibrate(session, prompts, len(prompts), MAX_TOKENS)
+
+
+def _newest_public(source: Checkpoint, profiles: Profiles, folder: Path) -> Path | None:
+    """Of the profiles that hold no private use, or that the user has chosen to publish."""
+    candidates = [
+        public_profile(source),
+        profiles.calibration if profiles.calibration.exists() else None,
+        folder / PROFILE if Manifest.load(folder).lists_profile(folder) else None,
+    ]
+    return max(filter(None, candidates), key=lambda path: path.stat().st_mtime, default=None)
 
 
 def _folder_name(checkpoint: Checkpoint, recipe: Recipe) -> str:

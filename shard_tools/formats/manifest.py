@@ -6,13 +6,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from ..errors import ShardError
-from ..files import checksum, fingerprint, write_json
+from ..files import checksum, fingerprint, write_bytes
 from .catalog import Blob, Catalog, Extent, Layer, Layout, Quantization, cut
 from .tensorfile import Spec
 
 NAME = "mep.json"
 VERSION = 1
 TRUNK = "trunk.safetensors"
+PROFILE = "profile.npz"
 
 
 class Place(NamedTuple):
@@ -39,6 +40,7 @@ class Manifest(Catalog):
     places: list[list[Place | None]]
     lossy: tuple[str, ...] = ()
     companions: dict[str, str] = field(default_factory=dict)  # Config and tokenizer checksums.
+    profile: str | None = None  # The checksum of a profile that is meant to be published.
 
     def __post_init__(self) -> None:
         file, self.trunk_padding, checksums = self.trunk_file
@@ -55,13 +57,16 @@ class Manifest(Catalog):
         return [self.trunk_file.file, *shards]
 
     def changed_companions(self, folder: Path) -> list[str]:
-        return [
-            name
-            for name, stored in self.companions.items()
-            if not (folder / name).is_file() or checksum([(folder / name).read_bytes()]) != stored
-        ]
+        return [n for n, stored in self.companions.items() if not _matches(folder / n, stored)]
+
+    def lists_profile(self, folder: Path) -> bool:
+        """Any other profile in the folder may hold private use."""
+        return bool(self.profile and _matches(folder / PROFILE, self.profile))
 
     def save(self, folder: Path) -> None:
+        write_bytes(folder / NAME, self.encode())
+
+    def encode(self) -> bytes:
         layouts = list(dict.fromkeys(x for layer in self.layers for x in layer.layouts if x))
         layers = [
             {
@@ -82,6 +87,7 @@ class Manifest(Catalog):
             "recipe": self.recipe,
             "lossy": self.lossy,
             "companions": self.companions,
+            **({"profile": self.profile} if self.profile else {}),
             "trunk": {**self.trunk_file._asdict(), "tensors": [vars(s) for s in self.trunk]},
             "layouts": [
                 {
@@ -92,7 +98,7 @@ class Manifest(Catalog):
             ],
             "layers": layers,
         }
-        write_json(folder / NAME, {**body, "checksum": fingerprint(body)})
+        return json.dumps({**body, "checksum": fingerprint(body)}, separators=(",", ":")).encode()
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
@@ -141,7 +147,11 @@ class Manifest(Catalog):
         for name in companions:
             _location({"file": name, "offset": 0})
         parts = specs, trunk_file, layers, places, tuple(body["lossy"]), companions
-        return cls(body["source"], body["recipe"], *parts)
+        return cls(body["source"], body["recipe"], *parts, body.get("profile"))
+
+
+def _matches(path: Path, stored: str) -> bool:
+    return path.is_file() and checksum([path.read_bytes()]) == stored
 
 
 def _location(entry: dict[str, Any]) -> tuple[str, int]:

@@ -16,7 +16,7 @@ from ..formats.tensorfile import Tensor, parse_header
 
 JOURNAL = ".mep-split"
 INDEX = "model.safetensors.index.json"
-PROFILE = "profile.npz"
+PROFILE = manifest.PROFILE
 # What travels with the weights.
 SMALL = (
     *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", PROFILE),

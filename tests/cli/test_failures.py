@@ -22,14 +22,14 @@ from shard_tools import files
 MEP = [sys.executable, "-m", "mlx_expert_pager"]
 TEXT = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 HOLD_THE_SPLIT = """
-import os, sys, time, shard_tools.split as split
+import os, sys, time, shard_tools.writer as writer
 from mlx_expert_pager.__main__ import run
-finish = split._Splitter.run
+finish = writer._Writer.run
 def slowly(self):
     print("holding", file=sys.stderr, flush=True)
     sys.stdin.readline()
     finish(self)
-split._Splitter.run = slowly
+writer._Writer.run = slowly
 run()
 """
 

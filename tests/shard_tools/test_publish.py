@@ -1,10 +1,12 @@
 """The real hub client against a hub on loopback."""
 
+import io
 import json
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import shard_tools
@@ -32,8 +34,80 @@ def test_shard_push_then_run_by_name(hub, stock, tmp_path, cli):
     )
     assert json.loads(remote.stdout)["tokens"] == json.loads(whole.stdout)["tokens"]
 
+    head = repo.head
     cli("shard", tmp_path / "out", "--push", "me/model")
-    assert "profile.npz" in repo.files and set(hub.uploads.values()) == {1}
+    assert repo.head == head and set(hub.uploads.values()) == {1}
+
+
+STRAYS = ["notes.txt", "train_data.json", "upload.py", "NOTICE-to-staff.txt", "experts/0/x.json"]
+
+
+def scatter(folder):
+    for name in STRAYS:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("acme")
+
+
+def test_only_the_models_own_files_are_published(hub, stock, tmp_path, cli, monkeypatch):
+    scatter(source := shutil.copytree(stock, tmp_path / "source"))
+    (source / "README.md").write_text("---\nbase_model: /home/acme/base\n---\n")
+    (source / "LICENSE.md").write_text("Terms.")
+    config = json.loads((source / "config.json").read_text())
+    config |= {"_name_or_path": "/home/acme/base", "auto_map": {"AutoModel": "net.Net"}}
+    (source / "config.json").write_text(json.dumps(config))
+    (source / "net.py").write_text("from .parts import Part")
+    (source / "parts.py").write_text("class Part: ...")
+    out = shard_tools.shard(source, tmp_path / "out", experts_per_shard=16)
+    assert not any((out / name).exists() for name in STRAYS)
+    scatter(out)
+
+    with monkeypatch.context() as patch:
+        patch.delenv("HF_TOKEN")
+        listed = cli("shard", out, "--push", "me/model", "--dry-run").stdout.splitlines()
+    assert not hub.requests and not hub.repos
+    said = cli("shard", out, "--push", "me/model").stderr
+    files = hub.repos["me/model"].files
+    small = ["LICENSE.md", "README.md", "config.json", "mep.json", "net.py", "parts.py"]
+    small += ["tokenizer.json", "tokenizer_config.json", "trunk.safetensors"]
+    wanted = sorted(small + [f"experts/{layer}/0.safetensors" for layer in range(4)])
+    assert sorted(listed) == sorted(files.keys() - {".gitattributes"}) == wanted
+    assert all(name in said for name in small) and b"acme" not in b"".join(files.values())
+    cli("pull", "me/model")
+    cli("verify", "me/model")
+    cli("shard", out, "--dry-run", fails="--dry-run needs --push")
+
+
+def test_a_published_profile_comes_from_calibration_alone(hub, stock, tmp_path, cli):
+    def published(*source):
+        cli("shard", *source, "--push", "me/model")
+        data = hub.repos["me/model"].files.get("profile.npz")
+        return data and dict(np.load(io.BytesIO(data)))
+
+    out, small = tmp_path / "out", ("--resident", 0.5, "--max-tokens", 2)
+    for task in ("acme-merger", "code"):
+        cli("run", stock, "x" * 200, "--task", task, *small)
+    assert not published(stock, "-o", out, "--experts-per-shard", 16)
+    assert not (out / "profile.npz").exists()
+
+    (tmp_path / "prompts.txt").write_text("Sort a list.")
+    cli("calibrate", stock, "--task", "code", "--prompts", tmp_path / "prompts.txt", *small)
+    profile = published(out)
+    assert profile["tasks"].tolist() == ["code"] and 0 < profile["tokens"][0] < 50
+
+    cli("calibrate", stock, "--export", tmp_path / "mine.npz")
+    assert "acme-merger" in published(out, "--profile", tmp_path / "mine.npz")["tasks"]
+
+
+def test_a_card_that_was_edited_on_the_hub_is_kept(hub, stock, tmp_path):
+    out = shard_tools.shard(stock, tmp_path / "out", experts_per_shard=16)
+    shard_tools.push(out, "me/model")
+    repo = hub.repos["me/model"]
+    repo.commit(repo.files | {"README.md": b"Edited there."})
+    shard_tools.push(out, "me/model")
+    assert repo.files["README.md"] == b"Edited there."
+    (out / "README.md").write_text("Edited here.")
+    shard_tools.push(out, "me/model")
+    assert repo.files["README.md"] == b"Edited here."
 
 
 PUSH = "import shard_tools.publish as p, sys; p.BATCH_FILES = 16; p.push(sys.argv[1], 'me/model')"

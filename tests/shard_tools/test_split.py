@@ -6,13 +6,14 @@ import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import tiny
 from safetensors import safe_open
 
 import mlx_expert_pager as mep
 import shard_tools
-from shard_tools import files, split
+from shard_tools import files, writer
 from shard_tools.formats.manifest import Manifest
 
 
@@ -44,7 +45,7 @@ def test_a_trunk_of_many_blocks(stock, reference, tmp_path, monkeypatch):
     from shard_tools.formats import catalog
 
     monkeypatch.setattr(catalog.cut, "__defaults__", (5000,))
-    monkeypatch.setattr(split, "BLOCK", 5000)
+    monkeypatch.setattr(writer, "BLOCK", 5000)
     for source in (stock, shard_tools.shard(stock, tmp_path / "out")):
         tiny.assert_same(mep.load(source, resident=0.5)[0], reference)
 
@@ -92,6 +93,15 @@ def test_sharding_again_repairs(stock, sharded, tmp_path, cli):
     assert contents(out) == contents(sharded)
 
 
+def test_sharding_again_loses_no_edit(stock, sharded, tmp_path, cli):
+    out = shutil.copytree(sharded, tmp_path / "out")
+    for name in ("README.md", "tokenizer_config.json"):
+        (out / name).write_text("Mine.")
+    assert "tokenizer_config.json.changed-1" in cli("shard", stock, "-o", out).stderr
+    mine = dict.fromkeys(map(Path, ["README.md", "tokenizer_config.json.changed-1"]), b"Mine.")
+    assert contents(out) == contents(sharded) | mine
+
+
 def test_a_full_disk(stock, sharded, tmp_path, monkeypatch, cli):
     out, usage = tmp_path / "out", shutil.disk_usage(tmp_path)
     with monkeypatch.context() as patch:
@@ -129,6 +139,9 @@ def test_shards_can_be_quantised_and_repacked(tmp_path):
         other.trunk_file,
         other.source,
     )
+    assert one.lossy == other.lossy == ("quantised to 4 bits by mep",)
+    assert "quantised to 4 bits by mep" in (direct / "README.md").read_text()
+    assert Manifest.load(tmp_path / "wide").lossy == ()
 
 
 def test_an_edited_config_is_allowed_but_never_silent(sharded, tmp_path, cli):
