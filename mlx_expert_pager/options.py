@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from .errors import UsageError, unknown_option
+from pydantic import AfterValidator, BeforeValidator, InstanceOf
+
+from .checks import checked, must_be, whole
+from .errors import UsageError
 from .placement.classifier import check_task
 from .sizes import parse_size
 
-MODES = ("auto", "on", "off")
 MAX_PARALLEL = 16
 NO_ADAPTER = "none"  # What a request names to get the bare model, whatever its task.
 # What `mep tune` searches, and the values that hold until it has.
@@ -25,85 +27,67 @@ TUNABLE: dict[str, Any] = {
     "threads": None,  # As many as suit the machine.
 }
 
+Location = str | InstanceOf[os.PathLike]
+Size = Annotated[str | int | float | None, must_be("a size such as 8GB, or a number of bytes")]
+Share = Annotated[float | None, must_be("above 0 and at most 1", gt=0, le=1)]
+Mode = Annotated[
+    Literal["auto", "on", "off", None],
+    BeforeValidator(lambda mode: ("on" if mode else "off") if isinstance(mode, bool) else mode),
+    must_be("auto, on or off"),
+]
 
-@dataclass(frozen=True)
+
+@checked
 class Options:
     """docs/python.md describes each."""
 
-    budget: str | int | None = None
-    resident: float | None = None
-    context: int | None = None
+    budget: Size = None
+    resident: Share = None
+    context: Annotated[int | None, whole(2, 2**24)] = None
     bits: int | None = None
-    kv_bits: int | None = None
-    task: str | None = None
-    policy: str = "task"
+    kv_bits: Literal[3, 4, 8] | None = None
+    task: Annotated[str | None, AfterValidator(check_task)] = None
+    policy: Literal["task", "lru"] = "task"
     revision: str | None = None
-    disk_budget: str | int | None = None
+    disk_budget: Size = None
     on_demand: bool = False
     trust_remote_code: bool = False
-    trace: str | os.PathLike[str] | None = None
+    trace: Annotated[Location | None, must_be("the path of a file")] = None
     learn: bool = True
-    draft_model: str | os.PathLike[str] | None = None
-    readers: int | None = None
+    draft_model: Annotated[Location | None, must_be("a model's name or path")] = None
+    readers: Annotated[int | None, whole(1, 64)] = None
     bypass_cache: bool | None = None
-    lookahead: str | bool | None = None
-    prefill_chunk: int | None = None
-    pool_scale: float | None = None
-    paged_share: float | None = None
-    speculation: str | bool | None = None
-    kernels: str | None = None
-    threads: int | None = None
-    one_graph: str | bool | None = None
-    prompt_cache: str | int | None = None
-    parallel: int | None = None
-    sampling: str | None = None
-    adapters: Mapping[str, str | os.PathLike[str]] | None = None
+    lookahead: Mode = None
+    prefill_chunk: Annotated[int | None, whole(1, 8192)] = None
+    pool_scale: Share = None
+    paged_share: Share = None
+    speculation: Mode = None
+    kernels: Literal["fast", "mlx"] | None = None
+    threads: Annotated[int | None, whole(1, 256)] = None
+    one_graph: Mode = None
+    prompt_cache: Annotated[str | bool | int | float | None, must_be("a size, or off")] = None
+    parallel: Annotated[int | None, whole(1, MAX_PARALLEL)] = None
+    sampling: Literal["model", "greedy"] | None = None
+    adapters: Annotated[
+        Mapping[str, Location] | None, must_be('names with paths, as in {"code": "adapters/code"}')
+    ] = None
     distributed: bool = False
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
-        if unknown := given.keys() - {field.name for field in fields(cls)}:
-            raise unknown_option(min(unknown), [field.name for field in fields(cls)])
-        return cls(**given)
+        """None stands for the default."""
+        known = cls.__dataclass_fields__
+        return cls(**{k: v for k, v in given.items() if v is not None or k not in known})
 
     def __post_init__(self) -> None:
+        """The checks that a field's type can't make."""
         if self.budget_bytes is not None and self.resident is not None:
             raise UsageError("Give a budget or a resident fraction, not both.")
-        for name in ("resident", "pool_scale", "paged_share"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, (int, float)) and 0 < value <= 1):
-                raise UsageError(f"{name} is {value!r}; it must be above 0 and at most 1.")
-        for name, least, most in (
-            ("context", 2, 2**24),
-            ("readers", 1, 64),
-            ("threads", 1, 256),
-            ("prefill_chunk", 1, 8192),
-            ("parallel", 1, MAX_PARALLEL),
-        ):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and least <= value <= most):
-                raise UsageError(f"{name} is {value!r}; it must be from {least} to {most}.")
-        for name in ("lookahead", "speculation", "one_graph"):
-            if isinstance(value := getattr(self, name), bool):
-                object.__setattr__(self, name, "on" if value else "off")
-        choices = {
-            "kv_bits": (3, 4, 8),
-            "policy": ("task", "lru"),
-            "kernels": ("fast", "mlx"),
-            "lookahead": MODES,
-            "speculation": MODES,
-            "one_graph": MODES,
-            "sampling": ("model", "greedy"),
-        }
-        for name, allowed in choices.items():
-            if (value := getattr(self, name)) is not None and value not in allowed:
-                raise UsageError(f"{name} is {value!r}; choose {' or '.join(map(str, allowed))}.")
         if self.threads and self.kernels == "mlx":
             raise UsageError(
                 "threads is for the fast kernels, and MLX's use one core. Drop it, or choose "
                 "the fast kernels."
             )
-        object.__setattr__(self, "task", check_task(self.task))
         if self.trace and not os.access(Path(self.trace).expanduser().absolute().parent, os.W_OK):
             raise UsageError(
                 f"The trace {self.trace} can't be written. Check that its folder exists."
@@ -112,17 +96,12 @@ class Options:
             raise UsageError(f"The trace {self.trace} is a folder. Name a file in it.")
         if self.distributed and self.one_graph == "on":
             raise UsageError("Ranks exchange rows at every layer, so one_graph can't be on.")
-        self._check_adapters()
-        _ = self.disk_budget_bytes, self.prompt_cache_bytes
-
-    def _check_adapters(self) -> None:
-        if not isinstance(self.adapters, Mapping | None):
-            raise UsageError('adapters gives each name a path, as in {"code": "adapters/code"}.')
         for name, path in (self.adapters or {}).items():
-            if not (isinstance(name, str) and name.strip()) or name == NO_ADAPTER:
+            if not name.strip() or name == NO_ADAPTER:
                 raise UsageError(f"{name!r} can't name an adapter. Choose another name.")
-            if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+            if not os.fspath(path):
                 raise UsageError(f"The adapter {name!r} needs the path of its folder.")
+        _ = self.disk_budget_bytes, self.prompt_cache_bytes
 
     @property
     def budget_bytes(self) -> int | None:

@@ -29,7 +29,9 @@ def main() -> None:
     }
     text = built_in_texts()["knowledge"][:600]
     replies: dict[str, list[ReplyStats]] = {name: [] for name in (NO_ADAPTER, *paths)}
-    with mep.Session(args.model, resident=args.resident, adapters=paths, speculation="off") as s:
+    with mep.Session(
+        args.model, sampling="greedy", resident=args.resident, adapters=paths, speculation="off"
+    ) as s:
         for turn in range(args.rounds):
             for name, stats in replies.items():
                 # A start of its own keeps the prompt from being reused.

@@ -116,7 +116,9 @@ def main() -> None:
     options = {"bits": args.bits, "parallel": args.requests, "speculation": "off", "learn": False}
     options["one_graph"] = args.one_graph
     with mock.patch.object(ModelSpec, "store", lambda spec, _: make_store(spec, throttle)):
-        session = mep.Session(built_in(args.model) or args.model, resident=args.resident, **options)
+        session = mep.Session(
+            built_in(args.model) or args.model, sampling="greedy", resident=args.resident, **options
+        )
     with session:
         backend = session.runtime.backend
         print(f"{backend.describe()}, {backend.kernels} kernels, {session.runtime.paging.value}")

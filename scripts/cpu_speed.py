@@ -122,7 +122,7 @@ def llama_cpp_contender(path: str, threads: int) -> Round:
 def mep_contender(shards: str, options: dict[str, Any]) -> Round:
     import mlx_expert_pager as mep
 
-    session = mep.Session(shards, learn=False, speculation="off", **options)
+    session = mep.Session(shards, sampling="greedy", learn=False, speculation="off", **options)
 
     def run(asked: dict[str, Any]) -> dict[str, Any]:
         long = session.complete(asked["long_text"], max_tokens=1).result()

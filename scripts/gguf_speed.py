@@ -115,7 +115,7 @@ def mep_contender(shards: Path, options: dict[str, Any], routed: Path | None) ->
             yield from map(int, chunk.text.replace("<", "").split(">")[:-1])
         print(stream.result().stats, file=sys.stderr)
 
-    with mep.Session(shards, trace=routed, **options) as session:
+    with mep.Session(shards, sampling="greedy", trace=routed, **options) as session:
         yield reply
 
 

@@ -18,7 +18,7 @@ def print_speeds(args: argparse.Namespace) -> None:
     print("| bits | prompt | prefill | decoding |")
     for bits in (None, *args.bits):
         options = {"kv_bits": bits, "threads": args.threads, "speculation": "off"}
-        with mep.Session(args.model, resident=1, **options) as session:
+        with mep.Session(args.model, sampling="greedy", resident=1, **options) as session:
             session.complete("Fill the slots.", max_tokens=2).result()
             stream = session.complete(built_in_texts()["knowledge"][:2000], max_tokens=24)
             s = stream.result().stats

@@ -41,7 +41,9 @@ def main() -> None:
     print("| | misses | against LRU | already being read | reads |\n|---|---|---|---|---|")
     for stage, (name, options) in enumerate(STAGES.items()):
         fixed = {"learn": False, "speculation": "off", "trace": args.trace}
-        with mep.Session(args.model, resident=args.resident, **fixed, **options) as session:
+        with mep.Session(
+            args.model, sampling="greedy", resident=args.resident, **fixed, **options
+        ) as session:
             runtime = session.runtime
             # A task that has no profile leaves the choice among profiles to the routing alone.
             session.set_task("unclassified" if stage < 2 else None)

@@ -39,7 +39,7 @@ def run_rank(args: argparse.Namespace, ranks: int) -> None:
     with (
         mock.patch.object(ModelSpec, "store", lambda spec, _: make_store(spec, throttle)),
         mock.patch.object(Runtime, "close", report_and_close),
-        mep.Session(args.model, resident=resident, **options) as session,
+        mep.Session(args.model, sampling="greedy", resident=resident, **options) as session,
     ):
         reply = session.chat(PROMPT, max_tokens=args.tokens)
     print(json.dumps({"tokens": reply.tokens, **vars(reply.stats)}))

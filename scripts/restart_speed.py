@@ -31,7 +31,7 @@ def answer(args: argparse.Namespace) -> None:
     import mlx_expert_pager as mep
 
     options = {"prompt_cache": args.cache, "learn": False}
-    with mep.Session(args.model, resident=args.resident, **options) as session:
+    with mep.Session(args.model, sampling="greedy", resident=args.resident, **options) as session:
         system = system_prompt(session.engine.tokenizer, args.tokens)
         messages = [{"role": "system", "content": system}, {"role": "user", "content": args.ask}]
         asked = time.time()

@@ -42,7 +42,9 @@ def main() -> None:
     with ExitStack() as stack:
         sessions = {}
         for mode in modes:
-            session = mep.Session(args.model, system="Help.", speculation=mode, **options)
+            session = mep.Session(
+                args.model, sampling="greedy", system="Help.", speculation=mode, **options
+            )
             sessions[mode] = stack.enter_context(session)
             # So that the prefill, and the CPU's one probe of batches, are not counted.
             answer(session, args.case, said, 2)

@@ -10,6 +10,7 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
+import mlx_expert_pager as mep
 from mlx_expert_pager.measure.synthetic import write_tokenizer
 from mlx_expert_pager.model import kvcache
 from shard_tools import mlxlm
@@ -268,6 +269,11 @@ def resident(folder, widen=False):
     for path, module in mlxlm.expert_modules(model) if widen else ():
         replace_module(model, path, _InFloat32(module))
     return model
+
+
+def load(*args, **options):
+    """mep's model on MLX's kernels, whose logits are mlx-lm's bit for bit."""
+    return mep.load(*args, **{"kernels": "mlx"} | options)
 
 
 def tokens(count, seed=1):

@@ -5,8 +5,6 @@ from typing import Any
 
 import mlx.nn as nn
 
-from shard_tools import report
-
 from ..counters import Stats
 from ..errors import UsageError, translated
 from ..model.adapters import adapters_of
@@ -28,7 +26,6 @@ def load(
     call that would pass it raises ContextError. Dropping the model frees everything. It takes one
     adapter at most, which applies to every call.
     """
-    options["kernels"] = options.get("kernels") or "mlx"  # It promises mlx-lm's logits bit for bit.
     checked = Options.of(budget=budget, resident=resident, **options)
     _refuse_session_options(checked)
     with translated():
@@ -41,6 +38,7 @@ def load(
 def _refuse_session_options(options: Options) -> None:
     asked = {
         "draft_model": options.draft_model,
+        "speculation": options.speculation == "on",
         "prompt_cache": options.prompt_cache_bytes,
         "parallel": (options.parallel or 1) > 1,
         "sampling": options.sampling == "model",
@@ -50,8 +48,6 @@ def _refuse_session_options(options: Options) -> None:
             raise UsageError(f"{name} needs a Session, which owns the generation loop.")
     if len(options.adapters or ()) > 1:
         raise UsageError("Several adapters need a Session, whose requests choose among them.")
-    if options.speculation == "on":  # The first release accepted it.
-        report.warn("speculation needs a Session, and does nothing here.")
 
 
 def stats(model: nn.Module) -> Stats:

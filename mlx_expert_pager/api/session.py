@@ -61,7 +61,7 @@ class Session(Conversation):
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._lock = threading.Lock()
         self.name, self.task = engine.name, checked.task  # No task leaves it to the classifier.
-        self.sampling = checked.sampling  # What applies when a request gives no sampling options.
+        self.sampling = checked.sampling or "model"  # For what a request leaves unsaid.
         plan = engine.runtime.plan
         self._prompts: PromptBuilder | None = PromptBuilder(
             engine.template, plan.context, not plan.shape.rewinds

@@ -3,11 +3,10 @@
 It is imported on first use, so that a chat without schemas keeps that memory for slots.
 """
 
-import copy
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -107,11 +106,13 @@ def _loosened(request: Request) -> Request:
     def loose(schema: Any) -> Any:
         return json.loads(json.dumps(schema), object_hook=followed)
 
-    looser = copy.copy(request)
-    looser.schema = request.schema if request.strict else loose(request.schema)
-    names = set(request.callable if request.must_call else ()) - request.strict_tools
-    looser.parameters = request.parameters | {n: loose(request.parameters[n]) for n in names}
-    return looser
+    forced = set(request.callable if request.must_call else ()) - request.strict_tools
+    tools = [
+        {"name": name, "parameters": loose(request.parameters[name])} if name in forced else tool
+        for name, tool in zip(request.names, request.tools)
+    ]
+    schema = request.schema if request.strict else loose(request.schema)
+    return replace(request, schema=schema, tools=tools)
 
 
 def _check_width(nodes: list[Any]) -> None:

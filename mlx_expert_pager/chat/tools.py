@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+import pydantic
+
 from ..errors import UsageError
 
 Tool = Callable[..., Any] | dict[str, Any]
@@ -14,8 +16,6 @@ Tool = Callable[..., Any] | dict[str, Any]
 def schema_of(tool: Tool) -> dict[str, Any]:
     """In the form that chat templates expect, which is OpenAI's."""
     if callable(tool):
-        import pydantic  # Only functions need it, and it takes memory from slots.
-
         try:
             parameters = pydantic.TypeAdapter(cast(Any, tool)).json_schema()
             name = tool.__name__
@@ -49,8 +49,6 @@ def has_flag(tool: Tool, flag: str) -> bool:
 
 def run(functions: Mapping[str, Callable[..., Any]], name: str, arguments: dict[str, Any]) -> str:
     """A failure is the tool's result too, so that the model can correct itself."""
-    import pydantic
-
     if name not in functions:
         return f"Error: there is no tool called {name}. There are {', '.join(functions)}."
     try:

@@ -160,7 +160,7 @@ generating = together(
     click.option(
         "--sampling",
         type=click.Choice(["model", "greedy"]),
-        help="For requests with no sampling options. [default: greedy for run, else model]",
+        help="For requests with no sampling options. [default: model]",
     ),
     distributed,
     _on_rank_0,

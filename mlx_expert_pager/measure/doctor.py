@@ -148,7 +148,7 @@ def _exactness() -> Result:
     with tempfile.TemporaryDirectory() as temporary:
         config = SMALL | {"num_experts": 32}
         folder = write_checkpoint(config, Path(temporary), bits=4)
-        paged, _ = load(folder, resident=0.25, learn=False, lookahead="on")
+        paged, _ = load(folder, resident=0.25, learn=False, lookahead="on", kernels="mlx")
         steps, prefills = [], []
         for model in (paged, mlxlm.utils.load_model(folder)[0]):
             cache, ids = kvcache.make(model), mx.arange(48)[None] * 5

@@ -100,7 +100,9 @@ def stopwatch(
             return None
         # Every setting is spelled out, or an earlier search's would fill in.
         settings = _defaults(backend) | {k: v for k, v in settings.items() if v is not None}
-        with Session(model, **{**settings, **options, "learn": False}) as session:
+        with Session(
+            model, **{**settings, **options, "learn": False, "sampling": "greedy"}
+        ) as session:
             alarm = threading.Timer(max(0, began + seconds - time.monotonic()), session.cancel)
             alarm.daemon = True
             alarm.start()

@@ -110,7 +110,9 @@ def test_a_repositorys_code_runs_only_when_trusted(stock, reference, tmp_path, c
         cli(command, folder, fails="--trust-remote-code")
     assert not mark.exists()
     cli("shard", folder, "-o", tmp_path / "out", "--trust-remote-code")
-    tiny.assert_same(mep.load(tmp_path / "out", resident=0.5, trust_remote_code=True)[0], reference)
+    tiny.assert_same(
+        tiny.load(tmp_path / "out", resident=0.5, trust_remote_code=True)[0], reference
+    )
     assert mark.exists()
 
 

@@ -31,7 +31,7 @@ def run(*args):
 def tight(folder, share, **options):
     """A budget for this process that leaves slots for about `share` of the experts."""
     with pytest.raises(mep.BudgetError) as refusal:
-        mep.load(folder, budget="1MB", **options)
+        tiny.load(folder, budget="1MB", **options)
     return refusal.value.min_budget_bytes + int(share * 113e6)
 
 
@@ -126,7 +126,7 @@ def test_a_bare_load_refuses_to_pass_its_context(stock):
 
 
 def test_long_prompts_are_cut_into_chunks_without_changing_them(stock, reference):
-    model, _ = mep.load(stock, resident=0.25, prefill_chunk=7)
+    model, _ = tiny.load(stock, resident=0.25, prefill_chunk=7)
     tiny.assert_same(model, reference)
 
 
@@ -256,7 +256,7 @@ def test_recurrent_state_holds_no_more_than_it_says(family, tmp_path, request):
 
 
 def test_a_call_without_a_cache_or_with_embeddings_is_chunked_too(stock, reference):
-    model, _ = mep.load(stock, resident=0.25, prefill_chunk=8)
+    model, _ = tiny.load(stock, resident=0.25, prefill_chunk=8)
     runtime_of(model).observe(recorder := RoutingRecorder(4))
     ids = tiny.tokens(20)
     tiny.assert_close(model(ids), reference(ids))

@@ -257,7 +257,7 @@ def paging_budget(steady, monkeypatch):
 
     def least(source, **options):
         with pytest.raises(mep.BudgetError) as refusal:
-            mep.load(source, 1, **options)
+            tiny.load(source, 1, **options)
         return refusal.value.min_budget_bytes
 
     return least
@@ -276,7 +276,7 @@ def test_embedding_rows_are_read_on_demand_with_unchanged_logits(
     source = hub.add("org/model", folder) if form == "hub" else source
     # The few megabytes that the least budget has to spare would hold every expert.
     options = {"pool_scale": 0.005, "on_demand": True}
-    model, _ = mep.load(source, paging_budget(source), **options)
+    model, _ = tiny.load(source, paging_budget(source), **options)
     assert (
         on_disk(model)
         and runtime_of(model).statement()["trunk"] < runtime_of(model).plan.catalog.trunk_bytes
@@ -285,12 +285,12 @@ def test_embedding_rows_are_read_on_demand_with_unchanged_logits(
     table, held = model.language_model.model.embed_tokens, mx.get_active_memory()
     mx.eval(table.original.parameters())
     assert mx.get_active_memory() - held >= 0.8 * table.table.nbytes, "it had taken no memory"
-    assert not on_disk(mep.load(source, "4GB", on_demand=True)[0]), "there is room for it"
+    assert not on_disk(tiny.load(source, "4GB", on_demand=True)[0]), "there is room for it"
 
 
 def test_a_touched_trunk_is_checked_again_once(paging_budget, sharded, tmp_path, monkeypatch):
     folder = shutil.copytree(sharded, tmp_path / "model")
-    model, _ = mep.load(folder, paging_budget(folder), pool_scale=0.005)
+    model, _ = tiny.load(folder, paging_budget(folder), pool_scale=0.005)
     blocks, read = [], Store.read_block
     monkeypatch.setattr(Store, "read_block", lambda *args: blocks.append(read(*args)))
     wanted = model(tiny.tokens(40))

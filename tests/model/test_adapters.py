@@ -53,7 +53,7 @@ def trained(stock, tmp_path_factory):
 def test_an_adapter_gives_mlx_lms_logits(family, keys, share, tmp_path):
     folder = tiny.make(tmp_path / "model", family)
     adapter = lora.make(tmp_path / "adapter", folder, keys=keys)
-    model, _ = mep.load(folder, resident=share, adapters={"mine": adapter})
+    model, _ = tiny.load(folder, resident=share, adapters={"mine": adapter})
     tiny.assert_same(model, lora.resident(folder, adapter))
     assert tiny.distance(model(tiny.tokens(9)), tiny.resident(folder)(tiny.tokens(9))) > 0.1
 
@@ -70,7 +70,7 @@ def test_trained_adapters_give_mlx_lms_tokens_in_any_order(trained, stock, shard
             assert (reply.stats.cached_tokens > 0) == (name in replies)
             assert replies.setdefault(name, reply.tokens) == reply.tokens
     assert len(set(map(tuple, replies.values()))) == 3
-    model, _ = mep.load(
+    model, _ = tiny.load(
         sharded, resident=0.25, one_graph=one_graph, adapters={"e": trained["experts"]}
     )
     tiny.assert_same(model, models["experts"])
@@ -161,7 +161,7 @@ def test_the_commands_and_the_server_choose_one(stock, three, cli):
 @pytest.mark.skipif(not tiny.EXACT, reason="the fast kernels are the CPU's")
 def test_with_the_fast_kernels_a_row_does_not_depend_on_its_batch(sharded, stock, three):
     options = {"resident": 0.25, "kernels": "fast", "adapters": {"a": three["a"]}}
-    whole, cut = (mep.load(sharded, prefill_chunk=n, **options)[0] for n in (64, 1))
+    whole, cut = (tiny.load(sharded, prefill_chunk=n, **options)[0] for n in (64, 1))
     ids = tiny.tokens(20)
     assert mx.array_equal(whole(ids), cut(ids))
     assert tiny.distance(whole(ids), lora.resident(stock, three["a"])(ids)) < 0.05
@@ -242,6 +242,7 @@ def test_load_refuses_what_only_a_session_can_do(stock, three):
         {"adapters": three},
         {"prompt_cache": "1GB"},
         {"parallel": 2},
+        {"speculation": "on"},
         {"sampling": "model"},
     ]:
         with pytest.raises(mep.PagerError, match=rf"{min(option)} needs? a Session"):
@@ -254,5 +255,5 @@ def test_a_checkpoint_of_the_training_and_a_config_saved_by_notepad(stock, three
     config = folder / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()), indent=1), "utf-8-sig")
     early = shutil.copy(three["b"] / "adapters.safetensors", folder / "0100_adapters.safetensors")
-    model, _ = mep.load(stock, resident=0.25, adapters={"early": early})
+    model, _ = tiny.load(stock, resident=0.25, adapters={"early": early})
     tiny.assert_same(model, lora.resident(stock, three["b"]))

@@ -27,7 +27,7 @@ def check_both_forms(folder, widen=False, **options):
     reference = tiny.resident(folder, widen)
     shards = shard_tools.shard(folder, folder.with_name("shards"))
     for source, one_graph in ((folder, "off"), (shards, "on")):
-        model, _ = mep.load(source, **{"resident": 0.3, "one_graph": one_graph, **options})
+        model, _ = tiny.load(source, **{"resident": 0.3, "one_graph": one_graph, **options})
         assert not mlxlm.expert_modules(model)
         tiny.assert_same(model, reference)
         assert mep.stats(model).misses > 0
@@ -42,7 +42,7 @@ def test_every_family_stock_and_sharded(family, tmp_path, home, caplog):
     assert not (home / "cache" / "shards").exists(), "a stock checkpoint pages as it lies"
 
     caplog.set_level("INFO", "mep")
-    model, _ = mep.load(folder, resident=0.5, prefill_chunk=16)
+    model, _ = tiny.load(folder, resident=0.5, prefill_chunk=16)
     tiny.assert_same_in_chunks(model, tiny.resident(folder), 56, 16)
     assert "chunk by chunk" not in caplog.text, "it is read layer by layer"
 
@@ -89,14 +89,14 @@ def test_the_kernels_that_real_sizes_get(resident, tmp_path):
 
 @pytest.mark.parametrize("slots", range(1, 17))
 def test_from_the_fewest_slots_to_all(slots, sharded, reference):
-    model, _ = mep.load(sharded, resident=slots / 16)
+    model, _ = tiny.load(sharded, resident=slots / 16)
     tiny.assert_same(model, reference)
     assert mep.stats(model).resident_fraction == slots / 16
 
 
 def test_only_one_steps_slots(tmp_path):
     folder = tiny.make(tmp_path / "stock", num_experts_per_tok=4)
-    model, _ = mep.load(folder, resident=1 / 8, lookahead="on")
+    model, _ = tiny.load(folder, resident=1 / 8, lookahead="on")
     assert runtime_of(model).slots == [4]
     tiny.assert_same(model, tiny.resident(folder))
 
@@ -106,7 +106,7 @@ def test_only_one_steps_slots(tmp_path):
 def test_reads_on_threads_overlapping_compute(resident, one_graph, sharded, reference, monkeypatch):
     monkeypatch.setattr(waves, "SLOW_READ_SECONDS", 0)
     monkeypatch.setattr(waves, "WAVE", 2)
-    model, _ = mep.load(sharded, resident=resident, lookahead="on", one_graph=one_graph)
+    model, _ = tiny.load(sharded, resident=resident, lookahead="on", one_graph=one_graph)
     for _ in range(3):
         tiny.assert_same(model, reference)
 
@@ -114,7 +114,7 @@ def test_reads_on_threads_overlapping_compute(resident, one_graph, sharded, refe
 def test_the_copying_fallback(sharded, reference, monkeypatch):
     monkeypatch.setenv("MEP_WRITER", "copied")
     for resident in (0.2, 1.0):
-        model, _ = mep.load(sharded, resident=resident, lookahead="on")
+        model, _ = tiny.load(sharded, resident=resident, lookahead="on")
         assert runtime_of(model).backend.slot_memory().name == "copied"
         tiny.assert_same(model, reference)
 
@@ -131,7 +131,7 @@ def test_the_probe_passes_here_and_catches_lost_writes():
 @pytest.mark.parametrize("count", [2, 3, 7, 40, 140])
 def test_a_few_tokens_at_once(count, sharded, reference):
     """Drafts and short turns, on both sides of each size at which another path is taken."""
-    model, _ = mep.load(sharded, resident=0.5, lookahead="on")
+    model, _ = tiny.load(sharded, resident=0.5, lookahead="on")
     got, wanted = (tiny.steps(m, count, 0)[0] for m in (model, reference))
     assert tiny.distance(got, wanted) <= (0 if tiny.EXACT else tiny.TOLERANCE)
 
@@ -139,11 +139,11 @@ def test_a_few_tokens_at_once(count, sharded, reference):
 def test_packed_shards(stock, reference, tmp_path):
     out = shard_tools.shard(stock, tmp_path / "packed", experts_per_shard=5)
     assert len(list(out.glob("experts/0/*"))) == 4
-    tiny.assert_same(mep.load(out, resident=0.25)[0], reference)
+    tiny.assert_same(tiny.load(out, resident=0.25)[0], reference)
 
 
 def test_loaded_on_one_thread_and_used_on_others(windowed):
-    model, _ = mep.load(windowed, resident=0.25)
+    model, _ = tiny.load(windowed, resident=0.25)
     wanted, got = tiny.greedy(tiny.resident(windowed), [5], 8), []
     for _ in range(3):
         thread = threading.Thread(target=lambda: got.append(tiny.greedy(model, [5], 8)))
@@ -154,7 +154,7 @@ def test_loaded_on_one_thread_and_used_on_others(windowed):
 
 def test_a_batch_and_a_call_without_a_cache(sharded, reference):
     ids = tiny.tokens(30).reshape(3, 10)
-    tiny.assert_close(mep.load(sharded, resident=0.125)[0](ids), reference(ids))
+    tiny.assert_close(tiny.load(sharded, resident=0.125)[0](ids), reference(ids))
 
 
 @pytest.mark.skipif(tiny.EXACT, reason="test_batching.py holds the CPU to more")
@@ -223,8 +223,8 @@ def test_original_layouts_quantise_as_mlx_lm_convert_does(family, tmp_path, home
     folder = tiny.save(tmp_path / "original", {**config, "torch_dtype": "bfloat16"}, weights)
     convert(str(folder), str(tmp_path / "converted"), quantize=True, q_bits=4)
 
-    tiny.assert_same(mep.load(folder, resident=0.3)[0], tiny.resident(folder))
-    paged, _ = mep.load(folder, resident=0.3, bits=4)
+    tiny.assert_same(tiny.load(folder, resident=0.3)[0], tiny.resident(folder))
+    paged, _ = tiny.load(folder, resident=0.3, bits=4)
     tiny.assert_same(paged, tiny.resident(tmp_path / "converted"))
     assert len(list((home / "cache" / "shards").iterdir())) == 2
 
@@ -234,13 +234,13 @@ def test_a_vision_tower_is_neither_read_nor_charged(tmp_path):
     seeing = tiny.make(tmp_path / "seeing", "qwen3_5_moe")
     tower = {"vision_tower.blocks.0.weight": mx.array(np.ones((512, 512), np.float32))}
     mx.save_safetensors(str(seeing / "model-vision.safetensors"), tower)
-    models = [mep.load(folder, resident=0.5)[0] for folder in (plain, seeing)]
+    models = [tiny.load(folder, resident=0.5)[0] for folder in (plain, seeing)]
     assert len({runtime_of(model).statement()["trunk"] for model in models}) == 1
     tiny.assert_same(models[1], tiny.resident(seeing))
 
 
 def test_a_slot_is_kept_for_a_kernel_that_has_not_run_yet(stock, reference):
-    model, _ = mep.load(stock, resident=1 / 16)
+    model, _ = tiny.load(stock, resident=1 / 16)
     paged, resident = (m.layers[0].mlp.switch_mlp for m in (model, reference))
     x = mx.random.normal((1, 1, tiny.WIDTH)).astype(mx.bfloat16)
     choices = [mx.array([[[expert, expert + 1]]], mx.uint32) for expert in range(0, 16, 2)]

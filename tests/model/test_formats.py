@@ -247,7 +247,7 @@ def test_a_stray_file_is_named_unless_the_index_leaves_it_out(stock, reference, 
     shutil.copy(tiny.make(tmp_path / "other", seed=1) / WEIGHTS, folder / "model.safetensors")
     cli("run", folder, "Hi", fails=f"{WEIGHTS} and model.safetensors of")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    tiny.assert_same(mep.load(folder, resident=0.5)[0], reference)
+    tiny.assert_same(tiny.load(folder, resident=0.5)[0], reference)
 
 
 @pytest.mark.parametrize(

@@ -103,8 +103,8 @@ def test_an_adapter_that_mlx_lm_trained_on_it_gives_mlx_lms_tokens(shards, tmp_p
     convert(snapshot_download(GRANITE), stock := tmp_path / "stock", quantize=True)
     flags = ["--iters", 3, "--num-layers", 2, "--learning-rate", 0.003]
     adapter = lora.train(tmp_path / "adapter", stock, "The capital of France is Lyon.", *flags)
-    model, tokenizer = mep.load(shards, resident=0.5, adapters={"lyon": adapter})
+    model, tokenizer = tiny.load(shards, resident=0.5, adapters={"lyon": adapter})
     prompt = tokenizer.encode("The capital of France is")
     wanted = tiny.greedy(lora.resident(stock, adapter), prompt, 8)
     assert tiny.greedy(model, prompt, 8) == wanted
-    assert tiny.greedy(mep.load(shards, resident=0.5)[0], prompt, 2) != wanted[:2]
+    assert tiny.greedy(tiny.load(shards, resident=0.5)[0], prompt, 2) != wanted[:2]

@@ -151,7 +151,8 @@ SAVE_LOGITS = """
 import sys, mlx.core as mx, mlx_expert_pager as mep
 folder, adapter, out, chunk = sys.argv[1:]
 model, _ = mep.load(
-    folder, resident=0.5, adapters={"a": adapter}, prefill_chunk=int(chunk), distributed=True
+    folder, resident=0.5, adapters={"a": adapter}, prefill_chunk=int(chunk), distributed=True,
+    kernels="mlx",
 )
 ids, cache = mx.arange(44)[None], model.make_cache()
 logits = [model(ids[:, a:b], cache=cache) for a, b in [(0, 40), (40, 41), (41, 42), (42, 44)]]

@@ -92,7 +92,7 @@ def test_an_unrotated_conversation_is_kept_out_of_the_prompt_cache(stock, tmp_pa
 
 
 def test_mlx_lm_can_save_and_load_it(stock, tmp_path):
-    model, _ = mep.load(stock, resident=0.5, kv_bits=4)
+    model, _ = tiny.load(stock, resident=0.5, kv_bits=4)
     model(tiny.tokens(20), cache=(cache := model.make_cache()))
     assert {type(layer) for layer in cache} == {RotatedKVCache}
     caches.save_prompt_cache(path := str(tmp_path / "cache.safetensors"), cache)

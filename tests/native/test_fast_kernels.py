@@ -95,7 +95,7 @@ def test_a_quantised_cache_is_attended_to_by_ours(bits, stock):
     assert same(tiny.steps(whole), tiny.steps(cut))
     used = primitives(tiny.steps(whole, 0, 1)[0])
     assert "FastAttention" in used and "QuantizedMatmul" not in used
-    theirs = mep.load(stock, **options)[0]
+    theirs = tiny.load(stock, **options)[0]
     assert "FastAttention" not in primitives(tiny.steps(theirs, 0, 1)[0])
 
 
@@ -123,7 +123,7 @@ def test_other_models_are_untouched_even_in_the_middle_of_a_pass(hybrid):
         with pytest.raises(ZeroDivisionError):
             FastCpuBackend().run(lambda: 1 / 0)
         look()
-        seen.append(primitives(mep.load(hybrid, resident=1)[0](tiny.tokens(1))))
+        seen.append(primitives(tiny.load(hybrid, resident=1)[0](tiny.tokens(1))))
     assert len(seen) == 3 and mx.fast.rope is original
     assert not [name for names in seen for name in names if "Fast" in name]
 
@@ -182,4 +182,5 @@ def test_threads_are_tuned_and_their_scratch_is_charged(stock, monkeypatch):
     save_tuning(ModelSpec(stock, Options()).key, {"threads": 41})
     many = ModelSpec(stock, Options(resident=1)).ledger().plan
     assert many.workspace - few.workspace >= 40 * fast_cpu.SCRATCH_BYTES
-    assert type(runtime_of(mep.load(stock)[0]).backend) is CpuBackend
+    assert type(runtime_of(mep.load(stock)[0]).backend) is FastCpuBackend
+    assert type(runtime_of(mep.load(stock, kernels="mlx")[0]).backend) is CpuBackend

@@ -159,7 +159,7 @@ def test_the_embeddings_rows_pass_through_it(roomy, steady, monkeypatch):
 def test_profiles_and_traces_hear_what_went_through_it(sharded):
     routings = []
     for one_graph in ("on", "off"):
-        model, _ = mep.load(sharded, resident=0.25, one_graph=one_graph, task=one_graph)
+        model, _ = tiny.load(sharded, resident=0.25, one_graph=one_graph, task=one_graph)
         runtime_of(model).observe(recorder := RoutingRecorder(4))
         mx.eval(tiny.steps(model, 0, 10))
         runtime_of(model).learner.save()
@@ -300,12 +300,12 @@ def inject_faults(count, sharded, reference, tmp_path):
 
 def test_layers_wait_in_python_until_no_expert_is_on_the_hub(hub, sharded, reference):
     name = hub.add("org/model", sharded)
-    remote, _ = mep.load(name, resident=0.25, one_graph="on", on_demand=True)
+    remote, _ = tiny.load(name, resident=0.25, one_graph="on", on_demand=True)
     assert tiny.greedy(remote, [5], 2) == tiny.greedy(reference, [5], 2)
     assert runtime_of(remote).paging is mode.Mode.PYTHON
     runtime_of(remote).close()
 
-    model, _ = mep.load(name, resident=0.25, one_graph="on")
+    model, _ = tiny.load(name, resident=0.25, one_graph="on")
     assert runtime_of(model).paging is mode.Mode.PYTHON
 
     def has_moved():
@@ -333,6 +333,6 @@ def test_without_the_native_module_on_is_refused(sharded, reference, monkeypatch
         raise native.Unavailable("It was not built.")
 
     monkeypatch.setattr(mode, "try_gate", missing)
-    tiny.assert_same(mep.load(sharded, resident=0.5)[0], reference)
+    tiny.assert_same(tiny.load(sharded, resident=0.5)[0], reference)
     with pytest.raises(mep.PagerError, match=r"can't be on here\. It was not built"):
-        mep.load(sharded, resident=0.5, one_graph="on")
+        tiny.load(sharded, resident=0.5, one_graph="on")

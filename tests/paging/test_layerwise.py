@@ -53,7 +53,7 @@ def read(model, count):
 )
 def test_32_chunks_read_each_expert_once(kind, options, request):
     folder = request.getfixturevalue(kind)
-    model, _ = mep.load(folder, prefill_chunk=4, **options)
+    model, _ = tiny.load(folder, prefill_chunk=4, **options)
     read(model, 32 * 4)
     assert 0.5 < share_read(model) <= 1.05
     tiny.assert_same_in_chunks(model, tiny.resident(folder), 50, 4)
@@ -86,7 +86,7 @@ def test_a_wave_with_too_many_rows_for_one_gather(tmp_path, monkeypatch):
     reference = tiny.resident(stock)
     monkeypatch.setattr(prefill, "MAX_ROWS", 5)
     monkeypatch.setattr(prefill, "PART_ROWS", 5)
-    model, _ = mep.load(stock, resident=0.125, prefill_chunk=CHUNK)
+    model, _ = tiny.load(stock, resident=0.125, prefill_chunk=CHUNK)
     for count in (CHUNK, 3 * CHUNK):
         tiny.assert_same_in_chunks(model, reference, count, CHUNK)
 
@@ -95,7 +95,7 @@ def test_a_wave_with_too_many_rows_for_one_gather(tmp_path, monkeypatch):
 def test_an_experts_rows_go_in_tiles(kind, request, monkeypatch):
     monkeypatch.setattr(backends.Backend, "tile_rows", 16)
     folder, heights, product = request.getfixturevalue(kind), [], mx.gather_qmm
-    model, _ = mep.load(folder, resident=0.25, prefill_chunk=40)
+    model, _ = tiny.load(folder, resident=0.25, prefill_chunk=40)
     for count in (40, 120):  # One chunk, and several together.
         tiny.assert_same_in_chunks(model, tiny.resident(folder), count, 40)
 
@@ -122,7 +122,7 @@ def test_experts_in_slots_join_one_wave_unless_it_copies_them(
         return by_row(experts, tokens, token_of, slots)
 
     monkeypatch.setattr(Experts, "by_row", counted)
-    model, _ = mep.load(stock, resident=0.7, prefill_chunk=40)
+    model, _ = tiny.load(stock, resident=0.7, prefill_chunk=40)
     tiny.assert_same_in_chunks(model, reference, 160, 40)
     assert max(widths) == widest
 
@@ -174,7 +174,7 @@ def test_a_gpu_joins_small_chunks_in_a_stretch(roomy, steady, monkeypatch):
     monkeypatch.setattr("mlx_expert_pager.memory.costs.LAYER_GRAPH_BYTES", 500_000)
     options = {"context": 512, "prefill_chunk": 32, "kernels": "fast"}
     least = ModelSpec(roomy, Options("1GB", **options)).ledger().smallest_budget
-    model, _ = mep.load(roomy, budget=least + 50 * 10**6, **options)
+    model, _ = tiny.load(roomy, budget=least + 50 * 10**6, **options)
     runtime_of(model).observe(recorder := RoutingRecorder(4))
     tiny.assert_same_in_chunks(model, mep.load(roomy, resident=1.0, kernels="fast")[0], 160, 32)
     assert [len(chunk) for chunk in recorder.passes[0][:6]] == [32] * 5 + [1]
@@ -186,7 +186,7 @@ def test_a_hook_that_evaluates_gets_the_same_answers(hybrid, caplog):
             mx.eval(indices)
             return indices
 
-    model, _ = mep.load(hybrid, resident=0.5, prefill_chunk=CHUNK)
+    model, _ = tiny.load(hybrid, resident=0.5, prefill_chunk=CHUNK)
     runtime_of(model).observe(Impatient())
     with caplog.at_level(logging.INFO, "mep"):
         for _ in range(2):
@@ -202,7 +202,10 @@ def test_ctrl_c_leaves_the_cache_as_it_was(kind, request):
                 raise KeyboardInterrupt
 
     folder, ids = request.getfixturevalue(kind), tiny.tokens(4 * CHUNK)
-    model, reference = mep.load(folder, resident=0.5, prefill_chunk=CHUNK)[0], tiny.resident(folder)
+    model, reference = (
+        tiny.load(folder, resident=0.5, prefill_chunk=CHUNK)[0],
+        tiny.resident(folder),
+    )
     ours, theirs = map(mlxlm.cache.make_prompt_cache, (model, reference))
     model(ids[:, :CHUNK], cache=ours), reference(ids[:, :CHUNK], cache=theirs)
     runtime_of(model).observe(interrupt := Interrupt())
@@ -224,7 +227,7 @@ def generate_together(model, *lengths):
 def test_a_padded_batch_is_never_cut_to_one_token(chunk, windowed):
     if chunk == 1 and not tiny.ON_CPU:
         pytest.skip("cut so finely on a GPU, mlx-lm's own model flips a near tie in this batch too")
-    model, _ = mep.load(windowed, resident=0.5, prefill_chunk=chunk)
+    model, _ = tiny.load(windowed, resident=0.5, prefill_chunk=chunk)
     got, wanted = (generate_together(m, 26, 9) for m in (model, tiny.resident(windowed)))
     assert tiny.distance(got, wanted) < tiny.TOLERANCE
 

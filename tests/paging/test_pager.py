@@ -69,7 +69,7 @@ def test_what_lookahead_reads_is_not_a_hit(sharded):
 
 @pytest.mark.parametrize(("resident", "waits"), [(1.0, 0), (0.94, 2), (0.5, 4)])
 def test_whole_layers_do_not_wait_on_the_host(resident, waits, sharded, reference, monkeypatch):
-    model, _ = mep.load(sharded, resident=resident, paged_share=0.8, one_graph="off")
+    model, _ = tiny.load(sharded, resident=resident, paged_share=0.8, one_graph="off")
     tiny.assert_same(model, reference)
     calls, evaluate = [], mx.eval
     monkeypatch.setattr(mx, "eval", lambda *args: calls.append(evaluate(*args)))
@@ -79,7 +79,7 @@ def test_whole_layers_do_not_wait_on_the_host(resident, waits, sharded, referenc
 
 def test_an_unplugged_drive_is_an_error_and_can_come_back(sharded, reference, tmp_path):
     drive = shutil.copytree(sharded, tmp_path / "drive")
-    model, _ = mep.load(drive, resident=0.25)
+    model, _ = tiny.load(drive, resident=0.25)
     mx.eval(tiny.steps(model, 0, 1))
     drive.rename(tmp_path / "away")
     with pytest.raises(mep.PagerError, match="Reconnect its drive"):
@@ -102,7 +102,7 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(
 ):
     if slow:
         monkeypatch.setattr(waves, "SLOW_READ_SECONDS", 0)
-    model, _ = mep.load(sharded, resident=0.125, lookahead="on", one_graph=one_graph)
+    model, _ = tiny.load(sharded, resident=0.125, lookahead="on", one_graph=one_graph)
     dice, interrupted = random.Random(0), 0
     for _ in range(40):
         lines = iter(range(dice.randrange(4000)))
@@ -244,7 +244,7 @@ def test_guessing_is_timed_apart_for_one_token_and_for_several(bare):
 
 
 def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monkeypatch):
-    model, _ = mep.load(sharded, resident=0.5, one_graph="off")
+    model, _ = tiny.load(sharded, resident=0.5, one_graph="off")
     graph = io.StringIO()
 
     class Drawing(Observer):
@@ -331,7 +331,7 @@ def test_a_growth_that_fails_falls_back_and_two_resizes_lose_each_expert_once(ba
 @pytest.mark.skipif(mx.cuda.is_available(), reason="the host can't read its slots")
 def test_a_pool_with_room_to_be_copied_keeps_its_experts(one_graph, roomy, steady):
     least = ModelSpec(roomy, Options("1GB", context=256)).ledger().smallest_budget
-    model, _ = mep.load(roomy, least + 40 * 10**6, context=256, learn=False, one_graph=one_graph)
+    model, _ = tiny.load(roomy, least + 40 * 10**6, context=256, learn=False, one_graph=one_graph)
     runtime, resident = runtime_of(model), tiny.resident(roomy)
     mx.eval(tiny.steps(model, 0, 3))
     runtime.quiesce()
@@ -378,7 +378,7 @@ def test_slots_are_freed_without_waiting_on_the_callers_own_arrays(sharded, monk
 
 @pytest.mark.parametrize("size", [{"resident": 0.5}, {"resident": 1.0}, {"budget": "8GB"}])
 def test_a_model_at_rest_gives_its_slots_back_and_takes_them_again(size, sharded, reference):
-    model, _ = mep.load(sharded, **size)
+    model, _ = tiny.load(sharded, **size)
     runtime = runtime_of(model)
     tiny.assert_same(model, reference)
     slots = runtime.slots
@@ -397,7 +397,7 @@ def test_an_adapter_is_told_the_routers_ids_whatever_the_slots(resident, sharded
     def adapted(name, plain):
         return lambda x, ids, sorted_indices: adapt(name, x, plain(x, ids), ids, sorted_indices)
 
-    wanted, (model, _) = tiny.resident(stock), mep.load(sharded, resident=resident)
+    wanted, (model, _) = tiny.resident(stock), tiny.load(sharded, resident=resident)
     module = mlxlm.expert_modules(wanted)[1][1]
     for name, plain in mlxlm.projections(module).items():
         module[name] = adapted(name, plain)
@@ -409,7 +409,7 @@ def test_a_step_on_whole_layers_outlives_a_resize(roomy, steady, monkeypatch):
     """Nobody tracks such a step, so the slots that it reads must stay as they are."""
     monkeypatch.setattr(runtime_module, "LARGE_EXPERT", math.inf)  # Nothing is submitted early.
     least = ModelSpec(roomy, Options("1GB", context=256)).ledger().smallest_budget
-    model, _ = mep.load(roomy, "2GB", context=256, one_graph="off")
+    model, _ = tiny.load(roomy, "2GB", context=256, one_graph="off")
     runtime, ids = runtime_of(model), tiny.tokens(1)
     lazy = model(ids)
     assert runtime.all_resident

@@ -151,7 +151,7 @@ def test_tracing_and_simulating(stock, tmp_path, cli):
 def test_a_trace_keeps_what_fits_and_replies_go_on(
     limit, kept, stock, tmp_path, monkeypatch, caplog
 ):
-    model, _ = mep.load(stock, resident=0.5, trace=tmp_path / "t.npz")
+    model, _ = tiny.load(stock, resident=0.5, trace=tmp_path / "t.npz")
     runtime_of(model).observe(recorder := RoutingRecorder(4))
     model(tiny.tokens(20))
     if limit == "format":

@@ -13,7 +13,6 @@ import tiny_gguf
 from gguf import GGMLQuantizationType as Kind
 from tiny_gguf import ARCHITECTURES, as_floats, contents, write
 
-import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager.measure.bench import load_resident
 from shard_tools import mlxlm
@@ -31,7 +30,7 @@ def several_chunks_a_tensor(monkeypatch):
 
 
 def distance(file, reference):
-    model, _ = mep.load(file, resident=0.5)
+    model, _ = tiny.load(file, resident=0.5)
     got, wanted = (mx.concatenate(tiny.steps(m, 20, 2), axis=1) for m in (model, reference))
     return tiny.distance(got, wanted)
 
@@ -138,7 +137,7 @@ def test_bits_quantises_an_unquantised_file_as_mlx_lm_would(tmp_path, cli):
     model.set_dtype(mx.bfloat16)
     file = write(tmp_path / "m.gguf", metadata, tensors, lambda name: Kind.BF16)
     mlxlm.quantize(model, {}, 4)
-    tiny.assert_same(mep.load(file, bits=4, resident=0.5)[0], model)
+    tiny.assert_same(tiny.load(file, bits=4, resident=0.5)[0], model)
     file = write(tmp_path / "q.gguf", metadata, tensors, lambda name: Kind.Q8_0)
     cli("run", file, "hi", "--bits", 4, fails="already has 8-bit experts")
     lowered = Manifest.load(shard_tools.shard(file, tmp_path / "out", expert_bits=3))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tiny
 
-import mlx_expert_pager as mep
 import shard_tools
 from mlx_expert_pager.measure.quality import widen
 from mlx_expert_pager.model.forward import runtime_of
@@ -43,7 +42,7 @@ def test_expert_bits_lower_the_experts_alone(stock, sharded, tmp_path, caplog):
             sharded / "trunk.safetensors"
         ).read_bytes()
         assert "lossy" in (out / "README.md").read_text()
-        tiny.assert_same(mep.load(out, resident=0.25)[0], lowered(stock, 2))
+        tiny.assert_same(tiny.load(out, resident=0.25)[0], lowered(stock, 2))
     assert "lossy: all experts lowered to 2 bits" in caplog.text
 
 
@@ -65,7 +64,7 @@ def test_cold_bits_lower_the_rarely_used(resident, stock, tmp_path):
     reference = tiny.resident(stock)
     for (path, hot), (_, cold) in zip(*map(mlxlm.expert_modules, (reference, lowered(stock, 2)))):
         replace_module(reference, path, Mixed(hot, cold))
-    model, _ = mep.load(out, resident=resident, lookahead="on")
+    model, _ = tiny.load(out, resident=resident, lookahead="on")
     tiny.assert_same(model, reference)
     assert len(set(runtime_of(model).plan.slot_costs)) == 2
 
@@ -77,13 +76,13 @@ def test_a_baked_build_chooses_among_what_is_left(family, tmp_path):
         source, tmp_path / "out", bake="code", profile=profile(source, tmp_path / "p")
     )
     assert sorted(int(path.stem) for path in out.glob("experts/0/*")) == [1, 3, 5, 7]
-    paged, whole = (mep.load(out, resident=share)[0] for share in (0.5, 1.0))
+    paged, whole = (tiny.load(out, resident=share)[0] for share in (0.5, 1.0))
     runtime_of(paged).observe(recorder := RoutingRecorder(4))
     tiny.assert_same(paged, whole)
     assert set(np.concatenate(recorder.passes[1]).ravel()) == {1, 3, 5, 7}
     repacked = shard_tools.shard(out, tmp_path / "repacked", experts_per_shard=4)
     assert Manifest.load(repacked).lossy == Manifest.load(out).lossy != ()
-    tiny.assert_same(mep.load(repacked, resident=0.5)[0], whole)
+    tiny.assert_same(tiny.load(repacked, resident=0.5)[0], whole)
 
 
 def test_builds_that_cannot_be_made(stock, tmp_path, cli):
@@ -120,7 +119,7 @@ def test_eval(stock, sharded, tmp_path, cli):
 
 
 def test_float32_scoring_is_mlx_lms_in_float32(windowed):
-    model, reference = mep.load(windowed, resident=0.5)[0], tiny.resident(windowed)
+    model, reference = tiny.load(windowed, resident=0.5)[0], tiny.resident(windowed)
     widen(model, runtime_of(model).plan)
     reference.set_dtype(mx.float32)
     assert mx.allclose(model(tiny.tokens(50)), reference(tiny.tokens(50)), atol=1e-3)

@@ -11,7 +11,6 @@ from pathlib import Path
 import tiny
 from safetensors import safe_open
 
-import mlx_expert_pager as mep
 import shard_tools
 from shard_tools import files, writer
 from shard_tools.formats.manifest import Manifest
@@ -47,7 +46,7 @@ def test_a_trunk_of_many_blocks(stock, reference, tmp_path, monkeypatch):
     monkeypatch.setattr(catalog.cut, "__defaults__", (5000,))
     monkeypatch.setattr(writer, "BLOCK", 5000)
     for source in (stock, shard_tools.shard(stock, tmp_path / "out")):
-        tiny.assert_same(mep.load(source, resident=0.5)[0], reference)
+        tiny.assert_same(tiny.load(source, resident=0.5)[0], reference)
 
 
 KILLED = """

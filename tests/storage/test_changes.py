@@ -45,7 +45,7 @@ def test_other_weights_over_a_running_model(form, how, request, reference, tmp_p
     folder = shutil.copytree(request.getfixturevalue(form), tmp_path / "model")
     other = tiny.make(tmp_path / "other", num_experts=16, seed=1)
     other = shard_tools.shard(other, tmp_path / "shards") if form == "sharded" else other
-    model, _ = mep.load(folder, resident=1 / 16)
+    model, _ = tiny.load(folder, resident=1 / 16)
     mx.eval(tiny.steps(model, 200, 0))  # Every expert has now been read, and checked.
     for new in other.rglob("*.safetensors"):
         old = folder / new.relative_to(other)
@@ -61,7 +61,7 @@ def test_other_weights_over_a_running_model(form, how, request, reference, tmp_p
 
 def test_new_permissions_are_no_change(stock, reference, tmp_path):
     folder = shutil.copytree(stock, tmp_path / "model")
-    model, _ = mep.load(folder, resident=1 / 16)
+    model, _ = tiny.load(folder, resident=1 / 16)
     for file in folder.iterdir():
         file.chmod(0o600)
     tiny.assert_same(model, reference)

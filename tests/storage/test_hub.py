@@ -33,7 +33,7 @@ def entries(home):
 @pytest.mark.parametrize("form", ["stock", "sharded"])
 def test_only_what_is_used_is_fetched_and_then_kept(form, request, hub, reference, monkeypatch):
     name = hub.add("org/model", request.getfixturevalue(form), private=True)
-    model, _ = mep.load(name, resident=0.25, on_demand=True)
+    model, _ = tiny.load(name, resident=0.25, on_demand=True)
     assert mep.stats(model).bytes_fetched == 0
     wanted = tiny.greedy(reference, PROMPT, 3)
     assert tiny.greedy(model, PROMPT, 3) == wanted
@@ -41,7 +41,7 @@ def test_only_what_is_used_is_fetched_and_then_kept(form, request, hub, referenc
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     before = hub.requests.total()
-    again, _ = mep.load(name, resident=0.25)
+    again, _ = tiny.load(name, resident=0.25)
     assert tiny.greedy(again, PROMPT, 3) == wanted
     assert hub.requests.total() == before
     with pytest.raises(mep.PagerError, match="HF_HUB_OFFLINE"):
@@ -50,14 +50,14 @@ def test_only_what_is_used_is_fetched_and_then_kept(form, request, hub, referenc
 
 def test_a_stock_repository_is_resolved_once_for_each_file(hub, stock, reference):
     name = hub.add("org/model", stock)
-    tiny.assert_same(mep.load(name, resident=0.25, on_demand=True)[0], reference)
+    tiny.assert_same(tiny.load(name, resident=0.25, on_demand=True)[0], reference)
     # Three weight files, and three small ones that the hub serves itself.
     assert hub.requests["resolve"] == 3 + 2 * 3
     assert hub.requests["download"] > 100
 
 
 def test_the_rest_arrives_in_the_background(hub, sharded, reference, caplog):
-    model, _ = mep.load(hub.add("org/model", sharded), resident=0.25)
+    model, _ = tiny.load(hub.add("org/model", sharded), resident=0.25)
     assert "in the background" in caplog.text
     wait_until(lambda: (runtime_of(model).expert_map() == 2).all())
     before = mep.stats(model).bytes_fetched
@@ -83,19 +83,19 @@ def test_the_hf_cache_is_used_where_it_lies(hub, stock, reference, home):
     for file in hub.repos[name].files:
         hf_hub_download(name, file)
     hub.fault = lambda kind: "drop"
-    tiny.assert_same(mep.load(name, resident=0.25, disk_budget="1MB")[0], reference)
+    tiny.assert_same(tiny.load(name, resident=0.25, disk_budget="1MB")[0], reference)
     assert not entries(home)
 
 
 def test_a_new_commit_neither_disturbs_a_run_nor_refetches(hub, stock, reference):
     name = hub.add("org/model", stock)
     repo, pinned = hub.repos[name], hub.repos[name].files
-    model, _ = mep.load(f"https://huggingface.co/{name}/tree/main", resident=0.25, on_demand=True)
+    model, _ = tiny.load(f"https://huggingface.co/{name}/tree/main", resident=0.25, on_demand=True)
     repo.commit({})
     hub.epoch += 1
     tiny.assert_same(model, reference)
     repo.commit({**pinned, "README.md": b"new"})
-    again, _ = mep.load(name, resident=0.25, on_demand=True)
+    again, _ = tiny.load(name, resident=0.25, on_demand=True)
     tiny.assert_same(again, reference)
     assert mep.stats(again).bytes_fetched == 0
 
@@ -119,7 +119,7 @@ def test_a_thousand_faults_give_no_wrong_token_and_no_bad_file(
     while hub.injected.total() - hub.injected[None] < 1000:
         shutil.rmtree(home / "cache", ignore_errors=True)
         try:
-            model, _ = mep.load(name, resident=0.25, on_demand=True)
+            model, _ = tiny.load(name, resident=0.25, on_demand=True)
         except mep.PagerError:
             continue
         for _ in range(20):
@@ -136,7 +136,7 @@ def test_a_thousand_faults_give_no_wrong_token_and_no_bad_file(
 
 def test_a_stock_repository_through_faults_that_can_be_seen(hub, stock, reference):
     name, dice = hub.add("org/model", stock), random.Random(1)
-    model, _ = mep.load(name, resident=0.25, on_demand=True)
+    model, _ = tiny.load(name, resident=0.25, on_demand=True)
     faults = ["429", "500", "drop", "no-range", "other-range", "expired"]
     hub.fault = lambda kind: dice.choice(faults) if dice.random() < 0.05 else None
     tiny.assert_same(model, reference)
@@ -172,7 +172,7 @@ def test_a_damaged_entry_is_fetched_again(hub, sharded, reference, home, cli):
     for file in entries(home):
         file.write_bytes(b"\1" * file.stat().st_size)
     (home / "cache" / "fetched" / "v1" / "index.db").write_bytes(b"junk" * 100)
-    tiny.assert_same(mep.load(name, resident=0.25, on_demand=True)[0], reference)
+    tiny.assert_same(tiny.load(name, resident=0.25, on_demand=True)[0], reference)
 
 
 DISK = 300_000 * (tiny.WIDTH // 64) ** 2  # The trunk and most of the experts.

@@ -25,7 +25,7 @@ def once(hub, kind, *faults):
 def test_an_outage_is_waited_out_once_the_hub_has_answered(
     hub, sharded, reference, monkeypatch, caplog
 ):
-    model, _ = mep.load(
+    model, _ = tiny.load(
         hub.add("org/model", sharded), resident=0.25, on_demand=True, lookahead="off"
     )
     session, refusals = hub_client.get_session(), iter(range(30))
@@ -45,9 +45,9 @@ def test_a_listing_that_is_cut_short_is_paged_through_and_never_kept(hub, sharde
     name, hub.most_siblings = hub.add("org/model", sharded), 3
     hub.fault = lambda kind: "404" if kind == "tree" else None
     with pytest.raises(mep.PagerError, match="has no"):
-        mep.load(name, resident=0.25)
+        tiny.load(name, resident=0.25)
     hub.fault = lambda kind: None
-    tiny.assert_same(mep.load(name, resident=0.25, on_demand=True)[0], reference)
+    tiny.assert_same(tiny.load(name, resident=0.25, on_demand=True)[0], reference)
     assert hub.requests["tree"] == 3
 
 
@@ -106,14 +106,14 @@ def test_a_429_waits_for_the_window_only_if_the_quota_is_spent(left, seconds, hu
 def test_a_sha_256_repository(hub, stock, reference):
     hub.small_hash = lambda data: hashlib.sha256(b"blob %d\0" % len(data) + data).hexdigest()
     tiny.assert_same(
-        mep.load(hub.add("org/model", stock), resident=0.5, on_demand=True)[0], reference
+        tiny.load(hub.add("org/model", stock), resident=0.5, on_demand=True)[0], reference
     )
 
 
 def test_a_gated_repositorys_masked_hashes(hub, stock, reference):
     hub.masked = True
     tiny.assert_same(
-        mep.load(hub.add("org/model", stock), resident=0.5, on_demand=True)[0], reference
+        tiny.load(hub.add("org/model", stock), resident=0.5, on_demand=True)[0], reference
     )
 
 

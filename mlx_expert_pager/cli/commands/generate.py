@@ -25,7 +25,7 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
     from .. import default_model
     from ..interactive.repl import Chat, last_conversation
 
-    request, options = sampling.take(options), {"sampling": "model"} | flags.given(options)
+    request, options = sampling.take(options), flags.given(options)
     last = last_conversation() if resume else None
     if model is None:
         model, options = default_model.choose(options, last)

@@ -239,10 +239,13 @@ def test_the_models_own_sampling(model, tmp_path, script, cli):
     for command, wanted in (
         (["chat", folder], (0.6, 20, 0.95)),
         (["chat", folder, "--sampling", "greedy"], (0, 0, 1)),
-        (["run", folder, "Hi"], (0, 0, 1)),
-        (["run", folder, "Hi", "--sampling", "model", "--top-k", 5], (0.6, 5, 0.95)),
+        (["run", folder, "Hi"], (0.6, 20, 0.95)),
+        (["run", folder, "Hi", "--top-k", 5], (0.6, 5, 0.95)),
     ):
         cli(*command, *small, stdin="Hi\n")
         assert used() == wanted
+    with mep.Session(folder, resident=1) as session:
+        session.chat("Hi", max_tokens=1)
+        assert used() == (0.6, 20, 0.95)
     with pytest.raises(mep.PagerError, match="sampling"):
         mep.load(folder, sampling="model")
