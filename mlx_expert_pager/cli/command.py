@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 Sections = Mapping[str, Sequence[str]]
 # Headings for the options that several commands share, by their Python names.
@@ -43,6 +44,40 @@ class Command(click.Command):
     ):
         super().__init__(*args, **named)
         self._first, self._sections, self._resolves = first, sections or {}, resolves
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if "model" in ctx.params:
+            self._apply_settings(ctx)
+        return super().invoke(ctx)
+
+    def _apply_settings(self, ctx: click.Context) -> None:
+        from ..settings import LOAD, SERVER, Settings, mistake
+
+        settings, given = Settings.read(), ctx.params
+        untyped = {
+            param.name: param
+            for param in self.params
+            if param.name and ctx.get_parameter_source(param.name) is ParameterSource.DEFAULT
+        }
+        for key in untyped.keys() & settings.top.keys() & set(SERVER):
+            value, param = settings.top[key], untyped[key]
+            values = value if isinstance(value, list) else [value]
+            try:
+                if not param.multiple and len(values) != 1:
+                    raise click.BadParameter("It takes one value.")
+                texts = [str(each) for each in values]  # As if they had been typed.
+                given[key] = param.type_cast_value(ctx, texts if param.multiple else texts[0])
+            except click.BadParameter as error:
+                raise mistake(key, error.message) from None
+        if self._resolves:
+            typed = {key: given[key] for key in LOAD if key in given and key not in untyped}
+            model = settings.model(given["model"], **typed)
+            # In these commands --task says what to work on, which is no setting of the model's.
+            keys = (model.load.keys() & untyped.keys()) - {"task"}
+            given |= {"model": model.source} | {key: model.load[key] for key in keys}
+            if "against" in given:
+                reference = settings.model(given["against"], bits=given["against_bits"])
+                given |= {"against": reference.source, "against_bits": reference.load.get("bits")}
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = (p for p in self.get_params(ctx) if isinstance(p, click.Option))

@@ -34,7 +34,8 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+    """The options that were typed. Their defaults are None, so that a setting can apply."""
+    return {name: value for name, value in values.items() if value not in (None, ())}
 
 
 def _by_name(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> Any:
@@ -59,6 +60,7 @@ def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
             from ..model.ranks.ring import join
             from ..model.spec import ModelSpec
             from ..options import Options
+            from ..settings import Settings
 
             if not arguments["model"]:
                 raise UsageError(
@@ -66,25 +68,29 @@ def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
                 )
             if join().rank:
                 options = given({f.name: arguments.get(f.name) for f in fields(Options)})
-                open_model(ModelSpec(arguments["model"], Options(**options)))
+                model = Settings.read().model(arguments["model"], **options)
+                open_model(ModelSpec(model.source, Options.of(**model.load)))
         command(**arguments)
 
     return run
 
 
+switch = functools.partial(click.option, is_flag=True, default=None)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 source = together(
-    click.option("--revision", help="A branch, tag or commit of a hub repository."),
-    click.option("--trust-remote-code", is_flag=True, help="Let the repository's own code run."),
+    click.option("--revision", help="A branch, tag or commit of a Hugging Face repository."),
+    switch("--trust-remote-code", help="Let code that comes with the model run."),
 )
 bits = click.option(
-    "--bits", type=int, help="Quantise an unquantised model, as mlx_lm.convert -q does."
+    "--bits", type=int, help="Shrink a 16-bit model to so many bits a weight, such as 4."
 )
 budget = click.option(
-    "--budget", metavar="SIZE", default="auto", help="The whole process's peak memory."
+    "--budget", metavar="SIZE", help="The most memory that mep may use. [default: auto]"
 )
 disk_budget = click.option(
-    "--disk-budget", metavar="SIZE", help="Bound the store of fetched experts; implies --on-demand."
+    "--disk-budget",
+    metavar="SIZE",
+    help="The most disk that downloaded experts may use. It implies --on-demand.",
 )
 adapters = click.option(
     "--adapter",
@@ -92,18 +98,16 @@ adapters = click.option(
     metavar="NAME=PATH",
     multiple=True,
     callback=_by_name,
-    help="A LoRA adapter from mlx-lm. One named after a task serves that task. May be repeated.",
+    help="A LoRA adapter. One named after a task is used for that task. May be repeated.",
 )
-distributed = click.option(
-    "--distributed", is_flag=True, help="Share the experts with the other ranks of mlx.launch."
-)
+distributed = switch("--distributed", help="Run on several machines, started by mlx.launch.")
 loading = together(
     budget,
     click.option(
         "--resident",
         type=float,
         metavar="F",
-        help="Instead of a budget: the share of experts with slots.",
+        help="Instead of a budget: the share of experts to keep in memory, such as 0.5.",
     ),
     click.option(
         "--context",
@@ -111,29 +115,44 @@ loading = together(
         help="The most tokens in a conversation. The default suits the budget.",
     ),
     bits,
-    click.option("--kv-bits", type=int, metavar="8|4|3", help="Quantise the KV cache. Lossy."),
-    click.option("--task", help="Skip the classifier. A new name makes a task of your own."),
+    click.option(
+        "--kv-bits",
+        type=int,
+        metavar="8|4|3",
+        help="Quantise the KV cache, so that a long conversation takes less memory.",
+    ),
+    click.option(
+        "--task",
+        help="The kind of work, such as code or math, whose experts load first. A new name makes "
+        "a task of your own. [default: guessed from each message]",
+    ),
     click.option(
         "--kernels",
         type=click.Choice(["fast", "mlx"]),
-        help="mep's kernels or MLX's. [default: fast]",
+        help="Compute with mep's kernels or with MLX's. [default: fast]",
     ),
     click.option(
-        "--threads", type=int, help="For the fast kernels. The default suits the machine."
+        "--threads", type=int, help="CPU threads for mep's kernels. The default suits the machine."
     ),
     disk_budget,
-    click.option("--on-demand", is_flag=True, help="Fetch only the experts that are used."),
+    switch("--on-demand", help="Download only the experts that are used."),
     source,
 )
 paging = together(
     click.option(
-        "--policy", type=click.Choice(["task", "lru"]), default="task", help="Who gets a slot."
+        "--policy",
+        type=click.Choice(["task", "lru"]),
+        help="Keep the experts that mep learns to expect, or those used last. [default: task]",
     ),
     click.option(
-        "--lookahead", type=MODES, help="Run the next layer's router early. [default: auto]"
+        "--lookahead",
+        type=MODES,
+        help="Guess the next layer's experts, and read them early. [default: auto]",
     ),
     click.option(
-        "--one-graph", type=MODES, help="Page with no Python between layers. [default: auto]"
+        "--one-graph",
+        type=MODES,
+        help="Run a token's layers without returning to Python. [default: auto]",
     ),
 )
 generating = together(
@@ -141,26 +160,27 @@ generating = together(
     adapters,
     paging,
     click.option(
-        "--speculation", type=MODES, help="Check drafted tokens in batches. [default: auto]"
+        "--speculation",
+        type=MODES,
+        help="Guess several tokens, and check them at once. [default: auto]",
     ),
-    click.option(
-        "--draft-model", metavar="MODEL", help="Draft with this small model, not with n-grams."
-    ),
-    click.option("--trace", type=UserPath(), help="Record the routing to this .npz file."),
+    click.option("--draft-model", metavar="MODEL", help="A small model to make those guesses."),
+    click.option("--trace", type=UserPath(), help="Record which experts are used, in a .npz file."),
     click.option(
         "--prompt-cache",
         metavar="SIZE|off",
-        help="Keep prefixes on disk across restarts. [default: 10GB for serve, else off]",
+        help="Keep prompts on disk, so that they are not read again after a restart. "
+        "[default: 10GB for serve, else off]",
     ),
     click.option(
         "--parallel",
         type=int,
-        help="The most replies decoded together. [default: 4 for serve, else 1]",
+        help="The most replies that are written at once. [default: 4 for serve, else 1]",
     ),
     click.option(
         "--sampling",
         type=click.Choice(["model", "greedy"]),
-        help="For requests with no sampling options. [default: model]",
+        help="Sample as the model's makers advise, or take the likeliest token. [default: model]",
     ),
     distributed,
     _on_rank_0,

@@ -13,7 +13,11 @@ _EFFORTS = click.Choice(["none", "minimal", "low", "medium", "high", "xhigh", "m
 defaults = together(
     click.option("--max-tokens", type=int, help="The longest reply. [default: until it ends]"),
     click.option(
-        "--temp", "--temperature", "temperature", type=float, help="0 is greedy. See --sampling."
+        "--temp",
+        "--temperature",
+        "temperature",
+        type=float,
+        help="Higher is more varied. 0 takes the likeliest.",
     ),
     click.option("--top-p", type=float, help="Sample within this much probability."),
     click.option("--top-k", type=int, help="Sample among this many tokens."),
@@ -23,7 +27,7 @@ defaults = together(
     click.option(
         "--thinking/--no-thinking", default=None, help="Let a reasoning model think first."
     ),
-    click.option("--reasoning-effort", type=_EFFORTS, help="For templates that take one."),
+    click.option("--reasoning-effort", type=_EFFORTS, help="How hard it thinks, if it can."),
     click.option("--reasoning-budget", type=int, help="End the reasoning after this many tokens."),
 )
 flags = together(

@@ -1,13 +1,15 @@
-"""What mep keeps on this machine. The HF cache is the user's, and is never touched."""
+"""What mep keeps on this machine."""
 
 import os
 import shutil
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shard_tools.errors import ShardError
 from shard_tools.files import cache_home, data_home, folder_size
+from shard_tools.sources import hf_cache
 from shard_tools.sources.folder import parse_name, split_choice
 from shard_tools.sources.gguf.choice import quant, titles
 
@@ -54,6 +56,30 @@ class Item:
             self.path.unlink()
 
 
+@dataclass(frozen=True)
+class Download(Item):
+    """The files of one model that mep put in the HF cache."""
+
+    files: tuple[Path, ...]
+
+    def remove(self) -> None:
+        hf_cache.remove_downloads(self.name.partition(":")[0], self.files)
+
+
+def downloads() -> list[Item]:
+    found: list[Item] = []
+    for repo in hf_cache.cached_repos():
+        by_model = defaultdict(list)
+        for path in hf_cache.downloads(repo):
+            by_model[f"{repo}:{quant(str(path))}" if path.suffix == ".gguf" else repo].append(path)
+        for name, files in by_model.items():
+            whole = {path.resolve() for path in files if path.exists()}
+            partial = [] if all(map(Path.exists, files)) else hf_cache.unfinished(repo)
+            nbytes = sum(path.stat().st_size for path in (*whole, *partial))
+            found.append(Download("download", name, nbytes, hf_cache.repo_folder(repo), (*files,)))
+    return found
+
+
 def names_of(model: str) -> list[str]:
     """Those that its items may be stored under, however it is named."""
     path = Path(os.path.expanduser(model))
@@ -71,6 +97,7 @@ def _stem(name: str, kind: str) -> str:
 
 
 def items() -> list[Item]:
+    """All that is in mep's own folders."""
     found = [Item("fetched", name, size, None) for name, size in FetchedStore().usage().items()]
     for kind, folder in (
         ("shards", cache_home() / "shards"),

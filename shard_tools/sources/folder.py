@@ -33,16 +33,16 @@ _NAME = re.compile(
 )
 _REVISION = re.compile(r"(?:@|/(?:tree|blob|resolve|commit)/)(refs/(?:pr|convert)/[^/?#]+|[^/?#]+)")
 _GGUF_PATH = re.compile(r"(?:/(?:blob|resolve)/[^/]+)?/(.+\.gguf)(?:\?.*)?", re.IGNORECASE)
-# What people are most likely to mean by a bare name.
-WELL_KNOWN = (
-    "mlx-community/gpt-oss-20b-MXFP4-Q4",
-    "mlx-community/gemma-4-26b-a4b-it-4bit",
-    "mlx-community/Qwen3-30B-A3B-4bit",
-    "mlx-community/NVIDIA-Nemotron-3-Nano-30B-A3B-4bit",
-    "mlx-community/Qwen3.6-35B-A3B-4bit",
-    "mlx-community/Qwen3-Next-80B-A3B-Instruct-4bit",
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
-)
+# The README's models, by the names that the `mep` command takes for them.
+SHORT_NAMES = {
+    "gpt-oss": "mlx-community/gpt-oss-20b-MXFP4-Q4",
+    "gemma4": "mlx-community/gemma-4-26b-a4b-it-4bit",
+    "qwen3": "mlx-community/Qwen3-30B-A3B-4bit",
+    "nemotron3": "mlx-community/NVIDIA-Nemotron-3-Nano-30B-A3B-4bit",
+    "qwen3.6": "mlx-community/Qwen3.6-35B-A3B-4bit",
+    "qwen3-next": "mlx-community/Qwen3-Next-80B-A3B-Instruct-4bit",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 
 
 def stamp(fd: int) -> Stamp:
@@ -208,7 +208,9 @@ def parse_name(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
             return repo, unquote(revision[1]) if revision else None
     bare = text.strip().lower()
     likely = [
-        repo for repo in WELL_KNOWN if len(bare) > 2 and bare in repo.partition("/")[2].lower()
+        repo
+        for repo in SHORT_NAMES.values()
+        if len(bare) > 2 and bare in repo.partition("/")[2].lower()
     ]
     hint = f" Did you mean {likely[0]}?" if likely else ""
     if re.fullmatch(r"[\w.-]+:[\w.-]+", bare):

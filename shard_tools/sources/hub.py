@@ -28,7 +28,7 @@ from ..files import (
 )
 from ..formats import manifest
 from ..power import awake
-from . import hub_api, hub_client
+from . import hf_cache, hub_api, hub_client
 from .folder import Parser, Source, T, parse_name, split_choice
 
 # Seconds to wait for the hub's listing, when there is a local copy to fall back on and when not.
@@ -54,7 +54,7 @@ class HubSource(Source):
     def __init__(self, repo: str, revision: str):
         self.name = repo
         self._home = cache_home() / "hub" / repo.replace("/", "--")
-        self._hf = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+        self._hf = hf_cache.repo_folder(repo)
         self._listing_path = self._home / f"{quote(revision, safe='')}.json"
         self._has_answered, self.stamps = False, {}
         self._listing = self._list(revision)
@@ -115,6 +115,7 @@ class HubSource(Source):
         total = sum(map(self.size, missing))
         require_disk(self._hf, total)
         report.warn(f"Downloading {report.size(total)} of {self.name} into the HF cache.")
+        hf_cache.note_downloads(self.name, [self._snapshot / file for file in missing])
 
         def fetch(file: str) -> None:
             try:

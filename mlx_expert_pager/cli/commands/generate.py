@@ -14,7 +14,7 @@ from ..display import display, show_json
 FIRST_READ = 2**18  # Characters of stdin that are read, and checked, before the model loads.
 
 
-@command()
+@command(resolves=False)
 @click.argument("model", required=False)
 @flags.generating
 @sampling.flags
@@ -38,7 +38,7 @@ def chat(model: str | None, resume: bool, **options: Any) -> None:
         Chat(session, request, remembered).run(last["messages"] if last else [])
 
 
-@command()
+@command(resolves=False)
 @click.argument("model")
 @click.argument("prompt")
 @flags.generating

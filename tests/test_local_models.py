@@ -1,0 +1,39 @@
+"""Which models are on this machine."""
+
+import pytest
+import tiny
+from huggingface_hub import snapshot_download
+
+from mlx_expert_pager.local_models import find, local_models
+from mlx_expert_pager.settings import Settings
+from shard_tools.sources.folder import SHORT_NAMES
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return tiny.make(tmp_path_factory.mktemp("models") / "wide", bits=None)
+
+
+def test_every_way_that_a_model_comes_here(hub, stock, wide, cli):
+    cli("pull", hub.add(SHORT_NAMES["qwen3"], stock))
+    cli("pull", hub.add("org/wide", wide), "--bits", 4)
+    cli("pull", wide, "--bits", 8)
+    cli("verify", hub.add("org/only-looked-at", stock))
+    snapshot_download(hub.add("org/by-another-program", stock))
+    tables = {"mine": stock, "coder": "qwen3", "absent": "org/absent", "gone": "/no/such"}
+    text = "".join(f'[models.{name}]\nsource = "{source}"\n' for name, source in tables.items())
+    hub.requests.clear()
+    models = local_models(Settings.parse(text), budget="3GB")
+    assert not hub.requests
+    names = {"mine", "coder", "qwen3", "org/wide", "wide", "org/by-another-program"}
+    assert {model.name for model in models} == names
+    assert {(m.family, m.settings.load["budget"]) for m in models} == {("qwen3_moe", "3GB")}
+    assert find(models, SHORT_NAMES["qwen3"].upper() + ":latest").name == "qwen3"
+    assert find(models, str(stock)) is None
+    assert find(models, "org/wide").settings.load["bits"] == 4
+    assert find(models, "wide").bits == 8
+    weights = sum(file.stat().st_size for file in stock.glob("*.safetensors"))
+    for name in ("mine", "org/by-another-program"):
+        assert find(models, name).own_bytes == find(models, name).nbytes == weights
+    assert find(models, "org/wide").own_bytes == 0
+    assert {"download", "shards"} <= {item.kind for item in find(models, "org/wide").stored}
