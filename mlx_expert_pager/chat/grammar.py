@@ -27,6 +27,11 @@ _UNENFORCED = "A part of the JSON schema is not enforced"
 # llguidance knows these keywords, and so fails on a value that it can't follow, such as a pattern
 # that looks ahead or a bound of 64 bits.
 _VALUED = ("pattern", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_UNFOLLOWED = (
+    *("format", "uniqueItems", "contains", "minContains", "maxContains", "oneOf", "not", "if"),
+    *("minProperties", "maxProperties", "propertyNames", "patternProperties", "unevaluatedItems"),
+    *("unevaluatedProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+)
 # A string, which is kept, or whitespace between JSON's tokens, of which the grammar allows little.
 _PADDING = re.compile(r'("(?:\\.?|[^"\\])*"?)|(?<![\w\s])\s+|\s+(?=[,}\]])')
 
@@ -69,9 +74,11 @@ def _checked(request: Request, start: Callable[[Rules, Request], str], begun: st
     if failed:
         rules, failed, notes = _compiled(lambda rules: start(rules, _loosened(request)))
     if failed:
-        raise UsageError(f"{_UNUSABLE}: {_brief(notes[0])}")
+        raise UsageError(f"{_UNUSABLE}: {_brief(notes[0])!r}")
     for note in notes:
-        report.warn(f"{_UNENFORCED}: {_brief(note)}")
+        # A note may quote the schema, and a log must hold nothing of a request.
+        keywords = ", ".join(key for key in _UNFOLLOWED if _names(note, key))
+        report.warn(f"{_UNENFORCED}: {keywords or 'a keyword'} can't be followed.")
     if begun:
         matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), rules, log_level=0)
         if not matcher.consume_tokens(list(begun.encode())):
@@ -129,6 +136,11 @@ def _check_width(nodes: list[Any]) -> None:
             nodes += (inner for inner in node if isinstance(inner, (dict, list)))
 
 
+def _names(note: str, keyword: str) -> bool:
+    """In a note's own prose, `not` and `if` are only words."""
+    return (f'"{keyword}"' if keyword in ("not", "if") else keyword) in note
+
+
 def _brief(problem: str) -> str:
     """Without its place in the grammar, which the caller never sees. A pattern's has more lines."""
     first, *others = problem.splitlines()
@@ -183,7 +195,7 @@ class Constraint:
     def accept(self, token: int) -> None:
         if not self._matcher.consume_token(token):
             reason = _brief(self._matcher.get_error())
-            raise UsageError(f"The schema could not be followed ({reason}). Simplify it.")
+            raise UsageError(f"The schema could not be followed ({reason!r}). Simplify it.")
 
     @property
     def finished(self) -> bool:

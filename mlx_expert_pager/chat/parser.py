@@ -12,11 +12,11 @@ from .request import Request
 class Parser:
     """Owns one reply's text. What may be the start of a marker is held back until it is not."""
 
-    def __init__(self, format: Format, style: Style, request: Request, state: State):
+    def __init__(self, format: Format, style: Style, request: Request, state: State, begun: str):
         most = 0 if request.tool_choice == "none" else None if request.parallel_tool_calls else 1
         self.found = Events(most)
         self.finished = False  # By a stop string, an end marker or the last call that may be made.
-        self._format, self._job = format, Job(request, style, state, self.found)
+        self._format, self._job = format, Job(request, style, state, self.found, begun)
         self._parse = self._read()
 
     @property

@@ -82,8 +82,8 @@ class ChatTemplate:
         count = self.count(text, enough) if len(text) > max(PIECE, enough) else 0
         return count if count > enough else 0
 
-    def parser(self, request: Request, state: State) -> Parser:
-        return Parser(self.format, self.style, request, state)
+    def parser(self, request: Request, state: State, begun: str = "") -> Parser:
+        return Parser(self.format, self.style, request, state, begun)
 
     def render(self, messages: list[Message], request: Request) -> str:
         """Up to where the model's answer starts."""

@@ -1,15 +1,20 @@
 """From a reply's text to its reasoning, answer and calls."""
 
 import functools
+import importlib
 import json
 import random
+import re
 
 import dialects
 import pytest
 from dialects import DIALECTS, ONE_OF_EACH, THINKERS, Raw
 from talks import shape
 
+from mlx_expert_pager.chat.formats.base import State, Style
+from mlx_expert_pager.chat.formats.delegated import Delegated
 from mlx_expert_pager.chat.messages import call_entry
+from mlx_expert_pager.chat.parser import Parser
 from mlx_expert_pager.chat.request import Request
 from mlx_expert_pager.chat.template import ChatTemplate
 from shard_tools import mlxlm
@@ -268,3 +273,97 @@ def test_gpt_oss_headers_in_each_order(reading):
             "Looking.",
             [("f", {"a": 1})],
         )
+
+
+SHOWN = [
+    "For example:\n```xml\n%s\n```\nNothing was run.",
+    "1. Write\n   ~~~\n   %s\n   ~~~",
+    "````md\n```\n%s\n```\n````",
+    "> ```\n> %s",
+    "```%s```",
+    "Write `%s` to call it.",
+]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_call_that_is_shown_as_code_is_text(name, reading):
+    one, call = reading(name, shape(a="integer")), ("f", {"a": 1})
+    written = one.dialect.body("x", [one.dialect.call(*call)]).partition("x")[2].strip()
+    written = written.removesuffix(one.dialect.after_calls.strip()).strip()
+    for frame in SHOWN:
+        assert one.parse(*one.write("", frame % written, [])) == ("", frame % written, [])
+    for text in (SHOWN[0] % written, "```\nls\n```", "Run `ls`.", "The ` key.", "```ls``` next."):
+        assert one.parse(*one.write("", text, [call])) == ("", text, [call])
+    if one.dialect.thought and name != "gptoss":
+        assert one.parse(*one.write(SHOWN[0] % written, "", []))[2] == []
+    parser = one.template.parser(one.request, State.ANSWER, begun="For example:\n```\n")
+    parser.feed(written), parser.close(False)
+    assert (parser.found.text, parser.found.calls) == (written, [])
+
+
+def test_arguments_under_an_unknown_key_make_no_call_without_them(reading):
+    one = reading("qwen3", shape(a="integer"))
+    for inner in ('"args": {"a": 1}', '"a": 1'):
+        text = f'<tool_call>{{"name": "f", {inner}}}</tool_call>'
+        assert one.parse(text) == ("", text, [])
+
+
+def invoke(prefix):
+    pair = f'<{prefix}parameter name="%s">%s</{prefix}parameter>\n'
+    return f'<{prefix}invoke name="f">\n{pair % ("a", "x y")}{pair % ("b", 2)}</{prefix}invoke>'
+
+
+KIMI = '<|open|>argument key="%s" type="%s"<|sep|>%s<|close|>argument<|sep|>'
+LONGCAT = "<longcat_arg_key>%s</longcat_arg_key>\n<longcat_arg_value>%s</longcat_arg_value>\n"
+JSON = '{"a": "x y", "b": 2}'
+# For each of mlx-lm's parsers: f(a="x y", b=2), and how two calls are written.
+MLX_LMS = [
+    ("function_gemma", "call:f{a:<escape>x y<escape>,b:2}", "%s%s"),
+    (
+        "kimi_k2",
+        f"<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{JSON}<|tool_call_end|>",
+        "%s%s",
+    ),
+    (
+        "kimi_k3",
+        '<|open|>call tool="f"<|sep|>'
+        f"{KIMI % ('a', 'string', 'x y')}{KIMI % ('b', 'number', 2)}<|close|>call<|sep|>",
+        "%s%s",
+    ),
+    (
+        "longcat",
+        f"f\n{LONGCAT % ('a', 'x y')}{LONGCAT % ('b', 2)}",
+        "%s</longcat_tool_call><longcat_tool_call>%s",
+    ),
+    (
+        "minicpm5",
+        '"f"><param name="a">x y</param><param name="b">2</param>',
+        "%s</function><function name=%s",
+    ),
+    ("minimax_m2", invoke(""), "%s\n%s"),
+    ("muse_spark", invoke("atem:"), "%s\n%s"),
+    ("mistral", f"f[ARGS]{JSON}", "%s[TOOL_CALLS]%s"),
+    ("mistral", f'{{"name": "f", "arguments": {JSON}}}', "[%s, %s]"),
+    ("pythonic", 'f(a="x y", b=2)', "[%s, %s]"),
+]
+
+
+@pytest.mark.parametrize(("family", "call", "two"), MLX_LMS, ids=[row[0] for row in MLX_LMS])
+def test_what_mlx_lm_reads_only_in_part_is_text(family, call, two):
+    theirs = importlib.import_module(f"mlx_lm.tool_parsers.{family}")
+    format = Delegated(theirs.tool_call_start, theirs.tool_call_end, theirs.parse_tool_call, ())
+    request = Request(tools=[{"name": "f", "parameters": shape(a="string", b="integer")}])
+
+    def read(first, second):
+        text = theirs.tool_call_start + two % (first, second) + theirs.tool_call_end
+        parser = Parser(format, Style(), request, State.OPEN, "")
+        parser.feed(text), parser.close(False)
+        return parser.found.text, [c.arguments for c in parser.found.calls]
+
+    whole = {"a": "x y", "b": 2}
+    assert read(call, call) == ("", [whole, whole])
+    # Each piece of markup in turn is left out.
+    for piece in re.finditer(r"</?[\w:|]+>?|\[ARGS\]|arguments|[(){}=]", call):
+        damaged = call[: piece.start()] + call[piece.end() :]
+        for text, calls in (read(call, damaged), read(damaged, call)):
+            assert calls == [whole] * len(calls) and (len(calls) == 2 or "x y" in text), damaged

@@ -3,9 +3,10 @@
 from typing import Any
 
 from .base import Format
+from .delegated import Delegated
 from .gemma import Gemma
+from .granite import Granite
 from .harmony import CHANNEL, Harmony
-from .others import Delegated, Granite
 from .tags import Glm, Laguna, QwenXml
 
 # By the name of the parser that mlx-lm picks for the model.

@@ -10,6 +10,7 @@ from ..messages import Message
 from ..request import Request
 from ..schemas import Json, Schema
 from .events import Events, Finished
+from .markdown import ends_in_code
 from .reader import END, Malformed, Marker, Parse, Reader
 from .rules import ANYTHING, SPACE, Rules, either, literal
 from .values import converted, quoted, read_container, read_key, read_string, read_value
@@ -43,6 +44,7 @@ class Job:
     style: Style
     state: State
     out: Events
+    begun: str = ""  # The start of the answer, where the prompt holds it.
     reader: Reader = field(default_factory=Reader)
     stopped_by: str | None = None
 
@@ -57,14 +59,24 @@ class Job:
             raise Malformed
         return str(name)
 
-    def read_text(self, *markers: Marker) -> Parse[Marker]:
-        """The answer, up to one of `markers`. A stop string ends the reply."""
-        stops = sorted(filter(None, self.request.stop), key=len)
-        found = yield from self.reader.until((*stops, *markers), self.out.say)
+    def read_text(self, *markers: Marker, calls: tuple[Marker, ...] = ()) -> Parse[Marker]:
+        """The answer, up to one of `markers`, or one of `calls` that is not shown as code. A stop
+        string ends the reply."""
+        stops, reader = sorted(filter(None, self.request.stop), key=len), self.reader
+        while True:
+            found = yield from reader.until((*stops, *calls, *markers), self.out.say)
+            if not (found in calls and self.is_shown(self.begun + self.out.text)):
+                break
+            self.out.say(reader.marker)
         if found in stops and found != END:
             self.stopped_by = str(found)
             raise Finished
         return found
+
+    def is_shown(self, before: str) -> bool:
+        """Whether the marker that was just read is Markdown code, after the text `before`."""
+        marker = self.reader.marker
+        return ends_in_code(before + marker.removesuffix(marker.lstrip()))
 
 
 class Format:
@@ -113,6 +125,7 @@ class Format:
     def read_json_call(self, job: Job, out: Events) -> Parse[None]:
         """It leaves the call open."""
         reader, name, written = job.reader, list[str](), False
+        unknown = False  # A key that may hold its arguments, or be one of them.
         early: list[str] = []  # Arguments that can't be passed on as they come.
         yield from reader.expect("{")
         while not (yield from reader.take("}")):
@@ -129,12 +142,13 @@ class Format:
                 yield from read_container(reader, out.add_arguments, job.schema(tool), "{")
                 written = True
             else:
+                unknown |= not (arguments or key in ("id", "type"))
                 yield from read_value(reader, early.append if arguments else len, Schema())
             yield from reader.take(",")
         if not written:
             value = json.loads("".join(early) or "{}") or {}
             text = value.strip() if isinstance(value, str) else json.dumps(value)
-            if not name or not text.startswith("{"):
+            if not name or not text.startswith("{") or (unknown and not early):
                 raise Malformed
             out.open_call(tool := "".join(name))
             out.add_arguments(converted(text, job.schema(tool)))
@@ -146,6 +160,10 @@ class Format:
         ends = (style.before_end + style.think_end, style.think_end, *self.enders, END)
         yield from reader.skip_space()
         while (yield from reader.until((*ends, *self._starts(job)), job.out.think)) not in ends:
+            # Under a grammar that asks for a call, one that is opened here is the whole reply.
+            if not job.request.shaped and job.is_shown(job.out.reasoning):
+                job.out.think(reader.marker)
+                continue
             start, resume, job.state = reader.marker_start, reader.at, State.ANSWER
             try:
                 yield from self.read_call(job, drafts)
@@ -167,10 +185,10 @@ class Format:
             return
         # An ender that is one token never comes as text, but the whitespace before it does.
         ends = tuple(("", ender) for ender in (*self.enders, END) if self.enders)
-        while (found := (yield from job.read_text(*starts, *ends, *self.noise))) not in (
-            END,
-            *ends,
-        ):
+        while True:
+            found = yield from job.read_text(*ends, *self.noise, calls=starts)
+            if found in (END, *ends):
+                return
             start, resume = reader.marker_start, reader.at
             if found in starts:
                 try:

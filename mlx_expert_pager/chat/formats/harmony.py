@@ -30,7 +30,7 @@ class Harmony(Format):
     def read(self, job: Job) -> Parse[None]:
         reader, out = job.reader, job.out
         # An answer may speak of these markers, so it ends only at one that is in its place.
-        answer_ends = [(BREAK, "<|start|>"), (BREAK, CHANNEL), (BREAK, END), *self.enders]
+        headers = (BREAK, "<|start|>"), (BREAK, CHANNEL)
         header = ANALYSIS if job.state is State.REASONING else ""
         while True:
             if job.state is State.OPEN and (yield from reader.sees(*_HEADER_STARTS)):
@@ -45,8 +45,10 @@ class Harmony(Format):
             elif f"{CHANNEL}analysis" in header:
                 job.state = State.REASONING
                 found = yield from reader.until((BREAK, START, FINAL, *self.enders), out.think)
+            elif job.request.schema is None:
+                found = yield from job.read_text((BREAK, END), calls=(*headers, *self.enders))
             else:
-                found = yield from job.read_text(*answer_ends if job.request.schema is None else ())
+                found = yield from job.read_text()
             if found in (END, *self.enders):
                 return
             job.state, header, reader.at = State.OPEN, "", reader.marker_start

@@ -28,6 +28,11 @@ class Reader:
         self.marker_start = 0  # Of the last one that `until` found.
         self.cut = False  # A limit ended the text, and not its writer.
 
+    @property
+    def marker(self) -> str:
+        """The text of the one that `until` has just found."""
+        return self.text[self.marker_start : self.at]
+
     def until(self, markers: Sequence[Marker], write: Write) -> Parse[Marker]:
         """Writes what comes before the first of `markers`, and passes that. END is always one.
 

@@ -1,17 +1,14 @@
-"""Granite 3's calls, and those of the families that only mlx-lm parses."""
+"""Granite 3's calls."""
 
 import json
-from collections.abc import Callable
-from typing import Any
 
 from ..messages import Message
 from ..request import Request
 from ..schemas import Json
 from .base import Format, Job
 from .events import Events
-from .reader import END, Malformed, Parse
+from .reader import Parse
 from .rules import SPACE, Rules, either
-from .values import converted
 
 
 class Granite(Format):
@@ -46,30 +43,3 @@ class Granite(Format):
     def explains_calls(self, messages: list[Message]) -> bool:
         """Only in the system prompt that it writes when there is none."""
         return messages[0]["role"] != "system"
-
-
-class Delegated(Format):
-    """A call is parsed by mlx-lm once it is whole, so its arguments don't stream."""
-
-    def __init__(self, opener: str, closer: str, parse: Callable[..., Any], noise: tuple[str, ...]):
-        self.openers, self.closer, self._parse, self.noise = (opener,), closer, parse, noise
-
-    def read_call(self, job: Job, out: Events) -> Parse[None]:
-        text, found = yield from job.reader.collect((self.closer or END,))
-        if found == END:
-            job.reader.check_whole()
-        try:
-            plain = text.lstrip().startswith('{"name"')
-            parsed = json.loads(text) if plain else self._parse(text, job.request.schemas)
-            calls = []
-            for call in parsed if isinstance(parsed, list) else [parsed]:
-                given = call.get("arguments") or {}
-                arguments = json.dumps(dict(json.loads(given) if isinstance(given, str) else given))
-                name = str(call["name"])
-                calls.append((name, converted(arguments, job.schema(name)), call.get("id")))
-        except Exception as error:  # Each of mlx-lm's parsers fails in its own way.
-            raise Malformed from error
-        if not calls:
-            raise Malformed
-        for call in calls:
-            out.add_call(*call)
