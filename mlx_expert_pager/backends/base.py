@@ -31,7 +31,7 @@ class Backend:
 
     # For the budget.
     driver_bytes = 0  # What the driver comes to take, beyond what is measured at load.
-    cache_bytes = 64 * MB  # Of freed arrays that MLX may keep for reuse: a few decode steps' worth.
+    cache_bytes = 64 * MB  # Of freed arrays that MLX may keep for reuse, unless a step frees more.
     expert_copies = 0.2  # A wave's activations, as a share of its experts' bytes.
     fuses_attention = False  # If not, the scores of a whole chunk are held at once.
     fuses_quantized_attention = False
@@ -94,8 +94,8 @@ class Backend:
         """Keep so much of MLX's memory from being swapped, if it can be. Returns the old amount."""
         return 0
 
-    def refresh_cache(self) -> None:
-        """Let MLX's cache of freed arrays, which is limited to `cache_bytes`, take new sizes. A
+    def refresh_cache(self, limit: int) -> None:
+        """Let MLX's cache of freed arrays, which is limited to `limit` bytes, take new sizes. A
         GPU's evicts the oldest by itself."""
 
     def scratch_bytes(self, context: int) -> int:

@@ -37,10 +37,10 @@ class CpuBackend(Backend):
     def device_bytes(self) -> tuple[int, int]:
         return 0, 0
 
-    def refresh_cache(self) -> None:
+    def refresh_cache(self, limit: int) -> None:
         """Here it never evicts. Once it is full of sizes that don't recur, every large array would
         be mapped afresh, with a fault for each page."""
-        if mx.get_cache_memory() > FULL * self.cache_bytes:
+        if mx.get_cache_memory() > FULL * limit:
             clear_cache()
 
     def widens(self, layout: Layout) -> bool:

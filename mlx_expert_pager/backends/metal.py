@@ -39,7 +39,9 @@ class MetalBackend(Backend):
         return mx.device_info().get("max_recommended_working_set_size")
 
     def wire(self, nbytes: int) -> int:
-        if os.environ.get("MEP_WIRE") == "0" or not _can_wire():
+        """Only on request. MLX's wired limit is a cap that any later buffer may fill, and wiring
+        buffers that come and go is reported to panic the kernel."""
+        if os.environ.get("MEP_WIRE") != "1" or not _can_wire():
             return 0
         return mx.set_wired_limit(min(nbytes, self.device_limit() or nbytes))
 
@@ -51,6 +53,6 @@ class MetalBackend(Backend):
 @cache
 def _can_wire() -> bool:
     if platform.mac_ver()[0].startswith("14."):
-        report.inform("macOS 14 can't wire memory, so it may compress slots. macOS 15 can.")
+        report.warn("MEP_WIRE=1 does nothing here: macOS 14 can't wire memory. macOS 15 can.")
         return False
     return True

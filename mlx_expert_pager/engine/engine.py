@@ -1,7 +1,6 @@
 """A loaded model that answers sequences, a step at a time."""
 
 from collections.abc import Callable
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,14 +13,13 @@ from ..chat.template import ChatTemplate
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec, identity_of
-from ..storage.prompts import prompts_home
 from .batch import Batch
 from .decoder import Decoder
 from .passes import Passes
 from .prefill import Prefiller
 from .prefixes import saved
 from .prefixes.cache import PrefixCache
-from .prefixes.disk import DiskPrefixes
+from .prefixes.disk import open_disk
 from .prompt_cache import PromptCache
 from .sampler import Sampler
 from .scheduler import Scheduler
@@ -30,7 +28,6 @@ from .speculation import DraftModel
 from .turns import Turns
 
 T = TypeVar("T")
-PACKAGES = ("mlx", "mlx-lm", "mlx-expert-pager")  # Whose versions may change what is computed.
 
 
 class Engine:
@@ -56,9 +53,8 @@ class Engine:
             self.runtime.close()
             raise
         runtime = self.runtime
-        self._prefixes = PrefixCache(
-            model, runtime, self._open_disk(spec), self.template.end_tokens
-        )
+        disk = open_disk(spec.name, self._identity, backend, spec.options.prompt_cache_bytes)
+        self._prefixes = PrefixCache(model, runtime, disk, self.template.end_tokens)
         self._passes = Passes(model, runtime)
         self._prefiller = Prefiller(self._passes, runtime, self._prefixes)
         self._decoder = Decoder(self._passes, runtime, draft)
@@ -158,18 +154,6 @@ class Engine:
             return self._prefixes.adopt(conversation.length, conversation.cache)
         except (ShardError, ValueError, LookupError, TypeError) as error:
             raise _Unusable from error
-
-    def _open_disk(self, spec: ModelSpec) -> DiskPrefixes | None:
-        if not (limit := spec.options.prompt_cache_bytes):
-            return None
-        report.inform(
-            f"Up to {report.size(limit)} of prompts and replies are kept in {prompts_home()}, for "
-            "you alone to read. `mep cache remove --prompts` deletes them."
-        )
-        backend = self.runtime.backend
-        code = [found.version for name in PACKAGES for found in distributions(name=name)]
-        kernels = [type(backend).__name__, backend.describe()]
-        return DiskPrefixes(spec.name, [self._identity, kernels, code], limit)
 
     def _prepare(self, sequence: Sequence) -> None:
         if sequence.prompt.grammar is not None and self._vocabulary is None:

@@ -32,8 +32,6 @@ class Passes:
         # By adapter.
         self._chunks_alike: dict[str | None, bool] = {}
         self._rows_alike: dict[str | None, bool] = {}
-        if (runtime.plan.options.parallel or 1) > 1:
-            rows.attend_by_rows(model)
 
     def feed(self, sequence: Sequence, tokens: list[int], phase: Phase) -> mx.array:
         """The logits of tokens that its cache then holds."""

@@ -95,6 +95,16 @@ class Costs:
     def largest_expert(self) -> int:
         return max(layout.nbytes for layout in self.layouts)
 
+    @property
+    def freed_arrays(self) -> int:
+        """The limit of MLX's cache of freed arrays. It holds all that a decode step frees, which
+        includes the old recurrent state, so that the next step makes no buffer anew."""
+        s = self.shape
+        state = sum(layer.token_bytes for layer in s.cache if layer.window == 1)
+        layer = self._activations(1) + self.experts_work(1)
+        step = state + len(s.cache) * layer + SAMPLING_BYTES * s.vocabulary
+        return max(self.backend.cache_bytes, step if state else 0)
+
     def kv(self, tokens: int, chunk: int) -> int:
         """One cache of so many tokens, at the moment when it grows."""
         sizes = [layer.size(tokens, CACHE_STEP) for layer in self.shape.cache]
@@ -152,10 +162,7 @@ class Costs:
         if tokens > 1:
             width = s.expanded_width + 2 * s.latent_width * backend.copies_broadcasts
             need += position * s.heads * width * s.itemsize * backend.layers_in_flight
-        need += self.experts_work(tokens)
-        # Counted from mlx-lm's blocks: queries, keys, values, their rotated copies, float32 norms
-        # and the residual come to less than 24 arrays of the hidden size.
-        need += tokens * (24 * s.hidden + 3 * s.dense_width) * s.itemsize
+        need += self.experts_work(tokens) + self._activations(tokens)
         if s.kv_quantization:  # Its rotation makes two float32 copies of queries twice as wide.
             need += tokens * 16 * s.hidden
         need += self._recurrence(tokens) + backend.scratch_bytes(position)
@@ -163,6 +170,12 @@ class Costs:
         copies = 3 if any(map(backend.widens, self.layouts)) else backend.expert_copies
         need += int(2 * WAVE * self.largest_expert * copies) + SAMPLING_BYTES * s.vocabulary
         return need * (2 if backend.frees_late else 1)
+
+    def _activations(self, tokens: int) -> int:
+        """Of one layer, counted from mlx-lm's blocks: queries, keys, values, their rotated copies,
+        float32 norms and the residual come to less than 24 arrays of the hidden size."""
+        s = self.shape
+        return tokens * (24 * s.hidden + 3 * s.dense_width) * s.itemsize
 
     def _recurrence(self, tokens: int) -> int:
         s, backend = self.shape, self.backend

@@ -51,7 +51,7 @@ class Ledger:
         self._charges = {
             "interpreter": in_use + SLACK + costs.backend.driver_bytes,
             "trunk": trunk,
-            "buffers": costs.backend.cache_bytes + buffers,
+            "buffers": costs.freed_arrays + buffers,
         }
         self._automatic = options.budget_bytes is None
         budget = options.budget_bytes

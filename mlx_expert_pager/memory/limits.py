@@ -8,33 +8,56 @@ import mlx.core as mx
 from shard_tools.formats.arrays import set_cache_limit
 
 from ..backends import Backend
+from .ledger import Ledger
+from .plan import Plan
 
 
 @dataclass(frozen=True)
-class Limits:
+class _Limits:
     arrays: int  # Past this, MLX finishes queued work before it allocates for more.
     cache: int
     wired: int
 
 
 _lock = threading.Lock()
-_wanted: dict[object, Limits] = {}  # By each live model, oldest first.
+_wanted: dict[object, _Limits] = {}  # By each live model, oldest first.
 _released: list[object] = []
 _HOST = object()  # Stands for the limits that the program had before any model.
 
 
-def hold(owner: object, limits: Limits, backend: Backend) -> None:
-    """The newest model's limits apply: its plan counted the older ones as memory in use."""
-    with _lock:
-        _wanted[owner] = limits
-        _wanted.setdefault(_HOST, _apply(backend))
-    _forget_released(backend)
+class MlxLimits:
+    """One model's say in them, from when its trunk is loaded. The newest model's limits apply,
+    since its plan counted the older ones as memory in use. One without a budget sets none."""
 
+    def __init__(self, ledger: Ledger):
+        self._ledger, self._backend = ledger, ledger.plan.costs.backend
+        self._other_arrays = max(0, mx.get_active_memory() - ledger.statement()["trunk"])
+        self._plan: Plan | None = None
+        self._slots: list[int] = []
 
-def release(owner: object, backend: Backend) -> None:
-    """It never waits: the garbage collector may close a model from inside `hold`."""
-    _released.append(owner)
-    _forget_released(backend)
+    def follow(self, slots: list[int]) -> None:
+        """Cheap unless the plan or the pools' slots have changed."""
+        plan = self._ledger.plan
+        if plan.budget is None or (plan is self._plan and slots == self._slots):
+            return
+        self._plan, self._slots, parts = plan, slots, self._ledger.statement()
+        # MLX starts to hold work back when half of the workspace is in use.
+        ours = plan.budget - parts["interpreter"] - parts["buffers"] - plan.workspace // 2
+        weights = parts["trunk"] + parts.get("adapters", 0) + plan.slot_bytes(slots)
+        with _lock:
+            _wanted[self] = _Limits(self._other_arrays + ours, plan.costs.freed_arrays, weights)
+            _wanted.setdefault(_HOST, _apply(self._backend))
+        _forget_released(self._backend)
+
+    def refresh_cache(self) -> None:
+        """Before a chunk of a prompt, whose arrays have other sizes than those that MLX kept."""
+        if self._plan:
+            self._backend.refresh_cache(self._plan.costs.freed_arrays)
+
+    def release(self) -> None:
+        """It never waits: the garbage collector may close a model from inside `follow`."""
+        _released.append(self)
+        _forget_released(self._backend)
 
 
 def _forget_released(backend: Backend) -> None:
@@ -49,11 +72,11 @@ def _forget_released(backend: Backend) -> None:
             _lock.release()
 
 
-def _apply(backend: Backend) -> Limits:
+def _apply(backend: Backend) -> _Limits:
     """Returns the limits that held until now."""
     models = [limits for owner, limits in list(_wanted.items()) if owner is not _HOST]
     limits = models[-1] if models else _wanted[_HOST]
     wired = sum(model.wired for model in models) if models else limits.wired
-    return Limits(
+    return _Limits(
         mx.set_memory_limit(limits.arrays), set_cache_limit(limits.cache), backend.wire(wired)
     )

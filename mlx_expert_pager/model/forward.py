@@ -15,6 +15,7 @@ from ..memory.lending import Chunk, Loan
 from ..paging.layer import Phase
 from . import kvcache
 from .embedding import PagedEmbedding
+from .kvcache.attention import with_our_caches
 from .layerwise import Layerwise
 from .runtime import Runtime
 
@@ -28,7 +29,7 @@ def runtime_of(model: nn.Module) -> Runtime:
 
 def plain_call(model: nn.Module) -> Callable[..., mx.array]:
     """The model's own `__call__`, for whoever runs its passes through the Runtime."""
-    return functools.partial(inspect.unwrap(type(model).__call__), model)
+    return functools.partial(with_our_caches, inspect.unwrap(type(model).__call__), model)
 
 
 def attach(model: nn.Module, runtime: Runtime) -> None:

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..counters import Stats
 from ..errors import GateGaveUp, PagerError, translated
-from ..memory import limits
 from ..memory.governor import Governor
 from ..memory.ledger import Ledger
+from ..memory.limits import MlxLimits
 from ..memory.plan import Plan
 from ..memory.system import System
 from ..paging import mode
@@ -61,7 +61,7 @@ class Runtime:
         self._lock = threading.RLock()
         self._policy = (Lru if plan.options.policy == "lru" else TaskPolicy)(*plan.catalog.shape)
         self.learner = Learner(self._policy, profiles, self._lock, plan.options.learn)
-        self._other_arrays = max(0, mx.get_active_memory() - ledger.statement()["trunk"])
+        self._limits = MlxLimits(ledger)
         self._mode = mode.choose(plan.options, self.backend)
         in_python = self._mode is mode.Mode.PYTHON or not store.stays_local()
         queue = ReadQueue(plan.options.setting("readers")) if in_python else None
@@ -77,7 +77,6 @@ class Runtime:
         if plan.options.trace:
             self._tracer = Tracer(Path(plan.options.trace).expanduser(), *plan.catalog.shape)
             self._layers.add_observer(self._tracer)
-        self._limited_by: Plan | None = None
         self._housekeeper = Housekeeper(self._lock, self._idle_work)
         self.apply_budget()
 
@@ -139,9 +138,8 @@ class Runtime:
         self._governor.wake()
         self.apply_budget()
         self._follow_download()
-        # Without a budget, the cache's limit is the program's own.
-        if phase is Phase.PREFILL and self._limited_by:
-            self.backend.refresh_cache()
+        if phase is Phase.PREFILL:
+            self._limits.refresh_cache()
 
     def _for_replies(self, replies: int, call: Callable[[], mx.array]) -> mx.array:
         self._policy.begin(replies)  # At each attempt, since one that fails ends the policy's pass.
@@ -243,18 +241,9 @@ class Runtime:
 
     def apply_budget(self) -> None:
         with self._lock:
-            resized, plan = self._governor.check(), self.plan
-            if resized:
+            if self._governor.check():
                 self._housekeeper.wake()
-            if plan.budget is not None and (resized or plan is not self._limited_by):
-                parts, self._limited_by = self._ledger.statement(), plan
-                # MLX starts to hold work back when half of the workspace is in use.
-                ours = plan.budget - parts["interpreter"] - parts["buffers"] - plan.workspace // 2
-                # Temporaries stay unwired: wiring and freeing them is reported to panic macOS 26.
-                wired = parts["trunk"] + parts.get("adapters", 0)
-                wired += plan.slot_bytes(self._pager.slots)
-                wanted = limits.Limits(self._other_arrays + ours, self.backend.cache_bytes, wired)
-                limits.hold(self._ledger, wanted, self.backend)
+            self._limits.follow(self._pager.slots)
 
     def rest(self) -> None:
         """Give the slots back to the system, until the next pass or `expect`."""
@@ -353,7 +342,7 @@ class Runtime:
             self._downloader.close()
         self._pager.close()
         self._store.close()
-        limits.release(self._ledger, self.backend)
+        self._limits.release()
         self._profiles.save()
         if self._tracer:
             self._tracer.close()

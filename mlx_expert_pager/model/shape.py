@@ -13,6 +13,7 @@ from shard_tools.routers import replace_module
 from ..errors import PagerError, UsageError
 from ..memory.costs import Shape
 from . import kvcache
+from .kvcache.attention import with_our_caches
 
 
 class _Spy(nn.Module):
@@ -106,7 +107,7 @@ def _trace(
         cache = kvcache.quantize(kvcache.make(model), quantized)
         if any(isinstance(layer, mlxlm.cache.QuantizedKVCache) for layer in cache):
             try:
-                return model(token, cache=cache), cache, quantized
+                return with_our_caches(model, token, cache=cache), cache, quantized
             except Exception:  # Each family fails in its own way.
                 continue
     raise UsageError(f"The attention of {family} can't use a quantised KV cache. Drop --kv-bits.")

@@ -8,6 +8,7 @@ from test_prompt_cache import TEXT, answer, files, session_on
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.engine.prefixes.cache import BLOCK
+from mlx_expert_pager.engine.prefixes.saved import Saved
 
 
 def on_disk():
@@ -65,6 +66,37 @@ def test_coarse_reuse_keeps_whole_messages_and_a_conversations_own_tokens(stock)
         assert reply.stats.cached_tokens == len(f"system\n{system}") + 2  # And its two markers.
         answer(session, "X" * 90, **options)
         assert answer(session, "X" * 90, **options).stats.cached_tokens == 89
+
+
+@pytest.mark.parametrize("prompt_cache", ["100MB", "off"])
+def test_a_prompt_expires_after_a_week_without_use(prompt_cache, stock):
+    def age(days):
+        for path in files():
+            os.utime(path, (path.stat().st_mtime - days * 86400,) * 2)
+
+    with session_on(stock) as session:
+        for text in ("A" * 60, "B" * 60):
+            answer(session, text, max_tokens=1)
+        session.rest()
+        age(6)
+        assert answer(session, "A" * 60, max_tokens=1).stats.cached_tokens == 59
+    before = files()
+    age(2)
+    with session_on(stock, prompt_cache) as session:
+        assert 0 < len(files()) < len(before)
+        cached = answer(session, "A" * 60, max_tokens=1).stats.cached_tokens
+        assert cached == (0 if prompt_cache == "off" else 59)
+        assert answer(session, "B" * 60, max_tokens=1).stats.cached_tokens == 0
+
+
+@pytest.mark.parametrize("kind", ["stock", "hybrid"])
+def test_a_conversation_is_saved_with_its_cache_but_not_what_was_typed(kind, request, tmp_path):
+    with session_on(request.getfixturevalue(kind), "off") as session:
+        length = session.chat(TEXT[:60], max_tokens=2).stats.prompt_tokens
+        typed = [*session.messages, {"role": "user", "content": "Unsent"}]
+        session.chat(typed, prefill_only=True, store=False)
+        session.save(tmp_path / "talk")
+    assert length - 1 <= Saved.open(tmp_path / "talk").length <= length + 2
 
 
 def test_a_saved_conversation_is_private_and_replaces_only_its_own_kind(stock, tmp_path):

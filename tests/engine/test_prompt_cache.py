@@ -16,10 +16,10 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.engine.prefixes import entry, room
+from mlx_expert_pager.engine.prefixes import disk, kvfile, room
 from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.prompt_cache import SPACING
-from mlx_expert_pager.storage import prompts
+from mlx_expert_pager.storage import lru, prompts
 
 KINDS = ["stock", "hybrid", "windowed"]
 TEXT = "".join(random.Random(0).choices("abcdefghij ", k=5000))  # A token for each letter.
@@ -128,19 +128,20 @@ def test_the_copy_of_an_earlier_prompts_segment_is_charged(stock, monkeypatch):
 
 
 def test_nothing_is_written_twice_or_on_the_engines_thread(hybrid, monkeypatch):
-    writes, write = [], entry.NewEntry.write
+    writes, write = [], kvfile.Writer.write
 
     def watched(self, file):
-        writes.append((self.name, threading.current_thread().name))
+        writes.append((self._record["name"], threading.current_thread().name))
         write(self, file)
 
-    monkeypatch.setattr(entry.NewEntry, "write", watched)
+    def tokens_in(path):
+        return len(kvfile.KvFile.open(path, disk.KIND).record["tokens"])
+
+    monkeypatch.setattr(kvfile.Writer, "write", watched)
     with session_on(hybrid) as session:
         for text in (TEXT[:700], TEXT[:900], TEXT[:800] + "X" * 100):
             answer(session, text, max_tokens=1)
-        wait_until(
-            lambda: sum(len(entry.Entry.open(f).index["tokens"]) for f in files("*.kv")) == 1000
-        )
+        wait_until(lambda: sum(map(tokens_in, files("*.kv"))) == 1000)
         assert {thread for _, thread in writes} == {"mep-prompt-cache"}
     count = len(writes)
     assert count == len(dict(writes)) == len(files())
@@ -191,8 +192,9 @@ def test_a_damaged_file_is_a_miss_and_is_mended(pattern, hybrid):
         wanted = answer(session, text)
         for damage in (
             lambda path: flip(path, 100),
-            lambda path: flip(path, -60),  # In the index.
-            lambda path: flip(path, -18),  # In its length.
+            lambda path: flip(path, -60),  # In an array.
+            lambda path: flip(path, 1),  # In the header's length.
+            lambda path: flip(path, path.read_bytes().index(b"tokens") + 1),
             lambda path: path.write_bytes(path.read_bytes()[:-1]),
             lambda path: path.write_bytes(b""),
             lambda path: path.write_bytes(
@@ -227,15 +229,15 @@ def test_the_least_recently_used_make_way(stock):
 
 KILLED_WHILE_WRITING = """
 import os, sys, mlx_expert_pager as mep
-from mlx_expert_pager.engine.prefixes.entry import NewEntry
-write, written = NewEntry.write, []
+from mlx_expert_pager.engine.prefixes.kvfile import Writer
+write, written = Writer.write, []
 def dying(self, file):
     if written:
         file.write(b"half")
         file.flush()
         os.kill(os.getpid(), 9)
     written.append(write(self, file))
-NewEntry.write = dying
+Writer.write = dying
 with mep.Session(sys.argv[1], resident=0.5, prompt_cache="100MB") as session:
     session.complete(sys.argv[2], max_tokens=4).result()
 """
@@ -243,9 +245,10 @@ with mep.Session(sys.argv[1], resident=0.5, prompt_cache="100MB") as session:
 
 def test_a_kill_loses_only_the_file_being_written(stock):
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, stock, TEXT[:800]])
-    assert killed.returncode == -signal.SIGKILL and files(".*partial")
+    leftover = prompts.prompts_home() / ".partial"
+    assert killed.returncode == -signal.SIGKILL and leftover.exists()
     reply = once(stock, TEXT[:800])
-    assert reply.stats.cached_tokens == SPACING and not files(".*partial")
+    assert reply.stats.cached_tokens == SPACING and not leftover.exists()
     assert_same(reply, once(stock, TEXT[:800], "off"))
 
 
@@ -259,8 +262,8 @@ with mep.Session(folder, resident=0.5, prompt_cache=limit, learn=False) as sessi
     for index in random.Random(input()).choices(range(len(texts)), k=10):
         reply = session.complete(texts[index], max_tokens=4).result()
         session.rest()
-        with prompts._locked(home := prompts.prompts_home()):
-            used = sum(path.stat().st_size for path in home.glob("*/*"))
+        with (store := prompts.PromptStore(None)).index():
+            used = sum(path.stat().st_size for path in store.files())
         print(json.dumps([index, reply.tokens, reply.stats.cached_tokens, used]))
 """
 
@@ -323,11 +326,11 @@ def test_they_are_private_and_can_be_listed_and_removed(stock, hybrid, cli):
 
 @pytest.mark.parametrize("trouble", ["no folder", "full disk", "locked"])
 def test_a_cache_that_cannot_be_written_is_said_once(trouble, stock, home, monkeypatch, caplog):
-    held = prompts._locked(prompts.prompts_home())
+    held = prompts.PromptStore(None).index()
     if trouble == "no folder":
         home.touch()
     elif trouble == "full disk":
-        monkeypatch.setattr(prompts, "SPARE_DISK", 10**18)
+        monkeypatch.setattr(disk, "SPARE_DISK", 10**18)
     else:
         monkeypatch.setattr(prompts, "LOCK_SECONDS", 0.01)
         held.__enter__()
@@ -340,23 +343,23 @@ def test_a_cache_that_cannot_be_written_is_said_once(trouble, stock, home, monke
 
 def test_removing_prompts_that_are_locked_names_the_way_out(cli, monkeypatch):
     monkeypatch.setattr(prompts, "LOCK_SECONDS", 0.01)
-    with prompts.PromptFolder("model@0", 1000).adding("file", 1, []) as file:
+    with prompts.PromptStore(1000).adding("model@0/file", 1, "model") as file:
         file.write(b"x")
-    with prompts._locked(prompts.prompts_home()):
+    with prompts.PromptStore(None).index():
         cli("cache", "remove", "--prompts", fails="stop that process")
 
 
 def test_a_lock_that_is_kept_is_waited_for_once(monkeypatch):
-    waits, acquire = [], prompts.FileLock.acquire
-    folder = prompts.PromptFolder("model", 1000)
+    waits, acquire = [], lru.FileLock.acquire
+    folder = prompts.PromptStore(1000)
     monkeypatch.setattr(
-        prompts.FileLock, "acquire", lambda lock, wait: waits.append(wait) or acquire(lock, 0)
+        lru.FileLock, "acquire", lambda lock, wait: waits.append(wait) or acquire(lock, 0)
     )
     for _ in range(2):
-        with prompts._locked(prompts.prompts_home()):
+        with prompts.PromptStore(None).index():
             waits.clear()
             for _ in range(3):
-                with pytest.raises(OSError, match="locked"), folder.adding("file", 1, []):
+                with pytest.raises(OSError, match="locked"), folder.adding("m/file", 1, "m"):
                     pass
         assert waits == [prompts.LOCK_SECONDS, 0, 0]
         folder.tidy()

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mac
 import mlx.core as mx
@@ -15,10 +16,11 @@ from waiting import wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager import backends
-from mlx_expert_pager.backends import CpuBackend, metal
+from mlx_expert_pager.backends import CpuBackend, metal, stand_ins
 from mlx_expert_pager.measure import disk, memory_checks
 from mlx_expert_pager.memory import governor
 from mlx_expert_pager.memory.costs import Costs
+from mlx_expert_pager.memory.limits import MlxLimits
 from mlx_expert_pager.memory.system import Pressure
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
@@ -141,16 +143,34 @@ def test_only_the_trunk_and_the_pools_are_wired(stock, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("version", "switch", "wired"), [("15.1", "", 9), ("15.1", "0", 0), ("14.6", "", 0)]
+    ("version", "switch", "wired"),
+    [("15.1", "", 0), ("15.1", "0", 0), ("15.1", "1", 9), ("14.6", "1", 0)],
 )
-def test_wiring_can_be_switched_off_and_needs_macos_15(version, switch, wired, monkeypatch, caplog):
+def test_wiring_is_opt_in_and_needs_macos_15(version, switch, wired, monkeypatch, caplog):
     caplog.set_level("INFO", "mep")
     metal._can_wire.cache_clear()
     monkeypatch.setenv("MEP_WIRE", switch)
     monkeypatch.setattr(metal.platform, "mac_ver", lambda: (version, "", ""))
-    monkeypatch.setattr(mx, "set_wired_limit", lambda nbytes: nbytes)
-    assert mac.Metal(8 * GIB).wire(9) == wired
+    monkeypatch.setattr(mx, "set_wired_limit", (asked := []).append)
+    mac.Metal(8 * GIB).wire(9)
+    assert asked == ([wired] if wired else [])
     assert ("macOS 14 can't wire" in caplog.text) == (version == "14.6")
+
+
+def test_mlx_may_keep_all_that_a_step_frees(qwen):
+    ledger = Chat(Mac(16), qwen, "8GB").ledger
+    state = sum(layer.token_bytes for layer in ledger.plan.shape.cache if layer.window == 1)
+    (ours := MlxLimits(ledger)).follow(ledger.slots())
+    mx.set_cache_limit(limit := mx.set_cache_limit(0))
+    ours.release()
+    assert 64e6 < state < 0.8 * limit and limit <= ledger.statement()["buffers"]
+
+
+def test_a_function_that_mlx_lm_renames_stops_no_backend(monkeypatch):
+    monkeypatch.setattr(stand_ins, "_owner", (looked_up := []).append)
+    assert mac.Metal(8 * GIB).run(len, "ab") == 2 and not looked_up
+    assert stand_ins.run(SimpleNamespace(gated_delta=None), len, "ab") == 2
+    assert looked_up == ["mlx_lm.models.gated_delta"]
 
 
 def test_prefill_waits_for_each_layer_even_if_all_are_whole(stock, monkeypatch):

@@ -3,10 +3,12 @@
 import mlx.core as mx
 import pytest
 import tiny
+from mlx_lm.models import base, qwen3_moe, switch_layers
 from mlx_lm.models.base import scaled_dot_product_attention as attend
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.model import kvcache
+from mlx_expert_pager.model.kvcache.attention import with_our_caches
 from mlx_expert_pager.model.kvcache.rotated import RotatedKVCache
 from shard_tools.mlxlm import cache as caches
 
@@ -24,7 +26,9 @@ def error_of(cache, width):
     keys, values = mx.random.normal((2, 1, 2, 40, width)) * sizes
     exact = attend(queries, keys, values, None, width**-0.5, "causal")
     stored = cache.update_and_fetch(keys, values)
-    return tiny.distance(attend(queries, *stored, cache, width**-0.5, "causal"), exact)
+    return tiny.distance(
+        with_our_caches(attend, queries, *stored, cache, width**-0.5, "causal"), exact
+    )
 
 
 @pytest.mark.parametrize("bits", [3, 4])
@@ -45,7 +49,10 @@ def test_the_rotation_itself_changes_nothing(family, tmp_path):
     model = tiny.build(family, mx.float32)[0]
     cache = [RotatedKVCache(32, 8) if type(c) is caches.KVCache else c for c in kvcache.make(model)]
     bound = 0.02 if tiny.EXACT else tiny.TOLERANCE  # At a GPU's sizes, plain 8 bits are 3% off.
-    assert tiny.distance(model(tiny.tokens(30), cache=cache), model(tiny.tokens(30))) < bound
+    assert (
+        tiny.distance(with_our_caches(model, tiny.tokens(30), cache=cache), model(tiny.tokens(30)))
+        < bound
+    )
 
 
 @pytest.mark.parametrize(("bits", "rotated"), [(3, True), (4, True), (4, False)])
@@ -98,3 +105,15 @@ def test_mlx_lm_can_save_and_load_it(stock, tmp_path):
     caches.save_prompt_cache(path := str(tmp_path / "cache.safetensors"), cache)
     loaded = caches.load_prompt_cache(path)
     assert mx.array_equal(model(tiny.tokens(3), cache=loaded), model(tiny.tokens(3), cache=cache))
+
+
+def test_mlx_lm_is_as_it_was_between_passes(stock):
+    def functions():
+        modules = (mx, mx.fast, base, switch_layers, qwen3_moe, caches.RotatingKVCache)
+        return [{name: x for name, x in vars(m).items() if callable(x)} for m in modules]
+
+    before = functions()
+    with mep.Session(stock, resident=0.5, kv_bits=4, parallel=2) as session:
+        for stream in [session.complete(text, max_tokens=8) for text in ("Hi", "Hello")]:
+            stream.result()
+        assert session.run(functions) == before

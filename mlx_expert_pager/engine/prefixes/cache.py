@@ -152,9 +152,18 @@ class PrefixCache:
     # Saved conversations.
 
     def find(self, tokens: list[int]) -> PromptCache | None:
-        """The longest that holds only a start of `tokens`: no other conversation's text."""
-        ours = [c for c in self._idle if c.tokens and c.tokens == tokens[: len(c.tokens)]]
-        return max(reversed(ours), key=lambda cache: len(cache.tokens), default=None)
+        """The longest that holds a start of `tokens` and no other text. Text that was not to be
+        stored, such as a message that was typed and not sent, is taken back for that."""
+
+        def usable(cache: PromptCache) -> int:
+            count = cache.reusable([*tokens, -1])
+            return count if count == len(cache.tokens) or not cache.store else 0
+
+        best = max(reversed(self._idle), key=usable, default=None)
+        if best is None or not (length := usable(best)):
+            return None
+        best.rewind(length)
+        return best
 
     def adopt(self, length: int, read: Callable[[], dict[str, Any]]) -> list[int]:
         """Make room for `length` tokens, then take in the cache that `read` returns."""

@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_map
 from shard_tools.mlxlm import cache as caches
 
 from ...memory.costs import CACHE_STEP, CacheLayer
-from .rotated import RotatedKVCache, extend_mlx_lm
+from .rotated import RotatedKVCache
 
 # At 8 bits the error is too small for the rotation to matter, so mlx-lm's own cache will do.
 ROTATED_BITS: tuple[int, ...] = (3, 4)
@@ -102,7 +102,7 @@ def plain(model: nn.Module) -> list[Any]:
 
 def quantize(cache: list[Any], settings: tuple[int, int]) -> list[Any]:
     """`settings` is (group size, bits). Sliding windows and recurrent state stay as they are."""
-    extend_mlx_lm()
+    caches.RotatedKVCache = RotatedKVCache  # Where `load_prompt_cache` looks a saved class up.
     kind = RotatedKVCache if settings[1] in ROTATED_BITS else caches.QuantizedKVCache
     return [kind(*settings) if type(c) is caches.KVCache else c for c in cache]
 

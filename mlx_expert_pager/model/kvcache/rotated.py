@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from shard_tools import mlxlm
+from shard_tools.mlxlm import base
 from shard_tools.mlxlm import cache as caches
 
 # Stored with each cache. 0 is no rotation, as mlx-lm's own class has it.
@@ -38,7 +38,6 @@ class RotatedKVCache(caches.QuantizedKVCache):
     def __init__(self, group_size: int, bits: int):
         super().__init__(group_size, bits)
         self.rotation = ROTATION
-        extend_mlx_lm()
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
         if self.keys is None:
@@ -79,19 +78,11 @@ def _rotate_back(x: mx.array, group_size: int) -> mx.array:
     return (groups * _signs(group_size)).flatten(-2).astype(x.dtype)
 
 
-@functools.cache
-def extend_mlx_lm() -> None:
-    """A cache never sees the queries, so they are rotated in the one function through which every
-    family attends to a quantised cache. It leads on to `mlxlm.quantized_attention`, for which
-    the fast kernels have a stand-in."""
-
-    def attention(queries: mx.array, keys: Any, values: Any, *args: Any, **kwargs: Any) -> mx.array:
-        plain = mlxlm.quantized_attention
-        if not isinstance(keys, _Rotated):
-            return plain(queries, keys, values, *args, **kwargs)
-        size = kwargs["group_size"]
-        output = plain(_rotate(queries, size), keys.quantized, values.quantized, *args, **kwargs)
-        return _rotate_back(output, size)
-
-    mlxlm.base.quantized_scaled_dot_product_attention = attention
-    caches.RotatedKVCache = RotatedKVCache  # Where `load_prompt_cache` looks for a class.
+def attend(queries: mx.array, keys: Any, values: Any, **kwargs: Any) -> mx.array | None:
+    """A stand-in for the one function through which every family attends to a quantised cache.
+    The cache itself never sees the queries."""
+    if not isinstance(keys, _Rotated):
+        return None
+    size, plain = kwargs["group_size"], base.quantized_scaled_dot_product_attention
+    output = plain(_rotate(queries, size), keys.quantized, values.quantized, **kwargs)
+    return _rotate_back(output, size)

@@ -9,13 +9,12 @@ A family that does more with its cache than this file provides for raises an err
 """
 
 import functools
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
+from shard_tools.mlxlm import base
 from shard_tools.mlxlm import cache as caches
 
 from .. import kvcache
@@ -105,29 +104,19 @@ def _offsets(offsets: tuple[int, ...]) -> mx.array:
     return mx.array(offsets)
 
 
-def attend_by_rows(model: nn.Module) -> None:
-    """Families import mlx-lm's attention by name, so that name is made to lead here in the model's
-    own source files. Any other cache passes through unchanged."""
-    from mlx_lm.models import base  # Only after `mlxlm`, which guards the import.
-
-    plain = base.scaled_dot_product_attention
-
-    def attention(
-        queries: mx.array,
-        keys: Any,
-        values: Any,
-        cache: Any,
-        scale: float,
-        mask: Any,
-        sinks: mx.array | None = None,
-    ) -> mx.array:
-        if not isinstance(keys, _Rows):
-            return plain(queries, keys, values, cache, scale, mask, sinks)
-        count = len(keys.items)
-        masks = [None] * count if mask is None else mask.items
-        rows = zip(mx.split(queries, count), keys.items, values.items, keys.layers or (), masks)
-        return mx.concatenate([plain(q, k, v, c, scale, m, sinks) for q, k, v, c, m in rows])
-
-    for name in {type(module).__module__ for module in model.modules()} & sys.modules.keys():
-        if (names := vars(sys.modules[name])).get("scaled_dot_product_attention") is plain:
-            names["scaled_dot_product_attention"] = attention
+def attend(
+    queries: mx.array,
+    keys: Any,
+    values: Any,
+    *,
+    scale: float,
+    mask: Any = None,
+    sinks: mx.array | None = None,
+) -> mx.array | None:
+    """A stand-in for MLX's attention, which mlx-lm calls with what the joined cache gave it."""
+    if not isinstance(keys, _Rows):
+        return None
+    count, plain = len(keys.items), base.scaled_dot_product_attention
+    masks = [None] * count if mask is None else mask.items
+    rows = zip(mx.split(queries, count), keys.items, values.items, keys.layers or (), masks)
+    return mx.concatenate([plain(q, k, v, c, scale, m, sinks) for q, k, v, c, m in rows])
