@@ -9,6 +9,20 @@ import mlx_expert_pager as mep
 from mlx_expert_pager.server.app import Server
 from mlx_expert_pager.server.listener import listen, make_server
 
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def send(served, body=None, path="/v1/chat/completions", **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", served.port, timeout=120)
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+    connection.request("GET" if body is None else "POST", path, data, headers)
+    return connection
+
+
+def ask(*args, **kwargs):
+    response = send(*args, **kwargs).getresponse()
+    return response.status, response.read().decode()
+
 
 class Served:
     def __init__(self, app, port):

@@ -1,21 +1,16 @@
 """Signals, other processes and a home that can't be written lose no work."""
 
 import json
-import re
 import signal
-import socket
 import subprocess
 import sys
-import types
 
 import pexpect
 import pytest
 import tiny
-from test_server import HI, ask, send, served  # noqa: F401
 from waiting import wait_until
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.server import listener
 from mlx_expert_pager.storage.traces import load_trace
 from shard_tools import files
 
@@ -85,27 +80,6 @@ def test_a_home_that_cannot_be_written(source, hub, stock, tmp_path, monkeypatch
     assert json.loads(cli("plan", name, "--json").stdout)["fits"]
 
 
-def test_stopping_the_server_ends_replies_with_an_error(stock):
-    with subprocess.Popen(
-        [*MEP, "serve", stock, "--port", "0", "--resident", "0.25"], **TEXT
-    ) as process:
-        port = next(found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line)))
-        server, endless = (
-            types.SimpleNamespace(port=int(port[1])),
-            {"messages": HI, "temperature": 0},
-        )
-        streamed = send(server, endless | {"stream": True}).getresponse()
-        streamed.readline()
-        waiting = send(server, endless)
-        wait_until(lambda: "mep_active_requests 2" in ask(server, path="/metrics")[1])
-        process.terminate()
-        last = streamed.read().decode().strip().splitlines()[-1]
-        answer = waiting.getresponse()
-        assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
-        assert answer.status == 503 and "shutting down" in answer.read().decode()
-        assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
-
-
 @pytest.mark.parametrize("module", ["click", "numpy", "mlx.core", "transformers"])
 def test_ctrl_c_while_it_starts_prints_no_traceback(module, stock):
     code = f"""
@@ -121,16 +95,6 @@ from mlx_expert_pager.__main__ import run
 run()"""
     result = subprocess.run([sys.executable, "-c", code, "run", stock, "Hi"], **TEXT)
     assert result.returncode in (130, -signal.SIGINT) and "Traceback" not in result.stderr
-
-
-def test_idle_connections_make_way_and_time_out(served, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(listener, "IDLE_SECONDS", 2)
-    idle = [socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(195)]
-    idle[-1].send(b"GET /hea")
-    assert ask(served, path="/health")[0] == 200
-    for connection in idle:
-        with connection:
-            assert connection.recv(1) == b""
 
 
 def test_a_history_that_no_longer_fits_is_cut_in_a_few_renderings(stock, monkeypatch):

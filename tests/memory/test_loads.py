@@ -19,7 +19,7 @@ import mlx.core as mx
 import psutil
 import pytest
 import tiny
-from test_server import HI, ask
+from serving import HI, ask
 
 import mlx_expert_pager as mep
 import shard_tools

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import threading
 
 import lora
 import mlx.core as mx
 import openai
 import pytest
 import tiny
+from serving import serving
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.model.adapters import AdapterFile, adapters_of, loaded
@@ -16,8 +16,6 @@ from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.loading import open_model
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
-from mlx_expert_pager.server import app
-from mlx_expert_pager.server.listener import listen, make_server
 
 
 @pytest.fixture(scope="module")
@@ -124,14 +122,13 @@ def test_long_prompts_that_are_read_in_turns_keep_their_own_adapters(stock, thre
 
 
 def test_the_commands_and_the_server_choose_one(stock, three, cli):
-    with listen("127.0.0.1", 0, None) as sock, mep.Session(stock, adapters=three) as session:
+    with serving(stock, {"adapters": three, "context": None}) as served:
+        session = served.session
         wanted = {
             name: session.conversation().chat("Hi", adapter=name, max_tokens=8).text
             for name in ("a", "b", "none")
         }
-        server, url = make_server(app.Server(session)), f"http://127.0.0.1:{sock.getsockname()[1]}"
-        (thread := threading.Thread(target=server.run, args=([sock],))).start()
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=0)
+        client = openai.OpenAI(base_url=f"{served.url}/v1", api_key="k", max_retries=0)
 
         def ask(model, stream=False, **more):
             request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8, **more}
@@ -139,14 +136,10 @@ def test_the_commands_and_the_server_choose_one(stock, three, cli):
                 model=model, messages=[], temperature=0, stream=stream, extra_body=request
             )
 
-        try:
-            assert [model.id for model in client.models.list()] == ["tiny", *three]
-            replies = [ask("a"), ask("a", adapter="b"), ask("tiny")]
-            with pytest.raises(openai.BadRequestError, match="no adapter called 'c'"):
-                ask("tiny", stream=True, adapter="c")
-        finally:
-            server.should_exit = True
-            thread.join()
+        assert [model.id for model in client.models.list()] == ["tiny", *three]
+        replies = [ask("a"), ask("a", adapter="b"), ask("tiny")]
+        with pytest.raises(openai.BadRequestError, match="no adapter called 'c'"):
+            ask("tiny", stream=True, adapter="c")
     assert [reply.choices[0].message.content for reply in replies] == list(wanted.values())
     assert len(set(wanted.values())) == 3
     a, b, short = f"--adapter=a={three['a']}", f"--adapter=b={three['b']}", "--max-tokens=8"

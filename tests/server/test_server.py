@@ -1,13 +1,11 @@
 """The official clients against a running server."""
 
-import http.client
 import json
 import random
 import re
 import socket
 import subprocess
 import sys
-import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 import anthropic
 import openai
 import pytest
+from serving import HI, ask, send, serving
 from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager import backends
-from mlx_expert_pager.server import app
-from mlx_expert_pager.server.listener import listen, make_server
+from mlx_expert_pager.server import app, listener
 
 BUDGET = 330 * 10**6 + backends.choose("mlx").driver_bytes * 2
-HI = [{"role": "user", "content": "Hi"}]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
 NUMBER = {
     "type": "object",
@@ -35,14 +32,8 @@ NUMBER = {
 
 @pytest.fixture
 def served(stock):
-    with listen("127.0.0.1", 0, None) as sock, mep.Session(stock, resident=0.25) as session:
-        application = app.Server(session)
-        server, application.port = make_server(application), sock.getsockname()[1]
-        thread = threading.Thread(target=server.run, args=([sock],))
-        thread.start()
-        yield application
-        server.should_exit = True
-        thread.join()
+    with serving(stock, {"resident": 0.25, "context": None}) as running:
+        yield running
 
 
 @pytest.fixture
@@ -55,18 +46,6 @@ def claude(served):
     return anthropic.Anthropic(
         base_url=f"http://127.0.0.1:{served.port}", api_key="k", max_retries=0
     )
-
-
-def send(served, body=None, path="/v1/chat/completions", **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", served.port, timeout=120)
-    data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-    connection.request("GET" if body is None else "POST", path, data, headers)
-    return connection
-
-
-def ask(*args, **kwargs):
-    response = send(*args, **kwargs).getresponse()
-    return response.status, response.read().decode()
 
 
 def test_openai_plain_and_streamed(gpt):
@@ -232,14 +211,14 @@ def test_sampling_differs_between_requests_unless_seeded(gpt):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_disconnect_cancels_and_the_queue_is_bounded(streamed, served):
-    served.queue, endless = 1, {"messages": HI, "temperature": 0, "stream": streamed}
+    served.app.queue, endless = 1, {"messages": HI, "temperature": 0, "stream": streamed}
     served.session.engine.tokenizer.eos_token_ids = []
     connections = [send(served, endless) for _ in range(2)]
-    wait_until(lambda: served.active == 2)
+    wait_until(lambda: served.app.active == 2)
     assert ask(served, endless)[0] == 429
     for connection in connections:
         connection.sock.shutdown(socket.SHUT_RDWR)
-    wait_until(lambda: served.active == 0)
+    wait_until(lambda: served.app.active == 0)
     assert ask(served, {"messages": HI, "max_tokens": 2})[0] == 200
     assert "mep_cancelled_total 2\n" in ask(served, path="/metrics")[1]
 
@@ -264,7 +243,7 @@ def test_who_may_call(served, cli, stock):
         ("http://localhost:3000", 200),
     ):
         assert ask(served, path=path, Origin=origin)[0] == status
-    served.api_key = "secret"
+    served.app.api_key = "secret"
     assert ask(served, path=path)[0] == ask(served, path=path, Authorization="Bearer é")[0] == 401
     assert ask(served, path=path, Authorization="Bearer secret")[0] == 200
     assert (
@@ -362,7 +341,50 @@ def test_a_reply_that_memory_cannot_hold_is_no_failure_of_the_server(served, mon
     for more, wanted in (({}, 413), ({"stream": True}, 200)):
         status, text = ask(served, body | more)
         assert status == wanted and "9GB" in text and "server_error" not in text
-        wait_until(lambda: not served.active)
-    served.active += 1
+        wait_until(lambda: not served.app.active)
+    served.app.active += 1
     response = send(served, body).getresponse()
     assert (response.status, response.getheader("Retry-After")) == (429, "1")
+
+
+def test_stopping_the_server_ends_replies_with_an_error(stock):
+    with subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "mlx_expert_pager",
+            "serve",
+            stock,
+            "--port",
+            "0",
+            "--resident",
+            "0.25",
+        ],
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        port = next(found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line)))
+        server, endless = (
+            types.SimpleNamespace(port=int(port[1])),
+            {"messages": HI, "temperature": 0},
+        )
+        streamed = send(server, endless | {"stream": True}).getresponse()
+        streamed.readline()
+        waiting = send(server, endless)
+        wait_until(lambda: "mep_active_requests 2" in ask(server, path="/metrics")[1])
+        process.terminate()
+        last = streamed.read().decode().strip().splitlines()[-1]
+        answer = waiting.getresponse()
+        assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
+        assert answer.status == 503 and "shutting down" in answer.read().decode()
+        assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
+
+
+def test_idle_connections_make_way_and_time_out(served, monkeypatch):
+    monkeypatch.setattr(listener, "IDLE_SECONDS", 2)
+    idle = [socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(195)]
+    idle[-1].send(b"GET /hea")
+    assert ask(served, path="/health")[0] == 200
+    for connection in idle:
+        with connection:
+            assert connection.recv(1) == b""
