@@ -3,13 +3,13 @@
     python scripts/check_native.py format tidy address thread mac cuda
 
 `address` and `thread` run tests under those sanitizers. `mac` compiles for Apple Silicon, and looks
-up each symbol that the module needs of MLX and xxhash in their Mac wheels; it runs nothing.
+up each symbol that the module needs of MLX in its Mac wheel; it runs nothing.
 Nor does `cuda`, which compiles our CUDA kernels with nvcc.
 """
 
+import json
 import os
-import platform
-import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -19,9 +19,10 @@ from importlib import metadata
 from pathlib import Path
 
 from mlx_expert_pager.backends import cuda_kernels
-from mlx_expert_pager.native import build
 
-TESTS = Path(__file__).parent.parent / "tests"
+ROOT = Path(__file__).resolve().parent.parent
+NATIVE = ROOT / "mlx_expert_pager" / "native"
+CORE_TESTS = ["native/test_core.py", "paging/test_gate.py", "paging/test_cuda_gate.py"]
 CUDA_CALLS = """
 __global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x) {
   mep::cuda::gate(given, ids, guess, ids);
@@ -31,14 +32,30 @@ __global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x)
 """
 
 
+def configure(out: Path, **settings: object) -> None:
+    defines = [f"-D{name}={value}" for name, value in settings.items()]
+    command = ["cmake", f"-S{ROOT}", f"-B{out}", "-GNinja", f"-DPython_EXECUTABLE={sys.executable}"]
+    subprocess.run([*command, *defines], check=True, stdout=subprocess.DEVNULL)
+
+
+def build(out: Path, **settings: object) -> Path:
+    """The module, built in `out` with these settings of CMake's."""
+    configure(out, **settings)
+    subprocess.run(["ninja", "--quiet", "-C", out, f"-j{os.cpu_count()}"], check=True)
+    return next(out.glob("_native*.so"))
+
+
 def check_format(_: Path) -> None:
-    sources = [*build.HERE.rglob("*.cpp"), *build.HERE.rglob("*.h")]
+    sources = [*NATIVE.rglob("*.cpp"), *NATIVE.rglob("*.h")]
     subprocess.run(["clang-format", "--dry-run", "--Werror", *sources], check=True)
 
 
-def tidy(_: Path) -> None:
-    ours = [unit for unit in build.units(platform.machine()) if build.HERE in unit[0].parents]
-    commands = [["clang-tidy", "--quiet", str(s), "--", *build.common_flags(), *f] for s, f in ours]
+def tidy(out: Path) -> None:
+    configure(out, CMAKE_EXPORT_COMPILE_COMMANDS="ON")
+    units = [Path(unit["file"]) for unit in json.loads((out / "compile_commands.json").read_text())]
+    ours = [unit for unit in units if unit.is_relative_to(NATIVE) or unit.parent == out]
+    tool = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", f"-p={out}"]
+    commands = [[*tool, str(unit)] for unit in ours]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(subprocess.check_call, commands))
 
@@ -51,22 +68,19 @@ def cuda(out: Path) -> None:
 
 
 def address(out: Path) -> None:
-    _test(
-        out,
-        "address",
-        "libasan.so",
-        ["native/test_kernels.py", "paging/test_gate.py", "paging/test_cuda_gate.py"],
-    )
+    # With each check of an address inlined, the kernels take three times as long to compile.
+    flags = "-fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
+    module = build(out, CMAKE_CXX_COMPILER="g++", CMAKE_CXX_FLAGS=flags)
+    _test(out, module, "libasan.so", ["native/test_kernels.py", *CORE_TESTS])
 
 
 def thread(out: Path) -> None:
-    _test(out, "thread", "libtsan.so", ["paging/test_gate.py", "paging/test_cuda_gate.py"])
+    flags = "-fsanitize=thread"
+    module = build(out, CMAKE_CXX_COMPILER="g++", CMAKE_CXX_FLAGS=flags, MEP_CPU_KERNELS="OFF")
+    _test(out, module, "libtsan.so", CORE_TESTS)
 
 
-def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
-    # With each check of an address inlined, the kernels take three times as long to compile.
-    flags = [f"-fsanitize={sanitizer}", "--param=asan-instrumentation-with-call-threshold=0"]
-    module = build.compile_module(out, ["g++"], flags)
+def _test(out: Path, module: Path, library: str, files: list[str]) -> None:
     # Python has neither library, and the sanitizer must find the second to follow exceptions.
     preload = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
@@ -79,19 +93,26 @@ def _test(out: Path, sanitizer: str, library: str, files: list[str]) -> None:
     # MLX and Python are not built with it, so it can't see what orders their own accesses.
     env["TSAN_OPTIONS"] = f"halt_on_error=1 ignore_noninstrumented_modules=1 {no_guess}"
     command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", f"--basetemp={out}/tests"]
-    subprocess.run([*command, *(TESTS / name for name in files)], env=os.environ | env, check=True)
+    subprocess.run(
+        [*command, *(ROOT / "tests" / name for name in files)], env=os.environ | env, check=True
+    )
 
 
 def mac(out: Path) -> None:
     library = _from_mac_wheel(out, f"mlx-metal=={metadata.version('mlx')}", "libmlx.dylib")
     zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0", "-w"]
-    # A Mac has its own C++ library, and zig would take over a minute to build one.
-    module = build.compile_module(out, zig, [], "darwin", "arm64", library.parent, ["-nostdlib++"])
+    (compiler := out / "c++").write_text(f'#!/bin/sh\nexec {shlex.join(zig)} "$@"\n')
+    compiler.chmod(0o755)
+    module = build(
+        out,
+        CMAKE_SYSTEM_NAME="Darwin",
+        CMAKE_SYSTEM_PROCESSOR="arm64",
+        CMAKE_CXX_COMPILER=compiler,
+        MLX_LIBRARY=library,
+        # A Mac has its own C++ library, and zig would take over a minute to build one.
+        CMAKE_CXX_FLAGS="-nostdlib++",
+    )
     _require(library, {name for name in _symbols(module, "imported") if "3mlx" in name})
-    # These are looked up at run time.
-    names = re.findall(r'"(XXH3_\w+)"', (build.HERE / "pager" / "checksum.h").read_text())
-    needed = {f"_{name}" for name in names if not name.endswith("_dispatch")}
-    _require(_from_mac_wheel(out, "xxhash", "-darwin.so"), needed)
 
 
 def _from_mac_wheel(out: Path, requirement: str, ending: str) -> Path:

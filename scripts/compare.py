@@ -51,7 +51,7 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
             resident=1.0 if "resident" in who else fraction,
             paged_share=args.paged_share,
             kernels=args.kernels,
-            one_graph="off" if "Python" in who else args.one_graph,
+            one_graph="off" if "synchronous" in who else args.one_graph,
         )
         run = bench.Bench(args.shards or args.model, options, work)
         if args.learn:
@@ -97,7 +97,7 @@ def race(names: list[str], fraction: float) -> dict[str, Result]:
 def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
     names = ["mlx-lm", "mep"]
     names += ["boyle"] * (fraction < 1 and not args.no_boyle) + ["mep throttled"] * throttle
-    names += ["mep resident", "mep Python"] * (args.own and fraction < 1)
+    names += ["mep resident", "mep synchronous"] * (args.own and fraction < 1)
     names += ["mep delayed"] * (args.gate_latency > 0 and fraction < 1)
     results = race(names, fraction)
     resident, token = results["mlx-lm"], results["mep"]["token_seconds"]
@@ -108,7 +108,7 @@ def decoding(args: argparse.Namespace, fraction: float, throttle: bool) -> None:
         line += f"; boyle {1e3 * theirs:.2f} ms, so {theirs / token:.2f} x its speed"
         line += f" and {(token - base) / (theirs - base):.2f} x the time it adds"
     print(line)
-    for who in ("mep resident", "mep Python"):
+    for who in ("mep resident", "mep synchronous"):
         if other := results.get(who, {}).get("token_seconds"):
             print(f"{who}: {1e3 * other:.2f} ms, so mep has {other / token:.2f} x its speed")
     if delayed := results.get("mep delayed", {}).get("token_seconds"):
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--paged-share", type=float, help="as the option of a load")
     parser.add_argument("--kernels", choices=("fast", "mlx"), help="for every contender")
     parser.add_argument(
-        "--own", action="store_true", help="also mep wholly resident, and with its Python core"
+        "--own", action="store_true", help="also mep wholly resident, and with synchronous routing"
     )
     parser.add_argument(
         "--one-graph", choices=("on", "off"), help="contenders that load at once upset its probe"

@@ -39,6 +39,16 @@ def gate_pays(monkeypatch):
     monkeypatch.setattr(mode, "try_gate", lambda *a, **k: replace(probed(*a, **k), gate_seconds=0))
 
 
+@pytest.fixture(params=["native", "python"])
+def core(request, monkeypatch):
+    """Runs a test with each of the pager's cores."""
+    from mlx_expert_pager.paging import mode
+
+    if request.param == "python":
+        monkeypatch.setattr(mode, "choose", lambda *_: mode.Mode.PYTHON)
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def stock(tmp_path_factory):
     return tiny.make(tmp_path_factory.mktemp("models") / "tiny", num_experts=16)

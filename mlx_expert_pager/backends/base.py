@@ -15,7 +15,7 @@ from .slot_memory import CopiedMemory, SlotMemory, works
 MB = 10**6
 # Takes what `gate` in native/gate.h does, from the layer on, and gives the same. But its guess may
 # also be the next router's scores for one token.
-Gate = Callable[..., list[mx.array]]
+Gate = Callable[..., mx.array]
 
 
 def are_scores(guess: mx.array) -> bool:
@@ -130,10 +130,10 @@ class Backend:
     def new_gate(self, core: Any, readers: int, expert_bytes: int) -> Gate:
         """For a native core that has read nothing yet."""
 
-        def gate(layer: int, credit: Any, ids: mx.array, guess: Any, *rest: Any) -> list[mx.array]:
+        def gate(layer: int, update: Any, ids: mx.array, guess: Any, *rest: Any) -> mx.array:
             if guess is not None and are_scores(guess):
                 guess = mx.argsort(-guess, axis=-1)[..., : ids.size]
-            return core.gate(self.gate_stream(), layer, credit, ids, guess, *rest)
+            return core.gate(self.gate_stream(), layer, update, ids, guess, *rest)
 
         return gate
 

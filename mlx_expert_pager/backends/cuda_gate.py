@@ -42,19 +42,17 @@ class KernelGate:
     def __call__(
         self,
         layer: int,
-        credit: Credit,
+        update: Credit,
         ids: mx.array,
         guess: mx.array | None,
         named: list[int] | None,
         after: list[mx.array],
-        staged: bool,
-    ) -> list[mx.array]:
-        assert not staged, "A GPU computes a layer's experts in one turn."
+    ) -> mx.array:
         guesses, scores = 0, 0
         if guess is not None:
             guesses, scores = (ids.size, guess.size) if are_scores(guess) else (guess.size, 0)
         sizes = ids.size, guesses
-        given = (self._channel, self._core.expect(layer, credit, *sizes, named), *sizes, scores)
+        given = (self._channel, self._core.expect(layer, update, *sizes, named), *sizes, scores)
         if given not in self._given:
             self._given[given] = mx.array(given, mx.uint64) + 0
         # An input, because within one CUDA graph `mx.depends` orders nothing. As bytes, because
@@ -68,4 +66,4 @@ class KernelGate:
             output_dtypes=[mx.uint32],
             grid=(self._threads, 1, 1),
             threadgroup=(THREADS, 1, 1),
-        )
+        )[0]

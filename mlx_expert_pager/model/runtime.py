@@ -27,7 +27,6 @@ from ..paging.pager import Pager, Place
 from ..placement.policy import Lru, TaskPolicy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
-from ..storage.queue import ReadQueue
 from ..storage.store import Store
 from .housekeeper import Housekeeper
 from .kvcache.undo import undo_for
@@ -63,9 +62,8 @@ class Runtime:
         self.learner = Learner(self._policy, profiles, self._lock, plan.options.learn)
         self._limits = MlxLimits(ledger)
         self._mode = mode.choose(plan.options, self.backend)
-        in_python = self._mode is mode.Mode.PYTHON or not store.stays_local()
-        queue = ReadQueue(plan.options.setting("readers")) if in_python else None
-        self._pager = Pager(plan, ledger.slots(), modules, store, self._policy, queue)
+        native = self._mode is not mode.Mode.PYTHON
+        self._pager = Pager(plan, ledger.slots(), modules, store, self._policy, native)
         self._governor = Governor(ledger, self._pager, system)
         self._lookahead = Lookahead(self._pager, routers, _lookahead_mode(plan, store))
         early = self.backend.submits_early and plan.costs.largest_expert >= LARGE_EXPERT
@@ -137,7 +135,6 @@ class Runtime:
             raise PagerError("This model has been closed. Load it again.")
         self._governor.wake()
         self.apply_budget()
-        self._follow_download()
         if phase is Phase.PREFILL:
             self._limits.refresh_cache()
 
@@ -173,12 +170,6 @@ class Runtime:
             self._policy.tick(0)
             raise
 
-    def _follow_download(self) -> None:
-        if self._downloader and self._downloader.finished:
-            self._downloader = None
-            if self._mode is not mode.Mode.PYTHON and self._store.stays_local():
-                self._pager.go_native()
-
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
         """The lazy bytes of an embedding's rows, if the pass that is running has gates."""
         return self._layers.rows(ids, sizes)
@@ -189,7 +180,7 @@ class Runtime:
 
     @property
     def paging(self) -> mode.Mode:
-        return self._mode if self._pager.is_native else mode.Mode.PYTHON
+        return self._mode
 
     @property
     def builds_ahead(self) -> bool:

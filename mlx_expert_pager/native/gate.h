@@ -26,36 +26,19 @@ inline mx::array packed(const std::vector<mx::array>& parts, const std::vector<m
   return after.empty() ? joined : mx::depends({joined}, after).front();
 }
 
-// The slots of the experts `ids`, and if it is `staged` their places too: see `Core::gate`. It runs
-// only once `after` has been computed, which must hold the output of the gate before: it may refill
-// that one's slots.
-inline std::vector<mx::array> gate(const SharedCore& core, mx::Stream stream, int layer,
-                                   pager::Credit credit, const mx::array& ids, const Maybe& guess,
-                                   pager::Named named, const std::vector<mx::array>& after,
-                                   bool staged) {
+// The slots of the experts `ids`: see `Core::gate`. It runs only once `after` has been computed.
+// That must hold the output of the layer before, whose slots this gate may refill.
+inline mx::array gate(const SharedCore& core, mx::Stream stream, int layer,
+                      pager::ScoreUpdate update, const mx::array& ids, const Maybe& guess,
+                      pager::Named named, const std::vector<mx::array>& after) {
   const auto input = guess ? packed({ids, *guess}, after) : packed({ids}, after);
-  auto work = [core, epoch = core->epoch(), layer, credit = std::move(credit), uses = ids.size(),
-               size = input.size(), named = std::move(named), staged](const Tensors& all) {
+  auto work = [core, epoch = core->epoch(), layer, update = std::move(update), uses = ids.size(),
+               size = input.size(), named = std::move(named)](const Tensors& all) {
     const auto given = items_of<const std::uint32_t>(all[0], size);
-    core->gate(epoch, layer, credit, given.first(uses), named ? *named : given.subspan(uses),
-               items_of<std::uint32_t>(all[1], uses),
-               items_of<std::uint32_t>(all.back(), staged ? uses : 0));
+    core->gate(epoch, layer, update, given.first(uses), named ? *named : given.subspan(uses),
+               items_of<std::uint32_t>(all[1], uses));
   };
-  const std::vector<Output> outputs(staged ? 2 : 1, {ids.shape(), mx::uint32});
-  return launch("Gate", {input}, outputs, std::move(work), stream);
-}
-
-// A stretch of a staged gate's slots for one token, once `after` is computed and they are ready.
-inline mx::array arrive(const SharedCore& core, mx::Stream stream, const mx::array& slots,
-                        int start, int count, const mx::array& after) {
-  auto work = [core, epoch = core->epoch(), start, count](const Tensors& all) {
-    const auto mine = items_of<const std::uint32_t>(all[0], start + count).last(count);
-    core->arrive(epoch, mine);
-    std::copy(mine.begin(), mine.end(), items_of<std::uint32_t>(all[2], count).begin());
-  };
-  auto shape = slots.shape();
-  shape.back() = count;
-  return launch("Arrive", {slots, after}, {{shape, mx::uint32}}, std::move(work), stream).at(0);
+  return launch("Gate", {input}, {{ids.shape(), mx::uint32}}, std::move(work), stream).at(0);
 }
 
 // For each of `blobs`, the bytes of its rows `ids`, which are `sizes` long.

@@ -4,35 +4,65 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "cuda/relay.h"
 #include "gate.h"
+#ifdef MEP_CUDA
+#include "cuda/relay.h"
+#endif
+
+namespace mep::cuda {
+class Relay;
+}
 
 namespace nb = nanobind;
 using namespace mep::pager;
 
 namespace {
 
-using Worth = nb::ndarray<double, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Scores = nb::ndarray<double, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // Python's objects stay out of the core, which MLX's thread may be the last to hold.
 struct BoundCore {
-  nb::object pinned;  // What `use_device` was given. It goes last.
+  BoundCore(bool bypass_cache, int readers, const Scores& score, int experts)
+      : core(std::make_shared<Core>(bypass_cache, readers, std::span(score.data(), score.size()),
+                                    experts)),
+        score(score) {}
+  BoundCore(const BoundCore&) = delete;
+  BoundCore& operator=(const BoundCore&) = delete;
+
+  // A forked child has none of the threads, and would wait for them for ever. So it leaks it all.
+  ~BoundCore() {
+    if (getpid() == process) return;
+    std::ignore = new std::pair(std::move(core), std::move(relay));
+    pinned.release();
+  }
+
+  void close() {
+    if (getpid() != process) return;
+    relay.reset();
+    core->queue.close();
+    core->files.close();
+  }
+
+  pid_t process = getpid();
+  nb::object pinned;  // What `use_device` was given. It must outlive the threads.
   mep::SharedCore core;
-  Worth worth;
-  std::unique_ptr<mep::cuda::Relay> relay;
+  Scores score;
+  std::shared_ptr<mep::cuda::Relay> relay;
 };
 
-using BoundCredit = std::tuple<double, double, std::vector<double>>;
+using BoundScoreUpdate = std::tuple<double, double, std::vector<double>>;
 
-Credit credit_of(BoundCredit credit) {
-  auto& [passed, kept, gains] = credit;
-  return {passed, kept, std::move(gains)};
+ScoreUpdate update_of(BoundScoreUpdate update) {
+  auto& [layer_decay, keep, gains] = update;
+  return {layer_decay, keep, std::move(gains)};
 }
 
+#ifdef MEP_CUDA
 template <class Pointer>
 Pointer at(std::uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python gives addresses as numbers.
@@ -46,21 +76,64 @@ void use_device(BoundCore& self, std::array<std::uintptr_t, 4> calls,
   const Driver driver{at<void*>(calls[0]), at<decltype(Driver::set_context)>(calls[1]),
                       at<decltype(Driver::copy)>(calls[2]),
                       at<decltype(Driver::synchronize)>(calls[3])};
-  std::vector<Buffer> buffers;
-  buffers.reserve(places.size());
-  for (const auto& [data, stream] : places) {
-    buffers.push_back({at<std::uint8_t*>(data), at<void*>(stream)});
+  Buffers buffers;
+  for (const auto& [data, stream] : places) buffers[at<std::uint8_t*>(data)] = at<void*>(stream);
+  if (const auto readers = self.core->queue.readers();
+      buffers.size() < readers || readers > kMaxCopies) {
+    throw std::invalid_argument("Each reader needs a buffer, and a place for its copy.");
   }
   Channel& channel = *at<Channel*>(address);
   self.pinned = std::move(owners);
-  Staging& staging = self.core->queue.stage(driver, std::move(buffers), channel);
-  self.relay = std::make_unique<Relay>(*self.core, staging, channel, latency);
+  const auto staging = std::make_shared<mep::cuda::Staging>(driver, std::move(buffers), channel);
+  self.core->queue.stage(staging);
+  self.relay = std::make_shared<Relay>(*self.core, *staging, channel, latency);
 }
 
+void bind_cuda(nb::module_& module, nb::class_<BoundCore>& core) {
+  module.attr("CHANNEL_BYTES") = sizeof(mep::cuda::Channel);
+  module.attr("GATE_BLOCKS") = mep::cuda::kBlocks;
+  core.def("use_device", &use_device)
+      .def(
+          "expect",
+          [](const BoundCore& self, int layer, BoundScoreUpdate update, std::size_t uses,
+             std::size_t guesses, Named named) {
+            return self.relay->expect(layer, update_of(std::move(update)), uses, guesses,
+                                      std::move(named));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+          nb::call_guard<nb::gil_scoped_release>());
+}
+
+bool kernel_gave_up(const BoundCore& self) { return self.relay && self.relay->finish(); }
+#else
+void bind_cuda(nb::module_& /*module*/, nb::class_<BoundCore>& /*core*/) {}
+bool kernel_gave_up(const BoundCore& /*self*/) { return false; }
+#endif
+
 std::pair<Failure, std::vector<Numbers>> finish(const BoundCore& self) {
-  const bool gave_up = self.relay && self.relay->finish();
+  const bool gave_up = kernel_gave_up(self);
   auto [failure, asked] = self.core->finish();
   return {gave_up && failure == Failure::kNone ? Failure::kSlow : failure, std::move(asked)};
+}
+
+// Calls `fetch(key, views)` for each demand that fails, until the core is closed. It gives true if
+// it has filled the views.
+void serve_fetches(const BoundCore& self, const nb::callable& fetch) {
+  ReadQueue& queue = self.core->queue;
+  const auto next = [&] {
+    const nb::gil_scoped_release released;
+    return queue.next_fetch();
+  };
+  while (Read* read = next()) {
+    queue.fetched(*read, attempt([&] {
+      nb::list views;
+      for (const auto& view : read->views) {
+        auto* data = reinterpret_cast<char*>(view.data());
+        views.append(nb::steal(PyMemoryView_FromMemory(data, std::ssize(view), PyBUF_WRITE)));
+      }
+      return nb::cast<bool>(fetch(read->blob, views));
+    }));
+  }
 }
 
 struct BoundTable {
@@ -144,26 +217,36 @@ void bind_table(nb::module_& module) {
       .def("consistent", of_table(&Table::consistent));
 }
 
+// For the tests of what no read can show.
+void bind_parts(nb::module_& module) {
+  module.def("checksum", [](const std::vector<nb::ndarray<std::uint8_t, nb::c_contig>>& parts) {
+    Views views;
+    for (const auto& part : parts) views.emplace_back(part.data(), part.size());
+    return checksum(views);
+  });
+  nb::class_<Traffic>(module, "Traffic")
+      .def(nb::init())
+      .def("enter",
+           [](Traffic& self, Bytes size, double now) { self.enter(size, 1, after({}, now)); })
+      .def("leave",
+           [](Traffic& self, bool failed, double now) { self.leave(failed, after({}, now)); })
+      .def_prop_ro("parallel", &Traffic::parallel);
+}
+
 }  // namespace
 
 void bind_pager(nb::module_& module) {
   using Self = const BoundCore&;
   using Array = const mep::mx::array&;
   bind_table(module);
-  module.attr("CHANNEL_BYTES") = sizeof(mep::cuda::Channel);
-  module.attr("GATE_BLOCKS") = mep::cuda::kBlocks;
+  bind_parts(module);
   nb::enum_<Failure>(module, "Failure")
       .value("NONE", Failure::kNone)
       .value("SLOW", Failure::kSlow)
       .value("UNREADABLE", Failure::kUnreadable);
-  nb::class_<BoundCore>(module, "Core")
-      .def("__init__",
-           [](BoundCore* self, const std::string& xxhash, bool bypass_cache, int readers,
-              const Worth& worth, int experts) {
-             const std::span shared(worth.data(), worth.size());
-             auto core = std::make_shared<Core>(xxhash, bypass_cache, readers, shared, experts);
-             new (self) BoundCore{{}, std::move(core), worth, nullptr};
-           })
+  nb::class_<BoundCore> core(module, "Core");
+  bind_cuda(module, core);
+  core.def(nb::init<bool, int, const Scores&, int>())
       .def(
           "add_file",
           [](Self self, const nb::bytes& path, std::optional<Stamp> stamp, std::string samples) {
@@ -171,8 +254,8 @@ void bind_pager(nb::module_& module) {
           },
           nb::arg(), nb::arg().none(), nb::arg())
       .def("add_blob",
-           [](Self self, int number, std::vector<Extent> extents, std::string sum, bool trailer) {
-             self.core->files.add_blob(number, std::move(extents), std::move(sum), trailer);
+           [](Self self, int number, std::vector<Extent> extents, std::string sum, bool fetched) {
+             self.core->files.add_blob(number, std::move(extents), std::move(sum), fetched);
            })
       .def("add_table",
            [](Self self, Numbers members, std::vector<Stack> stacks, const Numbers& contents,
@@ -180,6 +263,9 @@ void bind_pager(nb::module_& module) {
              auto table = self.core->add_table(std::move(members), std::move(stacks), contents);
              return BoundTable{nb::find(self), std::move(table), std::move(load)};
            })
+      .def("expect_fetchers", [](Self self) { self.core->queue.expect_fetchers(); })
+      .def("serve_fetches", &serve_fetches)
+      .def("take_used", [](Self self) { return self.core->files.take_used(); })
       .def("throttle",
            [](Self self, double rate, double latency) { self.core->queue.throttle(rate, latency); })
       .def_prop_ro("parallel", [](Self self) { return self.core->queue.parallel(); })
@@ -193,38 +279,15 @@ void bind_pager(nb::module_& module) {
                    })
       .def(
           "gate",
-          [](Self self, mep::mx::Stream stream, int layer, BoundCredit credit, Array ids,
-             const mep::Maybe& guess, Named named, const std::vector<mep::mx::array>& after,
-             bool staged) {
-            return mep::gate(self.core, stream, layer, credit_of(std::move(credit)), ids, guess,
-                             std::move(named), after, staged);
+          [](Self self, mep::mx::Stream stream, int layer, BoundScoreUpdate update, Array ids,
+             const mep::Maybe& guess, Named named, const std::vector<mep::mx::array>& after) {
+            return mep::gate(self.core, stream, layer, update_of(std::move(update)), ids, guess,
+                             std::move(named), after);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
-          nb::arg())
-      .def("arrive",
-           [](Self self, mep::mx::Stream stream, Array slots, int start, int count, Array after) {
-             return mep::arrive(self.core, stream, slots, start, count, after);
-           })
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def("rows",
            [](Self self, mep::mx::Stream stream, Array ids, const Numbers& blobs,
               const Numbers& sizes) { return mep::rows(self.core, stream, ids, blobs, sizes); })
-      .def("use_device", &use_device)
-      .def(
-          "expect",
-          [](Self self, int layer, BoundCredit credit, std::size_t uses, std::size_t guesses,
-             Named named) {
-            return self.relay->expect(layer, credit_of(std::move(credit)), uses, guesses,
-                                      std::move(named));
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-          nb::call_guard<nb::gil_scoped_release>())
       .def("finish", &finish, nb::call_guard<nb::gil_scoped_release>())
-      .def(
-          "close",
-          [](BoundCore& self) {
-            self.relay.reset();
-            self.core->queue.close();
-            self.core->files.close();
-          },
-          nb::call_guard<nb::gil_scoped_release>());
+      .def("close", &BoundCore::close, nb::call_guard<nb::gil_scoped_release>());
 }

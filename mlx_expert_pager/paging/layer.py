@@ -223,8 +223,7 @@ class PagedLayers:
         def compute(slots: mx.array) -> mx.array:
             return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
 
-        read_seconds = 0 if adapt else self._pager.overlappable_seconds(layer)
-        y = gates.experts(layer, indices, guess, named, compute, read_seconds)
+        y = gates.experts(layer, indices, guess, named, compute)
         self._unheard.append((layer, indices))
         # The device starts on these while the next are built. MLX keeps Python a little ahead.
         if (len(self._unheard) - 1) % self._backend.layers_per_submit == 0:

@@ -15,17 +15,17 @@ _verdicts: dict[tuple[str, bool], Verdict] = {}
 
 
 class Mode(Enum):
-    PYTHON = "the Python core, waiting for each router"
-    WAITING = "the native core, waiting for each router"
+    PYTHON = "the Python core, with synchronous routing"
+    SYNCHRONOUS = "the native core, with synchronous routing"
     GATED = "the native core, in one graph"
 
 
 def choose(options: Options, backend: Backend) -> Mode:
-    """For when every expert is on this machine. Until then, the core is the Python one."""
     asked = options.one_graph or "auto"
-    if asked == "off":
-        return Mode.PYTHON
     try:
+        if asked == "off":
+            native_core.require(backend)
+            return Mode.SYNCHRONOUS
         verdict = try_gate(backend)
     except native.Unavailable as error:
         if asked == "on":
@@ -38,7 +38,9 @@ def choose(options: Options, backend: Backend) -> Mode:
         return Mode.PYTHON
     # Ranks exchange each layer's ids, so there the host waits for them anyway.
     return (
-        Mode.GATED if asked == "on" or (verdict.pays and not options.distributed) else Mode.WAITING
+        Mode.GATED
+        if asked == "on" or (verdict.pays and not options.distributed)
+        else Mode.SYNCHRONOUS
     )
 
 

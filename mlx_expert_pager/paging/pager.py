@@ -14,15 +14,14 @@ from ..errors import PagerError
 from ..memory.plan import Plan
 from ..placement.policy import MAX_PREFETCH, Lru
 from ..placement.slots import EMPTY
-from ..storage.queue import AHEAD, BACKGROUND, ReadQueue
 from ..storage.store import Store
 from .experts import Experts
 from .slots.background import Background
-from .slots.core import Core, Counters
+from .slots.core import AHEAD, BACKGROUND, Core, Counters
+from .slots.fallback import PythonCore
 from .slots.gates import Gates
 from .slots.native import NativeCore
 from .slots.pool import Pool
-from .slots.reference import PythonCore
 from .slots.waves import Released, Waves
 
 MAX_AHEAD = 32  # Experts. In prefill, enough to keep the disk busy through the next attention.
@@ -62,19 +61,18 @@ class Pager:
         modules: list[nn.Module],
         store: Store,
         policy: Lru,
-        queue: ReadQueue | None = None,
+        native: bool,
     ):
-        """With a `queue` the core is the Python one, and otherwise the native one."""
         self._backend, self._modules, self._store = plan.costs.backend, modules, store
         self._policy, self._per_layer = policy, plan.catalog.shape[1]
-        self._plan = plan  # As it was at the load: only what no budget changes is read from it.
         self._shared = plan.options.distributed  # Other ranks have the experts that are absent.
         self._gates: Gates | None = None
         self._core: Core
-        if queue:
-            self._core = PythonCore(store, policy.worth, queue)
+        if native:
+            self._core = NativeCore(plan, store, policy.worth)
+            self._gates = Gates(self._core, policy, self._backend)
         else:
-            self._core, self._gates = self._native_core(Counters())
+            self._core = PythonCore(store, policy.worth, plan.options.setting("readers"))
         shared = self._per_layer, self._backend, self._core
         self._pools = [
             Pool(group, plan.costs.layouts[group.kind], count, *shared)
@@ -162,11 +160,6 @@ class Pager:
         if others or min(uses, self._per_layer) > pool.slots:
             return None
         return pool.experts(layer, self._modules[layer])
-
-    def overlappable_seconds(self, layer: int) -> float:
-        """How long a read of this layer takes, if the device can compute its hits meanwhile."""
-        table = self._pools_of_layer[layer][0].table
-        return table.mean_read_seconds if self._backend.computes_while_reading else 0
 
     def end_pass(self) -> None:
         """No output may stay lazy past its forward pass: another thread couldn't compute it."""
@@ -263,15 +256,6 @@ class Pager:
         keys = keys[keys != EMPTY]
         return keys[np.argsort(-self._policy.worth[keys])][:count].tolist()
 
-    def go_native(self) -> None:
-        """Hand the slots to the native core, now that every expert is on this machine."""
-        self.quiesce()
-        old, (core, gates) = self._core, self._native_core(self.counters)
-        for pool in self._pools:
-            pool.move_to(core)
-        self._core, self._gates = core, gates
-        old.close()
-
     def empty(self) -> None:
         """Forget what the paged layers hold, as if they had just been loaded."""
         for index, pool in enumerate(self._pools):
@@ -284,13 +268,16 @@ class Pager:
         self._unfinished = True
         if self._gates:
             self._gates.settle()
+        self._store.cancel_fetches()
         self._core.drain()
         mx.eval(self._waves.forget())
         for pool in self._pools:
             pool.rebuild()
+        self._store.allow_fetches()
         self._unfinished = False
 
     def close(self) -> None:
+        self._store.cancel_fetches()
         if self._gates:
             self._gates.settle()
             for pool in self._pools:
@@ -310,10 +297,6 @@ class Pager:
     @property
     def bytes_read(self) -> int:
         return self._store.bytes_read + self._core.bytes_read
-
-    @property
-    def is_native(self) -> bool:
-        return self._gates is not None
 
     @property
     def slots(self) -> list[int]:
@@ -349,10 +332,6 @@ class Pager:
         """Raises AssertionError unless every slot is accounted for."""
         for pool in self._pools:
             assert pool.table.consistent()
-
-    def _native_core(self, counted: Counters) -> tuple[Core, Gates]:
-        core = NativeCore(self._plan, self._store, self._policy.worth, counted)
-        return core, Gates(core, self._policy, self._backend)
 
     def _begin(self) -> None:
         if self._unfinished:

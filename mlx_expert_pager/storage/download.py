@@ -90,10 +90,6 @@ class Downloader:
         for thread in self._threads:
             thread.start()
 
-    @property
-    def finished(self) -> bool:
-        return not any(thread.is_alive() for thread in self._threads)
-
     def close(self) -> None:
         self._stop.set()
         self._store.end_background_fetches()

@@ -110,17 +110,9 @@ class Store:
     def has_expert(self, layer: int, expert: int) -> bool:
         return not self.remote or self.is_local(self.catalog.expert(layer, expert))
 
-    def stays_local(self) -> bool:
-        """Whether no expert is on the hub alone, and none will be dropped to keep a disk budget."""
-        if not self.remote:
-            return True
-        here = self.is_local if self.disk_budget is None else self.in_files
-        return all(here(self.catalog.expert(*place)) for place in self.catalog.experts())
-
     def locate(self, blob: Blob) -> list[Piece]:
-        """Of a local blob. A fetched one counts as used, and its checksum follows it."""
+        """Where a blob lies, or will once it is fetched. A fetched one's checksum follows it."""
         if not self.in_files(blob):
-            self.touch(blob)
             return [Piece(f"{self._fetched.folder}/{self.entry(blob)}", (None, ""), 0, blob.nbytes)]
         guards, path = self.source.stamps, self._files.path
         return [Piece(path(f) or "", guards.get(f, (None, "")), *span) for f, *span in blob.extents]

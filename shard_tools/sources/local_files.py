@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import mmap
 import os
 import sys
 import threading
@@ -141,14 +142,18 @@ class LocalFiles:
 
 
 def drop_from_cache(fd: int, offset: int, length: int) -> None:
-    """Linux's way past the page cache. O_DIRECT needs aligned memory, which slots are not."""
+    """After a read on Linux, which drops only whole pages. A Mac's `no_cache` does this itself."""
     if sys.platform == "linux":
-        os.posix_fadvise(fd, offset, length, os.POSIX_FADV_DONTNEED)
+        start, end = offset - offset % mmap.PAGESIZE, offset + length
+        os.posix_fadvise(fd, start, end + -end % mmap.PAGESIZE - start, os.POSIX_FADV_DONTNEED)
 
 
 def no_cache(fd: int) -> None:
-    """Keep this file out of the page cache on macOS. Linux has no such switch."""
-    if sys.platform == "darwin":
-        with contextlib.suppress(OSError):  # Some file systems have none either.
+    """Read nothing ahead, and on a Mac keep nothing. A Mac also spares the copy through its cache,
+    but only where the file's offset and the memory both start on a disk block."""
+    with contextlib.suppress(OSError):  # Some file systems have no such switches.
+        if sys.platform == "darwin":
             fcntl.fcntl(fd, 48, 1)  # F_NOCACHE
             fcntl.fcntl(fd, 45, 0)  # F_RDAHEAD
+        else:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)

@@ -232,11 +232,12 @@ def test_a_mac_stays_awake_while_it_downloads(hub, sharded, cli, tmp_path, monke
 def test_fetched_experts_bypass_the_page_cache_too(hub, sharded, cli, monkeypatch):
     cli("pull", name := hub.add("org/model", sharded))
     dropped = []
-    monkeypatch.setattr(os, "posix_fadvise", lambda fd, at, length, _: dropped.append(length))
+    monkeypatch.setattr(os, "posix_fadvise", lambda *args: dropped.append(args[3]))
+    monkeypatch.setenv("MEP_WRITER", "copied")  # So that Python does the reading.
     model, _ = mep.load(name, resident=0.5, bypass_cache=True, lookahead="off", one_graph="off")
     dropped.clear()
     mx.eval(model(tiny.tokens(1)))
-    assert len(dropped) == mep.stats(model).misses > 0
+    assert dropped.count(os.POSIX_FADV_DONTNEED) == mep.stats(model).misses > 0
     monkeypatch.setattr(disk, "sys", type("Darwin", (), {"platform": "darwin"}))
     assert not disk.evict([]), "a Mac's cache still serves what it holds"
 

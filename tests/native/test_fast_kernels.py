@@ -3,7 +3,9 @@
 import io
 import json
 import re
+import sys
 import threading
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -16,7 +18,6 @@ from mlx_expert_pager.measure import tune
 from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
-from mlx_expert_pager.native import build
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.storage.tuning import save_tuning
 
@@ -129,30 +130,21 @@ def test_other_models_are_untouched_even_in_the_middle_of_a_pass(hybrid):
 
 
 @pytest.fixture
-def record(tmp_path, monkeypatch):
-    """Where the loader looks for what the build left."""
-    monkeypatch.setattr(native, "__file__", str(tmp_path / "__init__.py"))
+def reloaded():
     for cached in (native.module, backends._warn_once):
         cached.cache_clear()
-    yield tmp_path / build.RECORD
+    yield
     native.module.cache_clear()
 
 
 @pytest.mark.parametrize(
-    ("cause", "words"),
-    [
-        ("no-such-compiler", "no-such-compiler could not be run"),
-        ("false", "the compiler failed"),
-        ("another MLX", "pip install mlx==0.1"),
-    ],
+    ("found", "words"),
+    [(None, "needs a C++20 compiler"), (SimpleNamespace(MLX_VERSION="0.1"), "built for MLX 0.1")],
 )
 def test_without_the_module_it_runs_and_says_so_once(
-    cause, words, record, stock, reference, monkeypatch, caplog, cli
+    found, words, reloaded, stock, reference, monkeypatch, caplog, cli
 ):
-    monkeypatch.setenv("CXX", cause)
-    assert build.build(record.parent) == [record]
-    if cause == "another MLX":
-        record.write_text(json.dumps({"version": 1, "mlx": "0.1"}))
+    monkeypatch.setitem(sys.modules, "mlx_expert_pager.native._native", found)
     for _ in range(2):
         with mep.Session(stock, resident=0.5) as session:
             reply = session.complete("a", max_tokens=4).result()

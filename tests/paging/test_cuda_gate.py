@@ -14,7 +14,7 @@ from test_gate import (  # noqa: F401
     step,
     test_a_stalled_read_is_an_error_under_load_and_a_session_waits,
     test_evaluating_in_mid_pass_or_never,
-    test_layers_wait_in_python_until_no_expert_is_on_the_hub,
+    test_gates_wait_for_experts_that_are_on_the_hub,
     test_the_guess_may_be_scores_or_ids,
 )
 from test_layerwise import read, share_read

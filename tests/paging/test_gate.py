@@ -1,4 +1,4 @@
-"""Paging in one graph: the native core decides as the Python one does, and is never wrong.
+"""Paging in one graph: the native core evicts as the Python one does, and is never wrong.
 
 scripts/check_native.py also runs these under the sanitizers.
 """
@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import sanitized
 import tiny
-from waiting import wait_until
 
 import mlx_expert_pager as mep
 import shard_tools
@@ -30,9 +29,7 @@ from mlx_expert_pager.paging import mode
 from mlx_expert_pager.paging.layer import Phase
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.slots import gates
-from mlx_expert_pager.paging.slots.native import new_core
 from mlx_expert_pager.paging.slots.probe import Verdict
-from mlx_expert_pager.storage.queue import AHEAD
 from mlx_expert_pager.storage.store import Throttle
 
 FAULTS = 140 if sanitized.path else 1000  # A sanitizer makes each several times slower.
@@ -68,11 +65,12 @@ def stalled(model, throttle, seconds):
 
 @pytest.mark.parametrize("policy", ["lru", "task"])
 @pytest.mark.parametrize("rows", [1, 3])
-def test_both_cores_make_the_same_decisions(policy, rows, sharded):
+def test_both_cores_make_the_same_decisions(policy, rows, sharded, monkeypatch):
     seen = []
-    for one_graph in ("on", "off"):
+    for way in (mode.Mode.GATED, mode.Mode.PYTHON):
+        monkeypatch.setattr(mode, "choose", lambda *_, way=way: way)
         options = {"policy": policy, "lookahead": "off", "learn": False}
-        model, _ = mep.load(sharded, resident=0.375, one_graph=one_graph, **options)
+        model, _ = mep.load(sharded, resident=0.375, **options)
         cache, maps = kvcache.make(model), []
         for ids in tiny.tokens(40 * rows).reshape(40, 1, rows):
             mx.eval(step(model, ids, cache))
@@ -102,27 +100,9 @@ def test_the_guess_may_be_scores_or_ids(guess, sharded):
     runtime = runtime_of(model)
     with runtime._lock:
         gates = runtime._pager.gates()
-        gates.experts(0, mx.array([[2, 5]], mx.uint32), guess, None, lambda slots: slots, 0)
+        gates.experts(0, mx.array([[2, 5]], mx.uint32), guess, None, lambda slots: slots)
         gates.end_pass()
         assert [e for e in range(16) if runtime.is_resident(1, e)] == [1, 4]
-
-
-def test_the_next_guess_follows_one_that_proved_right_without_a_gap(tmp_path):
-    (file := tmp_path / "experts").write_bytes(bytes(4))
-    core, slots = new_core(False, 2, np.zeros(5), 4), np.zeros(4, np.uint8)
-    number = core.add_file(bytes(file), None, "")
-    for key in range(4):
-        core.add_blob(key, [(number, key, 1)], "", False)
-    table = core.add_table(list(range(4)), [(slots.ctypes.data, 1)], [-1] * 4, print)
-    core.throttle(math.inf, 1)
-    table.prefetch([0], AHEAD)
-    wait_until(lambda: table.arrival(0) < math.inf)
-    table.find_misses([0], 1)
-    table.prefetch([1], AHEAD)
-    wait_until(lambda: table.arrival(1) < math.inf)
-    overlapped = table.arrival(0) > 0  # It is zero once the read has finished.
-    core.close()
-    assert overlapped
 
 
 @pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
@@ -134,16 +114,6 @@ def test_the_metal_form_has_the_gate_on_a_stream_of_its_own(kind, request, monke
     model = gated(folder, lookahead="on")
     for _ in range(2):
         tiny.assert_same(model, tiny.resident(folder))
-
-
-@pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU computes a layer's experts in one turn")
-@pytest.mark.parametrize("very_slow", [0, math.inf])
-def test_hits_are_computed_while_misses_load(very_slow, tmp_path, monkeypatch):
-    monkeypatch.setattr(gates, "SLOW_READ_SECONDS", 0)
-    monkeypatch.setattr(gates, "VERY_SLOW_READ_SECONDS", very_slow)
-    folder = tiny.make(tmp_path / "stock", num_experts=16, num_experts_per_tok=5)
-    model = gated(folder, Throttle(math.inf, 0.001), resident=0.5, lookahead="on")
-    tiny.assert_same(model, tiny.resident(folder))
 
 
 @pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA's gate leaves this out")
@@ -298,22 +268,22 @@ def inject_faults(count, sharded, reference, tmp_path):
     assert errors > 0.3 * count
 
 
-def test_layers_wait_in_python_until_no_expert_is_on_the_hub(hub, sharded, reference):
-    name = hub.add("org/model", sharded)
-    remote, _ = tiny.load(name, resident=0.25, one_graph="on", on_demand=True)
-    assert tiny.greedy(remote, [5], 2) == tiny.greedy(reference, [5], 2)
-    assert runtime_of(remote).paging is mode.Mode.PYTHON
-    runtime_of(remote).close()
+def test_gates_wait_for_experts_that_are_on_the_hub(hub, sharded, reference):
+    model = gated(hub.add("org/model", sharded), on_demand=True, lookahead="on", readers=2)
+    attempts = []
 
-    model, _ = tiny.load(name, resident=0.25, one_graph="on")
-    assert runtime_of(model).paging is mode.Mode.PYTHON
+    class Counting(Observer):
+        def computed(self, layer, indices, output):
+            attempts.append(layer)
 
-    def has_moved():
-        tiny.assert_same(model, reference)
-        return runtime_of(model).paging is mode.Mode.GATED
-
-    wait_until(has_moved)
-    tiny.assert_same(model, reference)
+    runtime_of(model).observe(Counting())
+    ours, theirs = kvcache.make(model), kvcache.make(reference)
+    for ids in tiny.tokens(12).reshape(12, 1, 1):
+        assert mx.array_equal(step(model, ids, ours), reference(ids, cache=theirs))
+    stats = mep.stats(model)
+    assert stats.bytes_fetched > 20 * tiny.EXPERT and stats.bytes_read > 0
+    assert attempts.count(0) == 12, "a gate gave up"
+    runtime_of(model).check()
 
 
 def test_auto_keeps_the_gate_only_where_it_is_right_and_faster(sharded, monkeypatch, caplog):
@@ -322,7 +292,7 @@ def test_auto_keeps_the_gate_only_where_it_is_right_and_faster(sharded, monkeypa
         return runtime_of(mep.load(sharded, resident=0.5, one_graph=asked)[0]).paging
 
     assert paging(Verdict(True, 1, 2)) is paging(Verdict(True, 2, 1), "on") is mode.Mode.GATED
-    assert paging(Verdict(True, 2, 1)) is mode.Mode.WAITING
+    assert paging(Verdict(True, 2, 1)) is mode.Mode.SYNCHRONOUS
     assert paging(Verdict(False, 1, 2)) is mode.Mode.PYTHON and "fails its probe" in caplog.text
     with pytest.raises(mep.PagerError, match="fails its probe"):
         paging(Verdict(False, 1, 2), "on")
@@ -333,6 +303,7 @@ def test_without_the_native_module_on_is_refused(sharded, reference, monkeypatch
         raise native.Unavailable("It was not built.")
 
     monkeypatch.setattr(mode, "try_gate", missing)
-    tiny.assert_same(tiny.load(sharded, resident=0.5)[0], reference)
+    tiny.assert_same(model := tiny.load(sharded, resident=0.5)[0], reference)
+    assert runtime_of(model).paging is mode.Mode.PYTHON
     with pytest.raises(mep.PagerError, match=r"can't be on here\. It was not built"):
         tiny.load(sharded, resident=0.5, one_graph="on")

@@ -12,7 +12,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
-from waiting import wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.model import runtime as runtime_module
@@ -23,13 +22,11 @@ from mlx_expert_pager.paging import layer
 from mlx_expert_pager.paging.layer import Phase
 from mlx_expert_pager.paging.lookahead import Lookahead
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
-from mlx_expert_pager.paging.pager import Pager, Place
+from mlx_expert_pager.paging.pager import Pager
 from mlx_expert_pager.paging.slots import waves
 from mlx_expert_pager.paging.slots.waves import next_wave
 from mlx_expert_pager.paging.trial import Trial
 from mlx_expert_pager.placement.policy import Lru
-from mlx_expert_pager.storage.queue import AHEAD, BACKGROUND, DEMAND, Read, ReadQueue
-from mlx_expert_pager.storage.traffic import Traffic
 from shard_tools import mlxlm
 from shard_tools.sources import local_files
 
@@ -45,7 +42,7 @@ def test_a_load_reads_no_expert(stock, monkeypatch):
     assert sum(lengths) == runtime_of(model).statement()["trunk"]
 
 
-def test_prefill_reads_each_expert_once_however_few_slots(sharded):
+def test_prefill_reads_each_expert_once_however_few_slots(sharded, core):
     model, _ = mep.load(sharded, resident=1 / 16)
     runtime_of(model).observe(recorder := RoutingRecorder(4))
     mx.eval(model(tiny.tokens(200)))
@@ -55,7 +52,7 @@ def test_prefill_reads_each_expert_once_however_few_slots(sharded):
     assert stats.hits + stats.misses == 200 * 4 * 2
 
 
-def test_what_lookahead_reads_is_not_a_hit(sharded):
+def test_what_lookahead_reads_is_not_a_hit(sharded, core):
     stats = {}
     for mode in ("on", "off"):
         model, _ = mep.load(sharded, resident=0.5, lookahead=mode, learn=False)
@@ -77,7 +74,7 @@ def test_whole_layers_do_not_wait_on_the_host(resident, waits, sharded, referenc
     assert len(calls) == waits
 
 
-def test_an_unplugged_drive_is_an_error_and_can_come_back(sharded, reference, tmp_path):
+def test_an_unplugged_drive_is_an_error_and_can_come_back(core, sharded, reference, tmp_path):
     drive = shutil.copytree(sharded, tmp_path / "drive")
     model, _ = tiny.load(drive, resident=0.25)
     mx.eval(tiny.steps(model, 0, 1))
@@ -96,13 +93,13 @@ def test_a_file_cut_short_while_running(stock, tmp_path):
         tiny.steps(model)
 
 
-@pytest.mark.parametrize(("slow", "one_graph"), [(False, "off"), (True, "off"), (True, "auto")])
-def test_ctrl_c_on_any_line_leaves_the_pager_usable(
-    slow, one_graph, sharded, reference, monkeypatch
-):
+@pytest.mark.parametrize(
+    ("slow", "core"), [(False, "python"), (True, "python"), (True, "native")], indirect=["core"]
+)
+def test_ctrl_c_on_any_line_leaves_the_pager_usable(slow, core, sharded, reference, monkeypatch):
     if slow:
         monkeypatch.setattr(waves, "SLOW_READ_SECONDS", 0)
-    model, _ = tiny.load(sharded, resident=0.125, lookahead="on", one_graph=one_graph)
+    model, _ = tiny.load(sharded, resident=0.125, lookahead="on")
     dice, interrupted = random.Random(0), 0
     for _ in range(40):
         lines = iter(range(dice.randrange(4000)))
@@ -125,69 +122,14 @@ def test_ctrl_c_on_any_line_leaves_the_pager_usable(
     assert interrupted > 30
 
 
-def test_demand_goes_first_and_the_background_last():
-    queue, order, gate, running = ReadQueue(1), [], threading.Event(), threading.Event()
-    queue.submit(Read(lambda: (running.set(), gate.wait()), DEMAND, 1))
-    running.wait()
-    done = threading.Semaphore(0)
-    for priority in (BACKGROUND, AHEAD, DEMAND):
-        queue.submit(Read(lambda p=priority: (order.append(p), done.release()), priority, 1))
-    gate.set()
-    assert all(done.acquire(timeout=30) for _ in range(3))
-    queue.close()
-    assert order == [DEMAND, AHEAD, BACKGROUND]
-
-
-def stretch(traffic, clock, sizes, seconds):
-    for size in sizes:
-        traffic.enter(size)
-    clock[0] += seconds
-    for _ in sizes:
-        traffic.leave()
-
-
-def test_traffic_tells_a_disk_that_gains_from_overlap_and_follows_a_change():
-    clock = [0.0]
-    traffic = Traffic(lambda: clock[0])
-    for three_at_once, parallel in ((1.2, True), (2.9, False), (1.2, True)):
-        for _ in range(10):
-            stretch(traffic, clock, [100], 1)
-            stretch(traffic, clock, [100] * 3, three_at_once)
-        stretch(traffic, clock, [100], 60)  # One stall decides nothing.
-        assert traffic.parallel is parallel
-
-
-@pytest.mark.parametrize("parallel", [False, True])
-@pytest.mark.parametrize("inline", [False, True])
-def test_guesses_wait_for_a_saturated_disk_and_demands_do_not(parallel, inline):
-    traffic, gate, running = Traffic(), threading.Event(), threading.Event()
-    queue = ReadQueue(4, traffic)
-    traffic.parallel = parallel
-    slow = Read(lambda: (running.set(), gate.wait()), DEMAND, 1)
-    threading.Thread(target=queue.wait if inline else queue.submit, args=(slow,)).start()
-    running.wait()
-    guess, demand = Read(int, AHEAD, 1), Read(int, DEMAND, 1)
-    queue.submit(guess)
-    queue.submit(demand)
-    try:
-        wait_until(lambda: demand.finished and traffic.running == 1)
-        if parallel:
-            wait_until(lambda: guess.finished)
-        assert guess.started == parallel
-    finally:
-        gate.set()
-    wait_until(lambda: guess.finished)
-    queue.close()
-
-
 @pytest.fixture
-def bare(sharded):
-    """A Pager with no model around it, and the traffic on its disk."""
-    spec, traffic = ModelSpec(sharded, Options(resident=0.25, kernels="mlx")), Traffic()
+def bare(sharded, core):
+    """A Pager with no model around it."""
+    spec = ModelSpec(sharded, Options(resident=0.25, kernels="mlx"))
     ledger, store = spec.ledger(), spec.store()
     modules = [module for _, module in mlxlm.expert_modules(spec.checkpoint.build()[0])]
-    paging = Pager(ledger.plan, ledger.slots(), modules, store, Lru(4, 16), ReadQueue(2, traffic))
-    yield paging, traffic, store
+    paging = Pager(ledger.plan, ledger.slots(), modules, store, Lru(4, 16), core == "native")
+    yield paging
     paging.close()
     store.close()
 
@@ -198,19 +140,6 @@ def use(paging, layer, experts, ahead=()):
     (wave,) = paging.acquire(layer, np.array([experts]), list(ahead), at_once=True)
     paging.release(wave, mx.zeros(1), submit=True)
     return wave.slot_of
-
-
-def test_a_guess_that_is_called_off_costs_no_expert_its_slot(bare):
-    paging, traffic, store = bare
-    held = [use(paging, layer, range(4)) for layer in range(4)]
-    traffic.enter(1)  # The disk is busy, so guesses wait.
-    read, traffic.parallel = store.bytes_read, False
-    use(paging, 2, range(4), ahead=[7, 8, 9])
-    assert paging.counters.prefetched == 3 and paging.place(0, 0) is Place.ON_DISK
-    use(paging, 3, range(4))
-    traffic.leave()
-    assert [use(paging, layer, range(4)) for layer in range(4)] == held
-    assert (store.bytes_read, paging.counters.prefetched) == (read, 0)
 
 
 def test_a_cpu_computes_experts_in_the_order_they_arrive():
@@ -226,13 +155,13 @@ def test_guesses_are_read_likeliest_first(bare):
     choices = mx.array([[[3, 9, 5]]]), mx.array([[[0.2, 0.1, 0.7]]])
     scores = mx.zeros((1, 1, 16)).at[..., choices[0][0, 0]].add(choices[1])
     for output in (choices, scores):
-        lookahead = Lookahead(bare[0], [None, lambda x, output=output: output], "on")
+        lookahead = Lookahead(bare, [None, lambda x, output=output: output], "on")
         guess = lookahead.guess(0, mx.ones((1, 1, 64)), 3, decoding=True)
         assert lookahead.experts(np.asarray(guess), 3) == [5, 3, 9]
 
 
 def test_guessing_is_timed_apart_for_one_token_and_for_several(bare):
-    lookahead = Lookahead(bare[0], [None, lambda x: x[..., :16]], "auto")
+    lookahead = Lookahead(bare, [None, lambda x: x[..., :16]], "auto")
 
     def guesses(rows):
         return lookahead.guess(0, mx.ones((rows, 1, 64)), 2, decoding=True) is not None
@@ -291,9 +220,10 @@ def test_a_busy_start_does_not_mislead_a_trial(cheaper):
     assert right >= 98
 
 
-def test_dropping_a_model_stops_its_threads(sharded):
+def test_dropping_a_model_stops_its_threads(sharded, core):
     before = set(threading.enumerate())
-    model, _ = mep.load(sharded, resident=0.25, one_graph="off")
+    model, _ = mep.load(sharded, resident=0.25)
+    mx.eval(model(tiny.tokens(2)))
     started = {t for t in set(threading.enumerate()) - before if t.name.startswith("mep")}
     del model
     gc.collect()
@@ -301,7 +231,7 @@ def test_dropping_a_model_stops_its_threads(sharded):
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
+def test_prefetching_comes_to_an_end(damaged, core, sharded, tmp_path):
     folder = shutil.copytree(sharded, tmp_path / "model")
     model, _ = mep.load(folder, resident=1 / 16, task="mine")
     mx.eval(tiny.steps(model, 0, 2))
@@ -315,7 +245,7 @@ def test_prefetching_comes_to_an_end(damaged, sharded, tmp_path):
 
 
 def test_a_growth_that_fails_falls_back_and_two_resizes_lose_each_expert_once(bare):
-    paging, *_ = bare
+    paging = bare
     with pytest.raises(ZeroDivisionError):
         paging.resize(0, 40, once_freed=lambda: 1 / 0)
     for _ in range(2):
@@ -327,11 +257,10 @@ def test_a_growth_that_fails_falls_back_and_two_resizes_lose_each_expert_once(ba
     assert paging.counters.prefetched == 2
 
 
-@pytest.mark.parametrize("one_graph", ["auto", "off"])
 @pytest.mark.skipif(mx.cuda.is_available(), reason="the host can't read its slots")
-def test_a_pool_with_room_to_be_copied_keeps_its_experts(one_graph, roomy, steady):
+def test_a_pool_with_room_to_be_copied_keeps_its_experts(core, roomy, steady):
     least = ModelSpec(roomy, Options("1GB", context=256)).ledger().smallest_budget
-    model, _ = tiny.load(roomy, least + 40 * 10**6, context=256, learn=False, one_graph=one_graph)
+    model, _ = tiny.load(roomy, least + 40 * 10**6, context=256, learn=False)
     runtime, resident = runtime_of(model), tiny.resident(roomy)
     mx.eval(tiny.steps(model, 0, 3))
     runtime.quiesce()
@@ -346,12 +275,12 @@ def test_a_pool_with_room_to_be_copied_keeps_its_experts(one_graph, roomy, stead
 
 
 def test_a_resize_that_breaks_off_is_finished_later(bare):
-    paging, _, store = bare
+    paging = bare
     use(paging, 0, [1, 2])
     with pytest.raises(ZeroDivisionError):
         paging.resize(0, 8, once_freed=lambda: 1 / 0)
     assert len(use(paging, 0, [1, 2])) == 2
-    assert (paging.slots, store.bytes_read) == ([8], 4 * EXPERT)
+    assert (paging.slots, paging.bytes_read) == ([8], 4 * EXPERT)
     paging.check()
 
 

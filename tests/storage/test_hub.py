@@ -3,13 +3,16 @@
 import json
 import random
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import fake_hub
+import mlx.core as mx
 import pytest
 import tiny
 from huggingface_hub import constants, hf_hub_download
@@ -142,7 +145,7 @@ def test_a_stock_repository_through_faults_that_can_be_seen(hub, stock, referenc
     tiny.assert_same(model, reference)
 
 
-def test_a_conversation_survives_losing_the_hub(hub, hybrid):
+def test_a_conversation_survives_losing_the_hub(core, hub, hybrid):
     with mep.Session(hybrid, resident=0.25) as local:
         wanted = local.chat("hello", max_tokens=8).tokens
     with mep.Session(hub.add("org/model", hybrid), resident=0.25, on_demand=True) as session:
@@ -154,7 +157,7 @@ def test_a_conversation_survives_losing_the_hub(hub, hybrid):
         assert session.chat("hello", max_tokens=8).tokens == wanted
 
 
-def test_a_rate_limit_is_announced_and_can_be_cancelled(hub, sharded, monkeypatch, caplog):
+def test_a_rate_limit_is_announced_and_can_be_cancelled(core, hub, sharded, monkeypatch, caplog):
     with mep.Session(hub.add("org/model", sharded), resident=0.25, on_demand=True) as session:
         monkeypatch.setattr(hub_api, "retry_after", lambda _: 200)
         hub.fault = lambda kind: "429"
@@ -221,6 +224,25 @@ def test_the_store_evicts_the_least_recently_used():
     assert store.read("a" * 32, data, check=True)
     store.write("d" * 32, data, "m")
     assert [name for name in "tabcd" if store.has(name * 32)] == list("tacd")
+
+
+def test_what_the_core_reads_counts_as_used(core, hub, sharded, home, cli):
+    cli("pull", name := hub.add("org/model", sharded))
+    model, _ = mep.load(name, resident=0.5, lookahead="off", learn=False)
+    began = time.time()
+    tiny.greedy(model, [5], 1)
+    read = mep.stats(model).bytes_read // EXPERT
+    runtime_of(model).close()
+    with closing(sqlite3.connect(home / "cache" / "fetched" / "v1" / "index.db")) as index:
+        query = "select count(*) from entries where used > ? and not keep"
+        assert 0 < index.execute(query, [began]).fetchone()[0] == read < 64
+
+
+def test_a_guess_at_an_expert_on_the_hub_evicts_nothing(core, hub, sharded):
+    name = hub.add("org/model", sharded)
+    model, _ = mep.load(name, resident=0.5, lookahead="on", on_demand=True)
+    mx.eval(model(tiny.tokens(1)))
+    assert (mep.stats(model).prefetched, mep.stats(model).bytes_fetched) == (0, 8 * EXPERT)
 
 
 CHURN = """

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "../pager/core.h"
+#include "staging.h"
 
 namespace mep::cuda {
 
@@ -30,7 +31,7 @@ class Relay {
 
   // The turn of the kernel that is about to be built. Kernels must run in the order of their turns,
   // and slots are filled only by them until `finish`.
-  Word expect(int layer, pager::Credit credit, std::size_t uses, std::size_t guesses,
+  Word expect(int layer, pager::ScoreUpdate update, std::size_t uses, std::size_t guesses,
               pager::Named named) {
     if (uses + guesses > kMaxIds) throw std::length_error("Too many experts for one gate.");
     if (turns_ == 0) {
@@ -39,7 +40,7 @@ class Relay {
     }
     const std::scoped_lock lock(mutex_);
     gates_.push_back(
-        {++turns_, core_.epoch(), layer, std::move(credit), uses, guesses, std::move(named)});
+        {++turns_, core_.epoch(), layer, std::move(update), uses, guesses, std::move(named)});
     ++news_;
     changed_.notify_all();
     return turns_;
@@ -60,7 +61,7 @@ class Relay {
   struct Gate {
     Word turn;
     int epoch, layer;
-    pager::Credit credit;
+    pager::ScoreUpdate update;
     std::size_t uses, guesses;
     pager::Named named;
   };
@@ -98,9 +99,8 @@ class Relay {
     pager::attempt([&] {
       const std::vector<std::uint32_t> ids(channel_.ids, channel_.ids + gate.uses + gate.guesses);
       const pager::Core::Ids given(ids);
-      core_.gate(gate.epoch, gate.layer, gate.credit, given.first(gate.uses),
-                 gate.named ? *gate.named : given.subspan(gate.uses), {channel_.slots, gate.uses},
-                 {});
+      core_.gate(gate.epoch, gate.layer, gate.update, given.first(gate.uses),
+                 gate.named ? *gate.named : given.subspan(gate.uses), {channel_.slots, gate.uses});
       return true;
     });
     store(channel_.answered, gate.turn);

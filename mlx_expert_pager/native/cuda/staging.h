@@ -4,10 +4,10 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <map>
 #include <thread>
 
-#include "../pager/files.h"
-#include "../pager/spin.h"
+#include "../pager/queue.h"
 #include "channel.h"
 
 namespace mep::cuda {
@@ -32,34 +32,34 @@ struct Driver {
   int (*synchronize)(void* stream);
 };
 
-struct Buffer {
-  std::uint8_t* data = nullptr;
-  void* stream = nullptr;
-};
+using Buffers = std::map<std::uint8_t*, void*>;  // Each pinned buffer, and its stream.
 
 // Owns the buffers, one for each reader, and the channel's copies. Any thread may call it.
 //
 // While a kernel spins, a call of the driver may not return until the kernel has. So from `hold`
 // until `release` the gates' kernels do the copying, and otherwise the driver does.
-class Staging {
+class Staging : public pager::Staging {
  public:
-  Staging(Driver driver, std::vector<Buffer> buffers, Channel& channel)
-      : driver_(driver), free_(std::move(buffers)), channel_(channel) {}
+  using Buffer = std::uint8_t*;
 
-  Buffer take() {
+  Staging(Driver driver, Buffers buffers, Channel& channel)
+      : driver_(driver), streams_(std::move(buffers)), channel_(channel) {
+    for (const auto& [buffer, stream] : streams_) free_.push_back(buffer);
+  }
+
+  Buffer take() override {
     const std::scoped_lock lock(mutex_);
-    const Buffer buffer = free_.back();
+    Buffer buffer = free_.back();
     free_.pop_back();
     return buffer;
   }
 
-  void give_back(Buffer buffer) {
+  void give_back(Buffer buffer) override {
     const std::scoped_lock lock(mutex_);
     free_.push_back(buffer);
   }
 
-  // It returns when the bytes are in `targets`, which are device memory, or false.
-  bool upload(Buffer buffer, const pager::Views& targets) {
+  bool upload(Buffer buffer, const pager::Views& targets) override {
     if (targets.size() > kMaxTensors) return false;
     std::unique_lock lock(mutex_);
     ++uploading_;
@@ -89,7 +89,7 @@ class Staging {
   Word post(Buffer buffer, const pager::Views& targets) {
     const Word earlier = load(channel_.posted);
     Copy& copy = channel_.copies[earlier % kMaxCopies];
-    copy.source = reinterpret_cast<Word>(buffer.data);
+    copy.source = reinterpret_cast<Word>(buffer);
     copy.tensors = targets.size();
     for (std::size_t i = 0; i < targets.size(); ++i) {
       copy.targets[i] = reinterpret_cast<Word>(targets[i].data());
@@ -105,17 +105,19 @@ class Staging {
   }
 
   [[nodiscard]] bool by_driver(Buffer buffer, const pager::Views& targets) const {
+    void* stream = streams_.at(buffer);
     bool sound = driver_.set_context(driver_.context) == 0;
-    const std::uint8_t* source = buffer.data;
+    const std::uint8_t* source = buffer;
     for (const auto& target : targets) {
       const auto address = reinterpret_cast<Word>(target.data());
-      sound = sound && driver_.copy(address, source, target.size(), buffer.stream) == 0;
+      sound = sound && driver_.copy(address, source, target.size(), stream) == 0;
       source += target.size();
     }
-    return driver_.synchronize(buffer.stream) == 0 && sound;
+    return driver_.synchronize(stream) == 0 && sound;
   }
 
   Driver driver_;
+  Buffers streams_;
   std::vector<Buffer> free_;
   Channel& channel_;
   pager::BriefMutex mutex_;

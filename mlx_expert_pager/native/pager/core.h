@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "table.h"
@@ -12,17 +11,18 @@ namespace mep::pager {
 // Why a gate gave up.
 enum class Failure : std::uint8_t { kNone, kSlow, kUnreadable };
 
-// What the policy gives for one layer's choices: see `Credit` in placement/policy.py.
-struct Credit {
-  double passed = 1, kept = 1;
-  std::vector<double> gains;
+// What one layer's choices do to the experts' scores, as in placement/policy.py.
+struct ScoreUpdate {
+  double layer_decay = 1;     // First all of the layer's scores are multiplied by this.
+  double keep = 1;            // Then, use by use, the chosen expert's is multiplied by this,
+  std::vector<double> gains;  // and gains that.
 };
 
 // Experts that a benchmark names in place of a gate's guess, which is still computed and paid for.
 using Named = std::optional<std::vector<std::uint32_t>>;
 
-// Owns all of them. Gates run one after another on MLX's thread, and Python changes nothing from
-// the first gate of a pass until the last has run.
+// Owns the files, the queue and the tables. Gates run one after another on MLX's thread, and Python
+// changes nothing from the first gate of a pass until the last has run.
 class Core {
  public:
   using Ids = std::span<const std::uint32_t>;
@@ -31,13 +31,12 @@ class Core {
   // Metal ends a command buffer that has waited five seconds.
   static constexpr double kPatience = 1.8;
 
-  Core(const std::string& xxhash, bool bypass_cache, int readers, std::span<double> worth,
-       int experts)
-      : files(xxhash, bypass_cache),
+  Core(bool bypass_cache, int readers, std::span<double> score, int experts)
+      : files(bypass_cache),
         queue(files, readers),
-        worth_(worth),
+        score_(score),
         experts_(experts),
-        table_of_(worth.size() - 1) {}
+        table_of_(score.size() - 1) {}
 
   Files files;
   ReadQueue queue;
@@ -46,7 +45,7 @@ class Core {
   // It takes the place of any earlier table of these members, in which no read may be running.
   std::shared_ptr<Table> add_table(Numbers members, std::vector<Stack> stacks,
                                    const Numbers& contents) {
-    auto table = std::make_shared<Table>(queue, counters, worth_, std::move(members),
+    auto table = std::make_shared<Table>(queue, counters, score_, std::move(members),
                                          std::move(stacks), contents);
     for (const int key : table->members()) table_of_.at(key) = table;
     return table;
@@ -67,41 +66,20 @@ class Core {
   // Gives each of a layer's experts a slot, and waits for their bytes. They are all in one table,
   // which has room for them. `guess` has the next layer's likely experts, likeliest first.
   // Whatever goes wrong, `slots` gets valid numbers, so that the graph can run to its end.
-  //
-  // With room for `places` it waits for nothing, and leaves that to `arrive`. The slots then come
-  // in the order in which they will be ready, and `places` says where each of `ids` has its own.
-  void gate(int epoch, int layer, const Credit& credit, Ids ids, Ids guess, Output slots,
-            Output places) {
+  void gate(int epoch, int layer, const ScoreUpdate& update, Ids ids, Ids guess, Output slots) {
     std::fill(slots.begin(), slots.end(), 0);
-    std::iota(places.begin(), places.end(), 0);
     guarded(epoch, [&](Time deadline) {
       unpin();  // The layer before has been computed, since this gate depends on it.
       const Numbers keys = keys_of(layer, ids);
       if (keys.size() != ids.size()) return Failure::kUnreadable;
       asked_.push_back(keys);
-      reward(layer, keys, credit);
+      update_scores(layer, keys, update);
       if (!acquire(keys, deadline)) return Failure::kSlow;
       read_ahead(distinct(keys_of(layer + 1, guess)));
       const Numbers found = pinned_table_->slots_of(keys);
-      if (places.empty()) {
-        std::copy(found.begin(), found.end(), slots.begin());
-        return wait(pinned_, deadline);
-      }
-      std::vector<std::pair<double, std::size_t>> order;
-      order.reserve(keys.size());
-      for (const int key : keys) order.emplace_back(pinned_table_->arrival(key), order.size());
-      std::sort(order.begin(), order.end());
-      for (std::size_t place = 0; place < order.size(); ++place) {
-        slots[place] = found[order[place].second];
-        places[order[place].second] = place;
-      }
-      return Failure::kNone;
+      std::copy(found.begin(), found.end(), slots.begin());
+      return wait(pinned_, deadline);
     });
-  }
-
-  // Waits for some of the slots that the last gate gave.
-  void arrive(int epoch, Ids slots) {
-    guarded(epoch, [&](Time deadline) { return wait({slots.begin(), slots.end()}, deadline); });
   }
 
   // The same for rows of an embedding: each of `out` gets the rows `ids` of one of `blobs`.
@@ -185,11 +163,11 @@ class Core {
     return firsts;
   }
 
-  void reward(int layer, const Numbers& keys, const Credit& credit) {
+  void update_scores(int layer, const Numbers& keys, const ScoreUpdate& update) {
     const auto first = static_cast<std::size_t>(layer) * experts_;
-    for (double& worth : worth_.subspan(first, experts_)) worth *= credit.passed;
+    for (double& score : score_.subspan(first, experts_)) score *= update.layer_decay;
     for (std::size_t i = 0; i < keys.size(); ++i) {
-      worth_[keys[i]] = (credit.kept * worth_[keys[i]]) + credit.gains.at(i);
+      score_[keys[i]] = (update.keep * score_[keys[i]]) + update.gains.at(i);
     }
   }
 
@@ -203,7 +181,7 @@ class Core {
     for (const auto& [table, its] : by_table) table->prefetch(its, kAhead);
   }
 
-  std::span<double> worth_;
+  std::span<double> score_;
   int experts_;
   std::vector<std::shared_ptr<Table>> table_of_;  // By key.
   std::mutex mutex_;                              // Held while a gate runs.

@@ -8,44 +8,49 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 
 #include "checksum.h"
 #include "spin.h"
 
 namespace mep::pager {
 
-using Bytes = std::int64_t;
 using Stamp = std::array<std::int64_t, 3>;     // The size, and when the data and the inode changed.
 using Extent = std::tuple<int, Bytes, Bytes>;  // A file's number, an offset and a length.
 
-inline Bytes size_of(const Views& views) {
-  Bytes size = 0;
-  for (const auto& view : views) size += static_cast<Bytes>(view.size());
-  return size;
+// These two keep a read out of the page cache, as their namesakes in shard_tools do.
+inline void no_cache(int fd) {
+#ifdef __APPLE__
+  fcntl(fd, F_NOCACHE, 1);
+  fcntl(fd, F_RDAHEAD, 0);
+#else
+  posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+#endif
 }
 
-inline Views cut(const Views& views, Bytes start, Bytes length) {
-  Views pieces;
-  for (const auto& view : views) {
-    const auto size = static_cast<Bytes>(view.size());
-    const Bytes low = std::max<Bytes>(start, 0), high = std::min(start + length, size);
-    if (low < high) pieces.push_back(view.subspan(low, high - low));
-    start -= size;
-  }
-  return pieces;
+inline void drop_from_cache([[maybe_unused]] int fd, [[maybe_unused]] Bytes offset,
+                            [[maybe_unused]] Bytes length) {
+#ifndef __APPLE__
+  const Bytes page = getpagesize(), start = offset / page * page;
+  posix_fadvise(fd, start, ((offset + length + page - 1) / page * page) - start,
+                POSIX_FADV_DONTNEED);
+#endif
 }
 
 // Owns the open files, and what has been checked of them. Any thread may read, once every file and
 // blob has been added.
 class Files {
  public:
-  Files(const std::string& xxhash, bool bypass_cache) : checksum_(xxhash), bypass_(bypass_cache) {}
+  explicit Files(bool bypass_cache) : bypass_(bypass_cache) {}
 
   // With a stamp and a checksum of its samples, a file may not change. Without, its blobs are
   // checked again when it does.
@@ -54,9 +59,25 @@ class Files {
     return static_cast<int>(files_.size()) - 1;
   }
 
-  // With `trailer`, the checksum follows the blob in its file.
-  void add_blob(int number, std::vector<Extent> extents, std::string checksum, bool trailer) {
-    blobs_[number] = {std::move(extents), std::move(checksum), trailer};
+  // A `fetched` blob has a file to itself, which may not have arrived yet and ends with the
+  // checksum.
+  void add_blob(int number, std::vector<Extent> extents, std::string checksum, bool fetched) {
+    blobs_[number] = {std::move(extents), std::move(checksum), fetched};
+  }
+
+  // Whether it is on this machine. It asks the file system only about one that it has not read.
+  bool is_local(int number) {
+    const Blob& blob = blobs_.at(number);
+    if (!blob.fetched) return true;
+    const File& file = files_.at(std::get<0>(blob.extents.front()));
+    if (const std::scoped_lock lock(mutex_); file.readable) return true;
+    return access(file.path.c_str(), F_OK) == 0;
+  }
+
+  // The fetched blobs that were read since the last call. A disk budget evicts those last.
+  std::set<int> take_used() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(used_, {});
   }
 
   // Counts the times that a file was seen rewritten, after which earlier checks say nothing.
@@ -82,16 +103,19 @@ class Files {
   // Of a whole blob, on its first use. `before` is what `changes` gave before it was read.
   bool check(int number, const Views& views, int before) {
     Blob& blob = blobs_.at(number);
-    if (const std::scoped_lock lock(mutex_); blob.checked == changes_) return true;
+    std::unique_lock lock(mutex_);
+    if (blob.fetched) used_.insert(number);
+    if (blob.checked == changes_) return true;
+    lock.unlock();
     std::string wanted = blob.checksum;
-    if (blob.trailer) {
+    if (blob.fetched) {
       const auto& [file, offset, length] = blob.extents.back();
-      wanted.resize(Checksum::kDigits);
+      wanted.resize(kChecksumDigits);
       auto* digits = reinterpret_cast<std::uint8_t*>(wanted.data());
       if (!read_file(file, offset + length, {{digits, wanted.size()}})) return false;
     }
-    if (!wanted.empty() && checksum_(views) != wanted) return false;
-    const std::scoped_lock lock(mutex_);
+    if (!wanted.empty() && checksum(views) != wanted) return false;
+    lock.lock();
     blob.checked = before;
     return true;
   }
@@ -120,11 +144,12 @@ class Files {
     std::optional<Stamp> stamp;
     std::string samples;
     std::shared_ptr<Descriptor> kept;
+    bool readable = false;  // At the last try.
   };
   struct Blob {
     std::vector<Extent> extents;
     std::string checksum;
-    bool trailer = false;
+    bool fetched = false;
     int checked = -1;
   };
 
@@ -139,18 +164,14 @@ class Files {
     lock.lock();
     // A drive that comes back needs new descriptors.
     file.kept = sound && files_.size() <= kMaxOpen ? opened : nullptr;
+    file.readable = sound;
     return sound;
   }
 
   // Network file systems may return less than was asked.
   [[nodiscard]] bool read_fully(int fd, Bytes offset, const Views& views) const {
     const Bytes length = size_of(views);
-#ifdef __APPLE__
-    if (bypass_) {
-      fcntl(fd, F_NOCACHE, 1);
-      fcntl(fd, F_RDAHEAD, 0);
-    }
-#endif
+    if (bypass_) no_cache(fd);
     for (Bytes done = 0; done < length;) {
       std::vector<iovec> rest;
       for (const auto& view : cut(views, done, length - done)) {
@@ -160,10 +181,7 @@ class Files {
       if (count == 0 || (count < 0 && errno != EINTR)) return false;
       done += std::max<Bytes>(count, 0);
     }
-#ifdef __linux__
-    // O_DIRECT needs aligned memory, which slots are not.
-    if (bypass_) posix_fadvise(fd, offset, length, POSIX_FADV_DONTNEED);
-#endif
+    if (bypass_) drop_from_cache(fd, offset, length);
     return true;
   }
 
@@ -199,15 +217,15 @@ class Files {
       const auto count = pread(fd, page, kSampleBytes, size * i / kSamples);
       views.emplace_back(page, std::max<Bytes>(count, 0));
     }
-    return checksum_(views);
+    return checksum(views);
   }
 
-  Checksum checksum_;
   bool bypass_;
   std::deque<File> files_;
   std::unordered_map<int, Blob> blobs_;
   BriefMutex mutex_;
   int changes_ = 0;
+  std::set<int> used_;
 };
 
 }  // namespace mep::pager

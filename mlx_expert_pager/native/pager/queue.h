@@ -7,7 +7,6 @@
 #include <thread>
 #include <utility>
 
-#include "../cuda/staging.h"
 #include "files.h"
 #include "spin.h"
 #include "traffic.h"
@@ -31,9 +30,20 @@ struct Read {
   Time began = Time::max(), due;
   double seconds = 0;
   int taken = 0, done = 0, changes = 0;
-  // Where slots are device memory: the slot, while `views` is this pinned buffer.
+  // Where slots are device memory: the slot, while `views` is the staging buffer.
   Views targets;
-  cuda::Buffer pinned;
+  std::uint8_t* staged = nullptr;
+  bool fetching = false;
+};
+
+// For slots that the host can't write: a buffer for each reader, and the copy from there.
+class Staging {
+ public:
+  virtual ~Staging() = default;
+  virtual std::uint8_t* take() = 0;
+  virtual void give_back(std::uint8_t* buffer) = 0;
+  // It returns when the bytes are in `targets`, or false.
+  virtual bool upload(std::uint8_t* buffer, const Views& targets) = 0;
 };
 
 // Running out of memory fails the work, and not the process.
@@ -104,13 +114,33 @@ class ReadQueue {
   }
 
   // For slots that are device memory. Call it before the first read.
-  cuda::Staging& stage(cuda::Driver driver, std::vector<cuda::Buffer> buffers,
-                       cuda::Channel& channel) {
-    if (buffers.size() < readers_ || readers_ > cuda::kMaxCopies) {
-      throw std::invalid_argument("Each reader needs a buffer, and a place for its copy.");
-    }
-    return staging_.emplace(driver, std::move(buffers), channel);
+  void stage(std::shared_ptr<Staging> staging) { staging_ = std::move(staging); }
+
+  // For a model on the hub: from now on, a demand that fails goes to `next_fetch`.
+  void expect_fetchers() {
+    const std::scoped_lock lock(mutex_);
+    has_fetchers_ = true;
   }
+
+  // Waits for such a demand. The caller fills its `views` and calls `fetched`. Null once closed.
+  Read* next_fetch() {
+    std::unique_lock lock(mutex_);
+    fetches_changed_.wait(lock, [&] { return closed_ || !to_fetch_.empty(); });
+    if (to_fetch_.empty()) return nullptr;
+    Read* read = to_fetch_.front();
+    to_fetch_.pop_front();
+    return read;
+  }
+
+  void fetched(Read& read, bool sound) {
+    const std::scoped_lock lock(mutex_);
+    read.fetching = false;
+    read.failed = !sound;
+    fetches_changed_.notify_all();
+  }
+
+  [[nodiscard]] bool is_local(int blob) const { return files_.is_local(blob); }
+  [[nodiscard]] std::size_t readers() const { return readers_; }
 
   bool parallel() {
     const std::scoped_lock lock(mutex_);
@@ -125,6 +155,7 @@ class ReadQueue {
     auto threads = std::move(threads_);
     lock.unlock();
     wanted_.notify_all();
+    fetches_changed_.notify_all();
     for (auto& thread : threads) thread.join();
   }
 
@@ -198,10 +229,10 @@ class ReadQueue {
     read.guessed = read.priority != kDemand;
     guesses_ += read.guessed ? 1 : 0;
     if (staging_ && !read.start) {
-      read.pinned = staging_->take();
-      read.targets = std::exchange(read.views, {std::span(read.pinned.data, size)});
+      read.staged = staging_->take();
+      read.targets = std::exchange(read.views, {std::span(read.staged, size)});
     }
-    traffic_.enter(read.start ? 0 : size, read.parts);
+    traffic_.enter(read.start ? 0 : size, read.parts, read.began);
     if (rate_ > 0 && !read.start) {
       const Time from = std::max(free_, after(read.began, latency_));
       read.due = free_ = after(from, static_cast<double>(size) / rate_);
@@ -222,14 +253,24 @@ class ReadQueue {
       read.failed = !sound;
       if (sound) bytes_read_ += size_of(read.views);
     }
-    traffic_.leave();
+    traffic_.leave(read.failed, Clock::now());
     guesses_ -= std::exchange(read.guessed, false) ? 1 : 0;
-    if (staging_ && !read.start) {
+    const bool fetches =
+        read.failed && has_fetchers_ && !closed_ && !read.start && read.priority == kDemand;
+    if (fetches || read.staged != nullptr) {
       ++news_;
       wanted_.notify_one();  // The disk is free for another.
+    }
+    if (fetches) {
+      read.fetching = true;
+      to_fetch_.push_back(&read);
+      fetches_changed_.notify_all();
+      fetches_changed_.wait(lock, [&] { return !read.fetching; });
+    }
+    if (read.staged != nullptr) {
       lock.unlock();
-      const bool sound = !read.failed && staging_->upload(read.pinned, read.targets);
-      staging_->give_back(read.pinned);
+      const bool sound = !read.failed && staging_->upload(read.staged, read.targets);
+      staging_->give_back(read.staged);
       lock.lock();
       read.failed = !sound;
     }
@@ -241,17 +282,18 @@ class ReadQueue {
   Files& files_;
   std::size_t readers_;
   BriefMutex mutex_;
-  std::condition_variable_any wanted_, ended_;
+  std::condition_variable_any wanted_, ended_, fetches_changed_;
   std::array<std::deque<std::shared_ptr<Read>>, 3> queues_;
+  std::deque<Read*> to_fetch_;  // The reader of each waits until it has been fetched.
   std::vector<std::thread> threads_;
   Traffic traffic_;
   int guesses_ = 0;  // Of the reads that are running.
-  std::optional<cuda::Staging> staging_;
+  std::shared_ptr<Staging> staging_;
   double rate_ = 0, latency_ = 0;
   Time free_;
   std::atomic<Bytes> bytes_read_{0};
   std::atomic<unsigned> news_{0};  // It changes when a read may have become ready to start.
-  bool closed_ = false;
+  bool has_fetchers_ = false, closed_ = false;
 };
 
 }  // namespace mep::pager

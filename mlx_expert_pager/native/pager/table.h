@@ -1,5 +1,5 @@
-// One pool's slots: what each holds, and the reads that fill them. paging/slots/reference.py is its
-// reference, and paging/slots/core.py says what each method does.
+// One pool's slots: what each holds, and the reads that fill them. `Table` in paging/slots/core.py
+// says what each method does.
 #pragma once
 
 #include <cmath>
@@ -21,21 +21,21 @@ struct Counters {
 // The address of a pool's array, and the bytes that each slot has of it.
 using Stack = std::pair<std::uintptr_t, Bytes>;
 
-// Used by one thread at a time, but for what is atomic: Python reads that while a gate runs.
+// Used by one thread at a time. Python may read the atomic members even while a gate runs.
 class Table {
  public:
-  // `worth` is indexed by key, and ends with the worth of an empty slot.
-  Table(ReadQueue& queue, Counters& counters, std::span<const double> worth, Numbers members,
+  // `score` is indexed by key, and ends with the score of an empty slot.
+  Table(ReadQueue& queue, Counters& counters, std::span<const double> score, Numbers members,
         std::vector<Stack> stacks, const Numbers& contents)
       : queue_(queue),
         counters_(counters),
-        worth_(worth),
+        score_(score),
         members_(std::move(members)),
         stacks_(std::move(stacks)),
         key_in_(contents.size(), kEmpty),
         contents_(contents.size(), kEmpty),
         pinned_(contents.size()),
-        slot_of_(worth.size()),
+        slot_of_(score.size()),
         unwritten_(slots()) {
     for (const auto& stack : stacks_) bytes_ += stack.second;
     for (auto& slot : slot_of_) slot = kEmpty;
@@ -100,7 +100,8 @@ class Table {
     for (const int key : keys) {
       if (holds(key)) {
         keep[slot_of_[key]] = true;
-      } else if (!failed_.contains(key) && std::ssize(absent) < (slots() / 2) - reading()) {
+      } else if (!failed_.contains(key) && std::ssize(absent) < (slots() / 2) - reading() &&
+                 queue_.is_local(key)) {
         absent.push_back(key);
       }
     }
@@ -138,7 +139,7 @@ class Table {
     return reads_.at(slot)->finished && reads_.at(slot)->failed;
   }
 
-  // The slot's read has succeeded, or someone has made up for it.
+  // The slot's read has succeeded, or someone else has filled it.
   void settle(int slot) {
     mean_read_seconds_ = ((15 * mean_read_seconds_) + reads_.at(slot)->seconds) / 16;
     reads_.erase(slot);
@@ -225,7 +226,7 @@ class Table {
     for (int slot = 0; slot < slots(); ++slot) {
       const int key = key_in_[slot];
       if (!keep[slot] && !reads_.contains(slot)) {
-        costs.emplace_back(key == kEmpty ? worth_.back() : worth_[key], slot);
+        costs.emplace_back(key == kEmpty ? score_.back() : score_[key], slot);
       }
     }
     const auto end = costs.begin() + std::min(std::ssize(keys), std::ssize(costs));
@@ -265,7 +266,7 @@ class Table {
 
   ReadQueue& queue_;
   Counters& counters_;
-  std::span<const double> worth_;
+  std::span<const double> score_;
   Numbers members_;
   std::vector<Stack> stacks_;
   Bytes bytes_ = 0;

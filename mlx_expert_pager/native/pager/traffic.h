@@ -1,5 +1,8 @@
-// How many reads are running, and whether this disk gains from running more. It is
-// storage/traffic.py again, which explains it.
+// How many reads are running, and whether this disk gains from running more.
+//
+// It times each burst: a span in which reads run without a pause. The page cache and a disk with a
+// deep queue serve several reads in the time of one. A disk that one read saturates does not, and
+// there every guess delays whatever is asked for next.
 #pragma once
 
 #include <algorithm>
@@ -24,18 +27,21 @@ inline Time after(Time time, double seconds) {
 // Used under the read queue's lock.
 class Traffic {
  public:
-  // With no size, a read says nothing of the disk, and nor does its stretch.
-  void enter(std::int64_t bytes, int parts) {
-    if (running_++ == 0) stretch_ = {Clock::now()};
-    stretch_.reads += parts;
-    stretch_.bytes += bytes;
-    stretch_.telling = stretch_.telling && bytes > 0;
+  // A read with no size says nothing of the disk, and nor does one that fails. Their bursts don't
+  // count.
+  void enter(std::int64_t bytes, int parts, Time now) {
+    if (running_++ == 0) burst_ = {now};
+    burst_.reads += parts;
+    burst_.bytes += bytes;
+    burst_.counts = burst_.counts && bytes > 0;
   }
 
-  void leave() {
-    if (--running_ > 0 || !stretch_.telling) return;
-    auto& costs = stretch_.reads == 1 ? alone_ : together_;
-    costs.push_back(seconds_since(stretch_.began) / static_cast<double>(stretch_.bytes));
+  void leave(bool failed, Time now) {
+    burst_.counts = burst_.counts && !failed;
+    if (--running_ > 0 || !burst_.counts) return;
+    auto& costs = burst_.reads == 1 ? alone_ : together_;
+    const std::chrono::duration<double> taken = now - burst_.began;
+    costs.push_back(taken.count() / static_cast<double>(burst_.bytes));
     if (costs.size() > kSamples) costs.pop_front();
     parallel_ = !alone_.empty() && !together_.empty() && median(together_) < kGain * median(alone_);
   }
@@ -45,7 +51,8 @@ class Traffic {
 
  private:
   static constexpr std::size_t kSamples = 15;
-  static constexpr double kGain = 0.75;
+  static constexpr double kGain =
+      0.75;  // Reads that overlap take this share of their time alone, or less.
 
   static double median(const std::deque<double>& costs) {
     std::vector<double> sorted(costs.begin(), costs.end());
@@ -53,12 +60,12 @@ class Traffic {
     return sorted[sorted.size() / 2];
   }
 
-  struct Stretch {
+  struct Burst {
     Time began;
     int reads = 0;
     std::int64_t bytes = 0;
-    bool telling = true;
-  } stretch_;
+    bool counts = true;
+  } burst_;
   std::deque<double> alone_, together_;  // Seconds a byte.
   int running_ = 0;
   bool parallel_ = false;

@@ -1,6 +1,6 @@
 """What a core does: it keeps each pool's table, evicts, reads and counts.
 
-There is one in Python and one in C++, and they make the same decisions. An expert's key is
+The core is in C++, with a fallback in Python that evicts the same experts. An expert's key is
 layer × experts + expert.
 """
 
@@ -10,6 +10,8 @@ from typing import Protocol
 import numpy as np
 
 from ...backends.slot_memory import SlotMemory
+
+DEMAND, AHEAD, BACKGROUND = range(3)  # The priorities of reads, most urgent first.
 
 
 @dataclass

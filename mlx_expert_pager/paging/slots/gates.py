@@ -12,8 +12,6 @@ from ...placement.policy import Lru
 from .native import NativeCore
 
 FIRST_REST, LONGEST_REST = 4, 1024  # Passes that wait in Python after a gate has given up.
-# A turn costs a tenth of a millisecond, so reads must take this long for two turns, or for more.
-SLOW_READ_SECONDS, VERY_SLOW_READ_SECONDS = 0.0007, 0.005
 
 
 class Gates:
@@ -46,24 +44,13 @@ class Gates:
         guess: mx.array | None,
         named: list[int] | None,
         compute: Callable[[mx.array], mx.array],
-        read_seconds: float,
     ) -> mx.array:
-        """What `compute` gives for the slots of the experts `indices`, still lazy. If reads are
-        slow, one token's experts are computed in turns: the hits while the misses load.
+        """What `compute` gives for the slots of the experts `indices`, still lazy.
         Experts that are `named` are read ahead in place of the `guess`."""
-        top_k, stream = indices.shape[-1], self._stream()
-        credit = self._policy.credit(indices.size // top_k, top_k)
-        staged = read_seconds >= SLOW_READ_SECONDS and indices.size == top_k > 1
+        top_k = indices.shape[-1]
+        update = self._policy.credit(indices.size // top_k, top_k)
         self.running = True
-        slots, *places = self._gate(layer, credit, indices, guess, named, self._outputs, staged)
-        if staged:
-            turns, done = [slots], 0
-            for count in _turns(top_k, read_seconds):
-                turns.append(compute(self._core.arrive(stream, slots, done, count, turns[-1])))
-                done += count
-            y = mx.take(mx.concatenate(turns[1:], axis=-2), places[0].flatten(), axis=-2)
-        else:
-            y = compute(slots)
+        y = compute(self._gate(layer, update, indices, guess, named, self._outputs))
         self._outputs = [y]
         self._top_ks.append(top_k)
         return y
@@ -110,11 +97,3 @@ class Gates:
             self._failure = failure
         top_ks, self._top_ks, self._outputs, self.running = self._top_ks, [], [], False
         return list(zip(asked, top_ks)) if self._failure is self._failures.NONE else []
-
-
-def _turns(top_k: int, read_seconds: float) -> list[int]:
-    """How many experts each turn takes. The last are the likeliest to be late."""
-    if read_seconds >= VERY_SLOW_READ_SECONDS:
-        return [top_k // 2] + [1] * (top_k - top_k // 2)
-    late = max(1, top_k // 4)
-    return [top_k - late, late]

@@ -12,9 +12,8 @@ from shard_tools.formats.catalog import Layout
 from ...backends import Backend
 from ...placement.groups import Group
 from ...placement.slots import EMPTY
-from ...storage.queue import AHEAD
 from ..experts import Experts
-from .core import Core, Table
+from .core import AHEAD, Core, Table
 
 
 class Pool:
@@ -59,11 +58,6 @@ class Pool:
         self.filled = False  # It holds every member, for good.
         vars(self).pop("table", None)
         vars(self).pop("_memory", None)
-
-    def move_to(self, core: Core) -> None:
-        """With what it holds. Call `rebuild` first."""
-        table = core.new_table(self.members, self._memory, self.table.key_in().tolist())
-        self._core, self.table = core, table
 
     def rebuild(self) -> None:
         if not self.allocated:

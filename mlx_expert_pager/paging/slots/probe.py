@@ -1,4 +1,4 @@
-"""Trying the gate beside the waiting way, on a toy model that takes milliseconds."""
+"""Trying the gate beside synchronous routing, on a toy model that takes milliseconds."""
 
 import os
 import tempfile
@@ -12,10 +12,10 @@ import numpy as np
 from shard_tools.formats.catalog import Layout
 from shard_tools.formats.tensorfile import Spec
 
+from ... import native
 from ...backends import Backend
 from ...placement.slots import EMPTY
-from ...storage.queue import DEMAND
-from .native import new_core
+from .core import DEMAND
 
 EXPERTS, WIDTH, LAYERS, ROUNDS = 8, 4096, 6, 6
 BUILD_SECONDS = 0.0002  # What Python takes to build a real layer. A gate lets the device work then.
@@ -60,7 +60,7 @@ def _run(experts: Callable[[mx.array], mx.array], bare: bool) -> int:
 
 class _Toy:
     def __init__(self, path: str, slots: int, backend: Backend):
-        self._core = new_core(False, 1, np.zeros(EXPERTS + 1), EXPERTS)
+        self._core = native.module().Core(False, 1, np.zeros(EXPERTS + 1), EXPERTS)
         self._gate = backend.new_gate(self._core, 1, 4 * WIDTH)
         file = self._core.add_file(os.fsencode(path), None, "")
         for key in range(EXPERTS):
@@ -72,7 +72,7 @@ class _Toy:
         )
 
     def gated(self, ids: mx.array) -> mx.array:
-        (slots,) = self._gate(0, (1, 1, [1, 1]), ids, None, None, self._last, False)
+        slots = self._gate(0, (1, 1, [1, 1]), ids, None, None, self._last)
         self._last = [self._pool[slots]]
         mx.async_eval(self._last)
         return self._last[0]

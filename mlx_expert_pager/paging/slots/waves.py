@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ...backends import Backend
 from ...memory.costs import WAVE
-from ...storage.queue import DEMAND
+from .core import DEMAND
 from .pool import Pool
 
 # On the CPU, hits are computed while the misses load, if a read takes longer than the extra wave
