@@ -12,7 +12,7 @@ from . import card, companions, mlxlm, report
 from .errors import Damaged, ShardError
 from .files import atomic, checksum, read_state, write_bytes, write_json
 from .formats import manifest
-from .formats.arrays import as_bytes, filled, placeholder
+from .formats.arrays import as_bytes, dtype_of, filled, placeholder
 from .formats.catalog import BLOCK, Blob, Extent, Layer, Layout, Quantization
 from .formats.counts import Counts
 from .formats.manifest import Manifest, Place, TrunkFile
@@ -189,6 +189,7 @@ class _GgufWriter(_Writer):
         super().__init__(checkpoint, out, recipe, counts)
         assert checkpoint.gguf
         self._weights = checkpoint.gguf
+        self._weights.check_fixed(self.inputs.read)
         self._stored = {spec.name: spec for spec in checkpoint.specs}
         self._waiting: dict[str, bytearray] = {}  # Scales and biases, which follow all the weights.
 
@@ -203,12 +204,12 @@ class _GgufWriter(_Writer):
             yield memoryview(self._waiting.pop(spec.name))
             return
         module, stored, changed = spec.name.removesuffix(".weight"), self._stored[spec.name], {}
-        if spec != stored:  # --bits quantises it.
+        if spec.shape != stored.shape:  # --bits quantises it.
             width, groups = stored.shape[-1], self.trunk[f"{module}.scales"].shape[-1]
             changed[module] = Quantization(width // groups, 32 * spec.shape[-1] // width, "affine")
         for chunk in self._weights.chunks(spec.name, self.inputs.read):
             arrays = requantize(chunk, {}, changed)
-            yield as_bytes(arrays.pop(spec.name))
+            yield as_bytes(arrays.pop(spec.name).astype(dtype_of(spec)))
             for name, array in arrays.items():
                 self._waiting.setdefault(name, bytearray()).extend(as_bytes(array))
 

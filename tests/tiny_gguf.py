@@ -18,6 +18,9 @@ from shard_tools import mlxlm
 ARCHITECTURES = {
     "qwen3moe": "qwen3_moe",
     "qwen35moe": "qwen3_5_moe",
+    "qwen3next": "qwen3_next",
+    "gemma4": "gemma4",
+    "nemotron_h_moe": "nemotron_h",
     "gpt-oss": "gpt_oss",
     "granitemoe": "granitemoe",
     "olmoe": "olmoe",
@@ -30,8 +33,12 @@ _SCALES = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "Q4_K": (0, 2), "Q5
 
 
 def build(architecture, **changes):
-    layers = {"layer_types": tiny.WINDOWS[:2]} if architecture == "gpt-oss" else {}
-    model, config = tiny.build(ARCHITECTURES[architecture], mx.float32, **SIZES | layers | changes)
+    own = {
+        "gpt-oss": {"layer_types": tiny.WINDOWS[:2]},
+        "gemma4": {"layer_types": tiny.WINDOWS[:2], "num_key_value_heads": 2},
+        "nemotron_h_moe": {"num_hidden_layers": 4},
+    }.get(architecture, {})
+    model, config = tiny.build(ARCHITECTURES[architecture], mx.float32, **SIZES | own | changes)
     model.eval()
     return model, config.get("text_config", config)
 
@@ -79,6 +86,15 @@ def metadata_of(architecture, c):
             "rope.scaling.factor": float(scaling["factor"]),
             "rope.scaling.original_context_length": scaling["original_max_position_embeddings"],
         }
+    gated_delta = {
+        "ssm.conv_kernel": c["linear_conv_kernel_dim"],
+        "ssm.state_size": c["linear_key_head_dim"],
+        "ssm.group_count": c["linear_num_key_heads"],
+        "ssm.time_step_rank": c["linear_num_value_heads"],
+        "ssm.inner_size": c["linear_num_value_heads"] * c["linear_value_head_dim"],
+        "full_attention_interval": 4,  # The converter's default, and not these models'.
+        "rope.dimension_count": c["head_dim"] // 4,
+    }
     own |= {
         "gpt-oss": {"attention.sliding_window": c["sliding_window"]},
         "granitemoe": {
@@ -87,14 +103,26 @@ def metadata_of(architecture, c):
             "residual_scale": c["residual_multiplier"],
             "logit_scale": c["logits_scaling"],
         },
-        "qwen35moe": {
-            "ssm.conv_kernel": c["linear_conv_kernel_dim"],
-            "ssm.state_size": c["linear_key_head_dim"],
-            "ssm.group_count": c["linear_num_key_heads"],
-            "ssm.time_step_rank": c["linear_num_value_heads"],
-            "ssm.inner_size": c["linear_num_value_heads"] * c["linear_value_head_dim"],
-            "full_attention_interval": 4,  # The converter's default, and not these models'.
-            "rope.dimension_count": c["head_dim"] // 4,
+        "qwen35moe": gated_delta,
+        "qwen3next": gated_delta,
+        "gemma4": {
+            "attention.sliding_window": c["sliding_window"],
+            "attention.sliding_window_pattern": [True, False],
+            "attention.head_count_kv": [c["num_key_value_heads"], 1],
+            "attention.key_length": c["global_head_dim"],
+            "attention.key_length_swa": c["head_dim"],
+            "rope.freq_base": 1e6,
+            "rope.freq_base_swa": 1e4,
+            "final_logit_softcapping": 30.0,
+        },
+        "nemotron_h_moe": {
+            "ssm.conv_kernel": c["conv_kernel"],
+            "ssm.state_size": c["ssm_state_size"],
+            "ssm.group_count": c["n_groups"],
+            "ssm.time_step_rank": c["mamba_num_heads"],
+            "ssm.inner_size": c["mamba_num_heads"] * c["mamba_head_dim"],
+            "expert_weights_norm": True,
+            "expert_weights_scale": c["routed_scaling_factor"],
         },
     }.get(architecture, {})
     return {
@@ -116,25 +144,65 @@ def _dealt(values, c, first=0):
     return np.concatenate([values[:first], heads.reshape(rows.shape)])
 
 
+# mlx-lm's names for what the converter names itself, or finds under another name.
+_OWN_NAMES = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "router.proj.weight": "ffn_gate_inp.weight",
+    "layer_scalar": "layer_output_scale.weight",
+    "pre_feedforward_layernorm_2.weight": "pre_ffw_norm_2.weight",
+    "post_feedforward_layernorm_1.weight": "post_ffw_norm_1.weight",
+    "post_feedforward_layernorm_2.weight": "post_ffw_norm_2.weight",
+    "experts.switch_glu.gate_proj.weight": "ffn_gate_exps.weight",
+    "experts.switch_glu.up_proj.weight": "ffn_up_exps.weight",
+    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mixer.dt_bias": "ssm_dt.bias",
+    "mixer.switch_mlp.fc1.weight": "ffn_up_exps.weight",
+    "mixer.switch_mlp.fc2.weight": "ffn_down_exps.weight",
+}
+
+
+def _reordered(architecture, name, values, c):
+    if architecture in ("granitemoe", "nemotron_h_moe") and re.search("[qk]_proj", name):
+        halves = values.reshape(-1, 2, c["head_dim"] // 2, values.shape[-1])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+    values = -np.exp(values) if "A_log" in name else values
+    values = values if values.size == 1 else values.squeeze()
+    if architecture == "nemotron_h_moe" and re.search(r"A_log|\.D$|mixer.norm", name):
+        return values.reshape(c["n_groups"] if "norm" in name else len(values), -1)
+    if architecture != "qwen35moe":
+        return values
+    if re.search("in_proj_qkv|conv1d", name):
+        return _dealt(values, c, 2 * c["linear_num_key_heads"] * 32)
+    if re.search("in_proj_[zab]|dt_bias|A_log", name):
+        return _dealt(values, c)
+    return _dealt(values.T, c).T if "linear_attn.out_proj" in name else values
+
+
 def tensors_of(architecture, model, c):
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(number, c["num_hidden_layers"]), {}
     for name, array in mlxlm.parameters(model).items():
-        values, name = np.array(array), name.removeprefix("language_model.")
-        if architecture == "granitemoe" and re.search("[qk]_proj", name):
-            halves = values.reshape(-1, 2, c["head_dim"] // 2, values.shape[-1])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
-        elif re.search("in_proj_qkv|conv1d", name):
-            values = _dealt(values.squeeze(), c, 2 * c["linear_num_key_heads"] * 32)
-        elif re.search("in_proj_[zab]|dt_bias|A_log", name):
-            values = _dealt(-np.exp(values) if "A_log" in name else values, c)
-        elif "linear_attn.out_proj" in name:
-            values = _dealt(values.T, c).T
-        name = re.sub(r"\w+\.switch_mlp", "mlp.experts", name).replace("dt_bias", "dt_proj.bias")
-        name = names.get_name(name.replace("sinks", "sinks.weight"), (".weight", ".bias"))
-        if architecture in ("gpt-oss", "qwen35moe"):
+        name = name.removeprefix("language_model.")
+        values = _reordered(architecture, name, np.array(array), c)
+        layer, inner = (re.findall(r"layers\.(\d+)\.(.+)", name) or [("", "")])[0]
+        if "in_proj_qkvz" in name:
+            heads = values.reshape(c["linear_num_key_heads"], -1, values.shape[-1])
+            cuts = [32, 64, 32 + heads.shape[1] // 2]
+            *qkv, z = (part.reshape(-1, values.shape[-1]) for part in np.split(heads, cuts, 1))
+            tensors[f"blk.{layer}.attn_qkv.weight"] = np.concatenate(qkv)
+            name, values = f"blk.{layer}.attn_gate.weight", z
+        elif inner in _OWN_NAMES:
+            name = f"blk.{layer}.{_OWN_NAMES[inner]}"
+        else:
+            name = re.sub(r"\w+\.switch_(mlp|glu)", "mlp.experts", name)
+            name = name.replace("dt_bias", "dt_proj.bias").replace("sinks", "sinks.weight")
+            name = names.get_name(name, (".weight", ".bias"))
+        if architecture in ("gpt-oss", "qwen35moe", "qwen3next"):
             name = name.replace("ffn_norm", "post_attention_norm")
-        tensors[name] = np.ascontiguousarray(values.squeeze())
+        tensors[name] = np.ascontiguousarray(values)
+    if architecture == "gemma4":
+        tensors["rope_freqs.weight"] = np.float32([1] * 8 + [1e30] * 24)
     return tensors
 
 
@@ -152,7 +220,7 @@ def write(path, metadata, tensors, kind=lambda name: Kind.F32, **options):
         if key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in tensors.items():
-        plain = values.ndim == 1 or re.search(r"gate_inp|conv1d|\.bias", name)
+        plain = values.ndim == 1 or re.search(r"gate_inp|conv1d|\.bias|ssm_[ad]$|norm", name)
         chosen = Kind.F32 if plain else kind(name)
         writer.add_tensor(name, blocks(values, chosen), raw_dtype=chosen)
     writer.write_header_to_file()

@@ -48,6 +48,7 @@ def test_an_architecture_gives_its_originals_logits(architecture, tmp_path):
     [
         ("granitemoe", {}, False),
         ("qwen35moe", {}, False),
+        ("nemotron_h_moe", {}, False),
         ("qwen35moe", {"linear_value_head_dim": 16}, True),  # A group then spans two heads.
     ],
 )
@@ -61,6 +62,20 @@ def test_quantised_rows_and_columns_are_put_back_in_order(architecture, changes,
     assert bool(checkpoint.lossy) == lossy
     for name, got in as_floats(built).items():
         assert abs(got - originals[name]).max() <= 0.015 * abs(originals[name]).max(), name
+
+
+@pytest.mark.parametrize(("gate", "lossy"), [("Q5_0", False), ("IQ4_NL", True), ("F16", False)])
+def test_two_tensors_of_different_types_are_joined(gate, lossy, tmp_path):
+    model, metadata, tensors = contents("qwen3next")
+    kinds = {"blk.0.attn_qkv.weight": Kind.Q4_1, "blk.0.attn_gate.weight": Kind[gate]}
+    file = write(tmp_path / "m.gguf", metadata, tensors, lambda name: kinds.get(name, Kind.F32))
+    checkpoint = Checkpoint(shard_tools.shard(file, tmp_path / "out"))
+    as_floats(built := load_resident(checkpoint))
+    got = tiny_gguf.tensors_of("qwen3next", built, vars(model.args))
+    for name, kind in kinds.items():
+        wanted = gguf.dequantize(tiny_gguf.blocks(tensors[name], kind), kind)
+        assert abs(got[name] - wanted).max() <= (0.03 if lossy else 0.01) * abs(wanted).max()
+    assert bool(checkpoint.lossy) == lossy
 
 
 @pytest.mark.parametrize("architecture", ["granitemoe", "qwen35moe"])
@@ -132,6 +147,55 @@ def test_each_tensor_keeps_its_own_type_and_the_build_says_what_was_requantised(
     assert "Q6_K tensors" in cli("run", file, "hi", "--max-tokens", 1).stderr
 
 
+def test_a_file_of_few_bits_says_before_its_download_that_it_will_grow(hub, tmp_path, cli):
+    _, metadata, tensors = contents(hidden_size=256, moe_intermediate_size=256, num_hidden_layers=1)
+    for name, kind in {"Q3_K_M": Kind.Q3_K, "IQ4_XS": Kind.IQ4_XS, "Q4_K_M": Kind.Q4_K}.items():
+        types = {"exps": kind, "down": Kind.Q6_K if name == "Q4_K_M" else kind}
+
+        def kind_of(tensor, types=types):
+            return types["down" if "down" in tensor else "exps"] if "exps" in tensor else Kind.F32
+
+        write(tmp_path / "repo" / f"m-{name}.gguf", metadata, tensors, kind_of)
+    repo = hub.add("org/m-GGUF", tmp_path / "repo")
+    said = cli("run", f"{repo}:Q3_K_M", "hi", "--max-tokens", 1, "--resident", 0.5).stderr
+    assert said.index("from 3.4 to 5.5 bits") < said.index(f"Pick {repo}:Q4_K_M")
+    assert said.index("Pick") < said.index("Downloading")
+    plan = "plan", "--read-rate", "1GB"
+    assert "from 4.2 to 6.5 bits" in cli(*plan, f"{repo}:IQ4_XS").stderr
+    assert "grow" not in cli(*plan, f"{repo}:Q4_K_M").stderr
+
+
+def test_gemmas_vocabulary_is_of_characters_and_bytes(tmp_path):
+    _, metadata, tensors = contents("gemma4")
+    words, special = ["▁", "a", "b", "▁a", "▁ab"], ["<eos>", "<bos>", "<turn|>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    own = {"model": "gemma4", "tokens": tokens, "merges": ["▁ a", "▁a b"], "add_bos_token": False}
+    own |= {"token_type": [3] * 3 + [6] * 256 + [1] * 5, "bos_token_id": 1, "eos_token_id": 0}
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    checkpoint = Checkpoint(write(tmp_path / "m.gguf", metadata, tensors))
+    tokenizer = mlxlm.load_tokenizer(checkpoint.source, checkpoint.config, False)
+    ids = tokenizer.encode("b abé<turn|>")
+    assert [tokens[n] for n in ids] == ["<bos>", "b", "▁ab", "<0xC3>", "<0xA9>", "<turn|>"]
+    assert tokenizer.decode(ids[1:-1]) == "b abé" and tokenizer.eos_token_ids == {0, 2}
+
+
+def test_gemmas_that_cannot_be_run(tmp_path, cli):
+    _, metadata, tensors = contents("gemma4")
+    tensors["rope_freqs.weight"][8:16] = 1
+    cli("run", write(tmp_path / "m.gguf", metadata, tensors), "hi", fails="rope_freqs.weight in")
+    del metadata["gemma4.expert_count"]
+    cli("run", write(tmp_path / "m.gguf", metadata, tensors), "hi", fails="a dense Gemma 4")
+
+
+def test_bits_leaves_what_is_not_a_matrix(tmp_path):
+    model, metadata, tensors = contents("qwen3next")
+    file = write(tmp_path / "m.gguf", metadata, tensors, lambda name: Kind.BF16)
+    built = load_resident(Checkpoint(shard_tools.shard(file, tmp_path / "out", bits=8)))
+    originals = mlxlm.parameters(model)
+    for name, got in as_floats(built).items():
+        assert abs(got - originals[name]).max() <= 0.02 * abs(originals[name]).max(), name
+
+
 def test_bits_quantises_an_unquantised_file_as_mlx_lm_would(tmp_path, cli):
     model, metadata, tensors = contents("granitemoe")
     model.set_dtype(mx.bfloat16)
@@ -164,6 +228,7 @@ def vocabulary(tmp_path, words, **more):
         ("refact", "aB Ġ 1 2 3 4 . Ċ"),
         ("qwen2", "aB Ġ 1 2 3 4 .Ċ"),
         ("gpt-4o", "a B Ġ 12 3 4 .Ċ"),
+        ("pixtral", "a B Ġ 1 2 3 4 .Ċ"),
     ],
 )
 def test_text_is_cut_by_the_rule_that_the_file_names(rule, pieces, tmp_path):

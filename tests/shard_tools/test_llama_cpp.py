@@ -1,12 +1,14 @@
 """GGUF files from llama.cpp's own converter, against their originals and against llama.cpp.
 
-These need torch, llama-cpp-python, and LLAMA_CPP set to a folder of llama.cpp's sources. Granite's
-files take minutes to make, and are kept in MEP_GRANITE_GGUF if that names a folder.
+These need torch, and LLAMA_CPP set to a folder of llama.cpp's sources. Those that run llama.cpp
+itself need llama-cpp-python too. Granite's files take minutes to make, and are kept in
+MEP_GRANITE_GGUF if that names a folder.
 """
 
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -59,8 +61,7 @@ def convert(folder, file, *options, is_tiny=True):
 
 
 def quantize(source, file, kind):
-    import llama_cpp
-
+    llama_cpp = pytest.importorskip("llama_cpp")
     settings = llama_cpp.llama_model_quantize_default_params()
     name = kind if kind == "ALL_F32" else f"MOSTLY_{kind}"
     settings.ftype, settings.allow_requantize = getattr(llama_cpp, f"LLAMA_FTYPE_{name}"), True
@@ -69,8 +70,7 @@ def quantize(source, file, kind):
 
 
 def llama(file, **options):
-    import llama_cpp
-
+    llama_cpp = pytest.importorskip("llama_cpp")
     return llama_cpp.Llama(str(file), verbose=False, n_threads=1, n_threads_batch=1, **options)
 
 
@@ -80,36 +80,59 @@ def their_logits(model, ids):
     return mx.array(model.scores[: len(ids)])
 
 
-def original(architecture, folder):
+def original(architecture, folder, **changes):
     """As transformers saves it, which is what publishers release. Wide enough for the K types."""
     import torch
     import transformers
 
     family = tiny_gguf.ARCHITECTURES[architecture]
     widths = ("hidden_size", "intermediate_size", "moe_intermediate_size")
-    sizes = dict.fromkeys((*widths, "shared_expert_intermediate_size"), 256)
+    shared = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
+    sizes = dict.fromkeys((*widths, *shared), 256)
     sizes |= {"num_attention_heads": 8, "linear_num_value_heads": 8, "num_hidden_layers": 4}
+    sizes |= {"mamba_num_heads": 8, "mamba_head_dim": 64}
     if family == "olmoe":
         sizes["num_key_value_heads"] = 8  # As in the real model. llama.cpp takes no fewer.
     config = tiny.config_for(family, **sizes)
     config = config.get("text_config", config)
-    if family == "gpt_oss":  # mlx-lm and llama.cpp both round YaRN's bounds, whatever this says.
+    if family == "gpt_oss":  # llama.cpp rounds YaRN's bounds, whatever this says.
         config["rope_scaling"] = config["rope_scaling"] | {"truncate": True}
     kind = transformers.CONFIG_MAPPING[f"{family}_text" if family in tiny.NESTED else family]
-    known = {*kind().to_dict(), "rope_theta", "rope_scaling", "head_dim", "full_attention_interval"}
-    known = known - {"model_type"} | {"num_experts"} - {"num_experts" * (family == "granitemoe")}
+    older = {
+        "gemma4": {"global_head_dim", "num_global_key_value_heads"},
+        "nemotron_h": {"hybrid_override_pattern"},
+        "granitemoe": {"rope_theta", "rope_scaling"},
+    }.get(family, {"rope_theta", "rope_scaling", "full_attention_interval", "num_experts"})
+    known = {*kind().to_dict(), *older, "head_dim"} - {"model_type"}
     settings = {key: value for key, value in config.items() if key in known and value is not None}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(kind(**settings))
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
+    model = transformers.AutoModelForCausalLM.from_config(kind(**settings | changes))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and not (
+            name == "lm_head.weight" and model.config.tie_word_embeddings
+        ):
+            tensor.data += 0.05 * torch.randn_like(tensor)
     model.save_pretrained(folder)
-    write_tokenizer(folder, tiny.VOCABULARY - 20)
+    write_tokenizer(folder, tiny.VOCABULARY - 20 * (family != "gemma4"))
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokenizer["model"]["vocab"]["ab"] = tokenizer["model"]["vocab"].pop("aaaaa")
     tokenizer["model"]["merges"] = [["a", "b"]]  # llama.cpp loads no vocabulary without one.
+    if family == "gemma4":  # The converter takes only a tokenizer of Gemma's kind.
+        tokenizer["model"]["byte_fallback"] = True
+        tokenizer["decoder"] = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}]}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return model.eval()
+
+
+def converted(architecture, folder, name, *options):
+    no_draft_head = ["--no-mtp"] * (architecture in ("qwen35moe", "qwen3next"))
+    return convert(folder, folder.with_name(name), "--outtype", "f32", *no_draft_head, *options)
+
+
+def logits_in_transformers(model):
+    import torch
+
+    return mx.array(model(torch.tensor(tiny.tokens(40).tolist())).logits[0].detach().numpy())
 
 
 def as_mxfp4(folder):
@@ -136,22 +159,38 @@ def logits(model):
 
 @pytest.mark.parametrize("architecture", tiny_gguf.ARCHITECTURES)
 def test_a_tiny_model_agrees_with_its_original(architecture, tmp_path):
-    import torch
+    wanted = logits_in_transformers(original(architecture, folder := tmp_path / "original"))
+    fused = ["--fuse-qkv", "--split-max-tensors", "20"]
+    fused += ["--fuse-gate-up-exps"] * (architecture in ("qwen35moe", "qwen3next"))
+    converted(architecture, folder, "fused.gguf", *fused)
+    files = converted(architecture, folder, "m.gguf"), next(tmp_path.glob("fused-*"))
+    print(architecture, errors := [tiny.distance(logits(file), wanted) for file in files])
+    assert max(errors) < 1e-4
 
-    folder, ids = tmp_path / "original", tiny.tokens(40)[0].tolist()
-    wanted = mx.array(
-        original(architecture, folder)(torch.tensor([ids])).logits[0].detach().numpy()
-    )
-    options, fused = ["--outtype", "f32"], ["--fuse-qkv", "--split-max-tensors", "20"]
-    if architecture == "qwen35moe":
-        options, fused = [*options, "--no-mtp"], [*fused, "--fuse-gate-up-exps"]
-    file = convert(folder, tmp_path / "m.gguf", *options)
-    convert(folder, tmp_path / "fused.gguf", *options, *fused)
-    errors = {"F32": tiny.distance(logits(file), wanted)}
-    errors["fused and split"] = tiny.distance(logits(next(tmp_path.glob("fused-*"))), wanted)
-    theirs = their_logits(llama(file, logits_all=True), ids)
-    print(architecture, errors, "llama.cpp:", apart := tiny.distance(logits(file), theirs))
-    assert max(errors.values()) < 1e-4 and apart < 2e-3  # Its KV cache is float16.
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        tiny.yarn(4.0, 8192),
+        tiny.yarn(4.0, 64, attention_factor=1.5, beta_fast=8.0, truncate=False),
+    ],
+    ids=["linear", "yarn", "yarn with every setting"],
+)
+def test_rope_scaling_agrees_with_its_original(scaling, tmp_path):
+    model = original("qwen3moe", folder := tmp_path / "original", rope_scaling=dict(scaling))
+    file = converted("qwen3moe", folder, "m.gguf")
+    assert tiny.distance(logits(file), logits_in_transformers(model)) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", tiny_gguf.ARCHITECTURES)
+def test_a_tiny_model_agrees_with_llama_cpp(architecture, tmp_path):
+    pytest.importorskip("llama_cpp")
+    original(architecture, folder := tmp_path / "original")
+    file = converted(architecture, folder, "m.gguf")
+    theirs = their_logits(llama(file, logits_all=True), tiny.tokens(40)[0].tolist())
+    print(architecture, apart := tiny.distance(logits(file), theirs))
+    assert apart < 2e-3  # Its KV cache is float16.
     # Rounding flips a random model's routing, so here it is the weights that are compared.
     for kind in ("Q8_0", "Q4_K_M"):
         small = quantize(file, tmp_path / f"{kind}.gguf", kind)
@@ -201,13 +240,30 @@ def test_granite_has_llama_cpps_token_ids(granite):
     assert differences(tokenizer.encode, llama(granite, vocab_only=True)) == []
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "mpt", "gpt-2", "starcoder", "llama-bpe"])
-def test_other_real_vocabularies_have_llama_cpps_token_ids(name):
+VOCABULARIES = ["qwen2", "qwen35", "gemma-4", "mpt", "gpt-2", "starcoder", "llama-bpe"]
+
+
+def real_vocabulary(name):
+    """Its file among llama.cpp's sources, and mep's tokenizer from that."""
     file = Path(os.environ["LLAMA_CPP"]) / "models" / f"ggml-vocab-{name}.gguf"
     data = file.read_bytes()
     metadata = parse_header(name, len(data), lambda at, n: data[at : at + n]).metadata
-    tokenizer = Vocabulary(metadata, "").tokenizer()
+    return file, Vocabulary(metadata, "").tokenizer()
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_other_real_vocabularies_have_llama_cpps_token_ids(name):
+    file, tokenizer = real_vocabulary(name)
     assert differences(lambda text: tokenizer.encode(text).ids, llama(file, vocab_only=True)) == []
+
+
+def test_gemmas_real_vocabulary_has_its_originals_token_ids():
+    """llama.cpp's own tests record what the original tokenizer gave for their texts."""
+    file, tokenizer = real_vocabulary("gemma-4")
+    texts = re.split("\n__ggml_vocab_test__\n?", Path(f"{file}.inp").read_bytes().decode())[:-1]
+    wanted = [[*map(int, line.split())] for line in Path(f"{file}.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == wanted
+    assert [*map(tokenizer.decode, wanted)] == texts and len(texts) > 40
 
 
 def test_granite_has_llama_cpps_perplexity(granite):

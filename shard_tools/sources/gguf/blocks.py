@@ -81,10 +81,23 @@ def kept_format(kind: int) -> Quantization | None:
     return Quantization(GROUP, _KEPT[kind][0], mode) if kind in _KEPT else None
 
 
+def bits_of(kind: int) -> float:
+    """A weight's share of its block, scales included."""
+    weights, nbytes = gguf.GGML_QUANT_SIZES[Kind(kind)]
+    return 8 * nbytes / weights
+
+
+def shared_format(kinds: set[int]) -> Quantization | None:
+    """A format that holds the integers of all these types. Wider integers hold narrower ones."""
+    formats = [each for kind in kinds if (each := kept_format(kind))]
+    if len(formats) < len(kinds) or len({each.mode for each in formats}) > 1:
+        return None
+    return max(formats)
+
+
 def finer_format(kind: int, width: int) -> Quantization:
     """With two more bits than the type has, a second rounding adds little to its own error."""
-    weights, nbytes = gguf.GGML_QUANT_SIZES[Kind(kind)]
-    bits = 8 * nbytes // weights + 2
+    bits = int(bits_of(kind)) + 2
     return Quantization(GROUP if width % 64 else 64, bits if bits <= 6 else 8, "affine")
 
 

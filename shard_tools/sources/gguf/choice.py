@@ -93,6 +93,12 @@ def choose(origin: Source, wanted: str | None) -> str:
     )
 
 
+def four_bit_files(origin: Source) -> list[str]:
+    """Names for the files in a repository whose experts mep keeps at 4 bits, smallest first."""
+    present = {*map(quant, _models(origin))} if origin.revision else set()
+    return [f"{origin.name}:{name}" for name in ("Q4_K_S", "Q4_0", "Q4_K_M") if name in present]
+
+
 def _models(origin: Source) -> list[str]:
     """One file of each."""
     files = {

@@ -38,8 +38,10 @@ class GgufSource(Source):
 
     def _write(self, small: SmallFiles, folder: Path) -> None:
         for name, text in small.items():
-            if not (folder / name).exists():
-                write_bytes(folder / name, text().encode())
+            path = folder / name
+            # An earlier mep may have read the metadata otherwise. Only the config is quick to make.
+            if not path.exists() or (name == "config.json" and path.read_text() != text()):
+                write_bytes(path, text().encode())
         self.folder = folder
 
     @property
@@ -77,14 +79,15 @@ def open_gguf(origin: Source, file: str) -> tuple[GgufSource, Weights]:
         )
     if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise Damaged(f"The parts of {file} don't belong together. {AGAIN}")
-    family = families.family_of(file, metadata)
+    kind = families.family_of(file, metadata)
     try:
-        config = families.make_config(family, metadata, tensors)
-        weights = Weights(families.parameters(family, config, tensors))
-        vocabulary = Vocabulary(metadata, family.pre_tokenizer)
+        family = kind(metadata, tensors)
+        fixed = [(tensors[name], values) for name, values in family.fixed_tensors().items()]
+        weights = Weights(family.parameters(), fixed)
+        vocabulary = Vocabulary(metadata, family.pre_tokenizer, family.end_tokens)
         licence = ModelCardData(license=metadata.get("general.license"))
         small: SmallFiles = {
-            "config.json": lambda: json.dumps(_finished(config, family, weights)),
+            "config.json": lambda: json.dumps(_finished(family, weights)),
             "tokenizer.json": lambda: vocabulary.tokenizer().to_str(),
             "tokenizer_config.json": lambda: json.dumps(vocabulary.tokenizer_config()),
             "generation_config.json": lambda: json.dumps(vocabulary.generation_config()),
@@ -98,18 +101,31 @@ def open_gguf(origin: Source, file: str) -> tuple[GgufSource, Weights]:
         ) from error
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise Damaged(
-            f"{file} is not a whole {family.model_type} model: {cause}. {AGAIN}"
-        ) from error
+        raise Damaged(f"{file} is not a whole {kind.model_type} model: {cause}. {AGAIN}") from error
     if not vocabulary.chat_template:
         report.warn(
             f"{file} has no chat template, so replies may be poor. Run `mep shard`, and put the "
             "model's chat_template.jinja beside the shards."
         )
+    _warn_of_growth(origin, file, weights)
     return source, weights
 
 
-def _finished(config: dict[str, Any], family: families.Family, weights: Weights) -> dict[str, Any]:
+def _warn_of_growth(origin: Source, file: str, weights: Weights) -> None:
+    """People pick a file of few bits to save memory, and in mep it does the opposite."""
+    if not (growth := weights.growth()):
+        return
+    types, before, after = growth
+    better = choice.four_bit_files(origin) or ["a Q4_K_S or Q4_K_M file"]
+    report.warn(
+        f"This file saves less memory than its size suggests. MLX has no format like "
+        f"{' or '.join(types)}, so its experts grow from {before:.1f} to {after:.1f} bits a "
+        f"weight. Pick {' or '.join(better)} instead: Q4_K and Q4_0 take 5 bits, and are more "
+        "accurate. The model's MLX version is smaller still, with 4.5 at 4 bits and 3.5 at 3."
+    )
+
+
+def _finished(family: families.Family, weights: Weights) -> dict[str, Any]:
     # Without a version, transformers suspects any large tokenizer of a fault of Mistral's.
     outer: dict[str, Any] = {"model_type": family.model_type, "transformers_version": "5.0.0"}
     outer["torch_dtype"] = "float32" if weights.dtype == "F32" else "bfloat16"
@@ -117,6 +133,4 @@ def _finished(config: dict[str, Any], family: families.Family, weights: Weights)
         # Each module is named. mlx-lm would guess its format, and crash if the sizes are wrong.
         table = {path: each._asdict() for path, each in formats.items()}
         outer["quantization"] = statistics.mode(formats.values())._asdict() | table
-    if family.prefix:
-        return outer | {"text_config": config | {"model_type": f"{family.model_type}_text"}}
-    return outer | config
+    return outer | family.whole_config()
