@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from .. import native
-from ..placement.policy import Credit
+from ..placement.policy import ScoreUpdate
 from .base import are_scores
 from .cuda_driver import Pinned, driver
 from .cuda_kernels import header, types_of
@@ -42,7 +42,7 @@ class KernelGate:
     def __call__(
         self,
         layer: int,
-        update: Credit,
+        update: ScoreUpdate,
         ids: mx.array,
         guess: mx.array | None,
         named: list[int] | None,

@@ -23,14 +23,25 @@ using namespace mep::pager;
 
 namespace {
 
-using Scores = nb::ndarray<double, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Score = nb::ndarray<double, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Weights = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+
+Scores scores_of(const Score& score, std::size_t experts, const Weights& prior,
+                 const Weights& affinity) {
+  const std::size_t keys = score.size() - 1;
+  if (affinity.is_valid() && (prior.size() != keys || affinity.size() != keys * experts)) {
+    throw std::invalid_argument("The policy's arrays differ in their number of experts.");
+  }
+  return {{score.data(), score.size()}, experts, prior.data(), affinity.data()};
+}
 
 // Python's objects stay out of the core, which MLX's thread may be the last to hold.
 struct BoundCore {
-  BoundCore(bool bypass_cache, int readers, const Scores& score, int experts)
-      : core(std::make_shared<Core>(bypass_cache, readers, std::span(score.data(), score.size()),
-                                    experts)),
-        score(score) {}
+  BoundCore(bool bypass_cache, int readers, const Score& score, int experts, const Weights& prior,
+            const Weights& affinity)
+      : arrays(score, prior, affinity),
+        core(std::make_shared<Core>(bypass_cache, readers,
+                                    scores_of(score, experts, prior, affinity))) {}
   BoundCore(const BoundCore&) = delete;
   BoundCore& operator=(const BoundCore&) = delete;
 
@@ -50,16 +61,16 @@ struct BoundCore {
 
   pid_t process = getpid();
   nb::object pinned;  // What `use_device` was given. It must outlive the threads.
+  std::tuple<Score, Weights, Weights> arrays;
   mep::SharedCore core;
-  Scores score;
   std::shared_ptr<mep::cuda::Relay> relay;
 };
 
-using BoundScoreUpdate = std::tuple<double, double, std::vector<double>>;
+using BoundScoreUpdate = std::tuple<double, std::vector<double>>;
 
 ScoreUpdate update_of(BoundScoreUpdate update) {
-  auto& [layer_decay, keep, gains] = update;
-  return {layer_decay, keep, std::move(gains)};
+  auto& [decay, gains] = update;
+  return {decay, std::move(gains)};
 }
 
 #ifdef MEP_CUDA
@@ -104,15 +115,18 @@ void bind_cuda(nb::module_& module, nb::class_<BoundCore>& core) {
           nb::call_guard<nb::gil_scoped_release>());
 }
 
-bool kernel_gave_up(const BoundCore& self) { return self.relay && self.relay->finish(); }
+bool kernel_gave_up(const BoundCore& self, bool finish) {
+  return self.relay && (finish ? self.relay->finish() : self.relay->gave_up());
+}
 #else
 void bind_cuda(nb::module_& /*module*/, nb::class_<BoundCore>& /*core*/) {}
-bool kernel_gave_up(const BoundCore& /*self*/) { return false; }
+bool kernel_gave_up(const BoundCore& /*self*/, bool /*finish*/) { return false; }
 #endif
 
-std::pair<Failure, std::vector<Numbers>> finish(const BoundCore& self) {
-  const bool gave_up = kernel_gave_up(self);
-  auto [failure, asked] = self.core->finish();
+template <bool kFinish>
+Report report(const BoundCore& self) {
+  const bool gave_up = kernel_gave_up(self, kFinish);
+  auto [failure, asked] = kFinish ? self.core->finish() : self.core->collect();
   return {gave_up && failure == Failure::kNone ? Failure::kSlow : failure, std::move(asked)};
 }
 
@@ -200,7 +214,7 @@ void bind_table(nb::module_& module) {
       .def_prop_ro("mean_read_seconds", of_table(&Table::mean_read_seconds))
       .def("key_in",
            [](const BoundTable& self) {
-             const Numbers& keys = self.table->key_in();
+             const Numbers keys = self.table->snapshot();
              return nb::ndarray<nb::numpy, const int>(keys.data(), {keys.size()}).cast();
            })
       .def("holds", of_table(&Table::holds))
@@ -246,7 +260,11 @@ void bind_pager(nb::module_& module) {
       .value("UNREADABLE", Failure::kUnreadable);
   nb::class_<BoundCore> core(module, "Core");
   bind_cuda(module, core);
-  core.def(nb::init<bool, int, const Scores&, int>())
+  // With `noconvert`, an array of another type is refused. A copy would never see Python's changes.
+  core.def(nb::init<bool, int, const Score&, int, const Weights&, const Weights&>(),
+           nb::arg("bypass_cache"), nb::arg("readers"), nb::arg("score").noconvert(),
+           nb::arg("experts"), nb::arg("prior").noconvert() = nb::none(),
+           nb::arg("affinity").noconvert() = nb::none())
       .def(
           "add_file",
           [](Self self, const nb::bytes& path, std::optional<Stamp> stamp, std::string samples) {
@@ -269,6 +287,8 @@ void bind_pager(nb::module_& module) {
       .def("throttle",
            [](Self self, double rate, double latency) { self.core->queue.throttle(rate, latency); })
       .def_prop_ro("parallel", [](Self self) { return self.core->queue.parallel(); })
+      .def_prop_ro("longest_read_seconds",
+                   [](Self self) { return self.core->queue.longest_read_seconds(); })
       .def_prop_ro("bytes_read", [](Self self) { return self.core->queue.bytes_read(); })
       .def_prop_ro("counters",
                    [](Self self) {
@@ -288,6 +308,7 @@ void bind_pager(nb::module_& module) {
       .def("rows",
            [](Self self, mep::mx::Stream stream, Array ids, const Numbers& blobs,
               const Numbers& sizes) { return mep::rows(self.core, stream, ids, blobs, sizes); })
-      .def("finish", &finish, nb::call_guard<nb::gil_scoped_release>())
+      .def("collect", &report<false>)
+      .def("finish", &report<true>, nb::call_guard<nb::gil_scoped_release>())
       .def("close", &BoundCore::close, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -69,10 +69,10 @@ class Pager:
         self._gates: Gates | None = None
         self._core: Core
         if native:
-            self._core = NativeCore(plan, store, policy.worth)
+            self._core = NativeCore(plan, store, policy)
             self._gates = Gates(self._core, policy, self._backend)
         else:
-            self._core = PythonCore(store, policy.worth, plan.options.setting("readers"))
+            self._core = PythonCore(store, policy.score, plan.options.setting("readers"))
         shared = self._per_layer, self._backend, self._core
         self._pools = [
             Pool(group, plan.costs.layouts[group.kind], count, *shared)
@@ -254,7 +254,7 @@ class Pager:
         self.quiesce()
         keys = self._pools[pool].table.key_in()
         keys = keys[keys != EMPTY]
-        return keys[np.argsort(-self._policy.worth[keys])][:count].tolist()
+        return keys[np.argsort(-self._policy.score[keys])][:count].tolist()
 
     def empty(self) -> None:
         """Forget what the paged layers hold, as if they had just been loaded."""
@@ -316,6 +316,19 @@ class Pager:
     def reads_overlap(self) -> bool:
         """Whether this disk serves several reads in the time of one."""
         return self._core.parallel
+
+    @property
+    def longest_read_seconds(self) -> float:
+        """How long the oldest running read has been at the disk. Any thread may ask."""
+        return self._core.longest_read_seconds
+
+    def resident(self) -> np.ndarray:
+        """Which experts have slots, `[layers, experts]`. It doesn't wait for gates that run."""
+        held = np.zeros(len(self._modules) * self._per_layer + 1, bool)  # The last is for EMPTY.
+        for pool in self._pools:
+            if pool.allocated:
+                held[pool.table.key_in()] = True
+        return held[:-1].reshape(-1, self._per_layer)
 
     def is_paged(self, layer: int) -> bool:
         return not all(pool.whole for pool in self._pools_of_layer[layer])

@@ -23,20 +23,22 @@ MARGIN = float(1 - DECAYS.max())
 Holding = tuple[np.ndarray, np.ndarray]  # A pool's members, and the key in each of its slots.
 
 
-class Credit(NamedTuple):
-    """What one layer's choices do to `worth`. The native core applies it within a token."""
+class ScoreUpdate(NamedTuple):
+    """What a gate does to the scores once the ids are known: see native/pager/scores.h."""
 
-    passed: float  # First all of the layer's experts are multiplied by this.
-    kept: float  # Then, use by use, the chosen one is multiplied by this,
-    gains: list[float]  # and gains that.
+    decay: float
+    gains: list[float]
 
 
 class Lru:
-    """Plain least-recently-used. `worth` is only ever changed in place."""
+    """Plain least-recently-used. `score` is only ever changed in place."""
+
+    prior: np.ndarray | None = None
+    affinity: np.ndarray | None = None
 
     def __init__(self, layers: int, experts: int):
-        self.worth = np.zeros(layers * experts + 1)
-        self.worth[-1] = -1  # An empty slot.
+        self.score = np.zeros(layers * experts + 1)
+        self.score[-1] = -1  # An empty slot.
         self.task: str | None = None
         self._experts, self._clock, self._counting = experts, 0, True
 
@@ -53,12 +55,12 @@ class Lru:
             self._count(keys)
 
     def _count(self, keys: np.ndarray) -> None:
-        self.worth[keys.ravel()] = self.credit(*keys.shape).gains
+        self.score[keys.ravel()] = self.update(*keys.shape).gains
 
-    def credit(self, tokens: int, top_k: int) -> Credit:
+    def update(self, tokens: int, top_k: int) -> ScoreUpdate:
         """With `record`, it is `used` in two halves: one before the choices are known."""
         first, self._clock = self._clock + 1, self._clock + tokens * top_k
-        return Credit(1, 0, list(range(first, self._clock + 1)))
+        return ScoreUpdate(1, list(range(first, self._clock + 1)))
 
     def record(self, keys: np.ndarray) -> None:
         pass
@@ -68,17 +70,17 @@ class Lru:
         """For a stretch, which has `needed` for the layer that it is computing and then the next.
         In here, finished layers give up their slots first, then those still to come, and `needed`
         last. Uses are not counted."""
-        plain = self.worth.copy()
+        plain = self.score.copy()
         tiers = np.zeros(len(plain) - 1).reshape(-1, self._experts)
         tiers[min(needed, default=len(tiers)) :] = 1
         for tier, (layer, experts) in zip((3, 2), needed.items()):
             tiers[layer, list(experts)] = tier
         try:
             self._counting = False
-            self.worth[:-1] += tiers.ravel() * (np.ptp(plain) + 1)
+            self.score[:-1] += tiers.ravel() * (np.ptp(plain) + 1)
             yield
         finally:
-            self.worth[:], self._counting = plain, True
+            self.score[:], self._counting = plain, True
 
     def tick(self, tokens: int) -> np.ndarray | None:
         """End a forward pass; returns its uses of each key, if the policy counts them."""
@@ -105,6 +107,8 @@ class TaskPolicy(Lru):
     def __init__(self, layers: int, experts: int):
         super().__init__(layers, experts)
         self._size = layers * experts
+        self.prior = np.zeros((layers, experts), np.float32)
+        self.affinity = np.tile(np.eye(experts, dtype=np.float32), (layers, 1, 1))
         self._recent = np.zeros((len(DECAYS), self._size))
         self._steps: list[np.ndarray] = []
         self._replies = 1  # Of the pass that is running.
@@ -133,8 +137,8 @@ class TaskPolicy(Lru):
     def begin(self, replies: int) -> None:
         self._replies = replies
 
-    def credit(self, tokens: int, top_k: int) -> Credit:
-        return _credit(tokens, top_k, self._replies)
+    def update(self, tokens: int, top_k: int) -> ScoreUpdate:
+        return _update(tokens, top_k, self._replies)
 
     def record(self, keys: np.ndarray) -> None:
         self._steps.append(keys)
@@ -143,13 +147,13 @@ class TaskPolicy(Lru):
         self.record(keys)
         # A layer that has just run is the furthest from running again, so it gives up slots first.
         first = keys.item(0) - keys.item(0) % self._experts
-        self.worth[first : first + self._experts] *= PASSED
+        self.score[first : first + self._experts] *= PASSED
         if len(keys) == 1:
-            self.worth[keys] += FRESH
+            self.score[keys] += FRESH
         else:
             # Valued now by what is left of each use when the prompt ends, so that the experts
             # that pass through early are the first to make room for the rest.
-            np.add.at(self.worth, keys, _left(len(keys), self._replies).sum(axis=0)[:, None])
+            np.add.at(self.score, keys, _left(len(keys), self._replies).sum(axis=0)[:, None])
 
     def tick(self, tokens: int) -> np.ndarray | None:
         steps, self._steps = [step for step in self._steps if len(step) == tokens], []
@@ -175,11 +179,11 @@ class TaskPolicy(Lru):
         for members, key_in in pools:
             if len(key_in) == len(members):
                 continue
-            outside = self.worth.copy()
+            outside = self.score.copy()
             outside[key_in] = -1
             gains = outside[members]
             # While nothing waits, an empty slot is worth filling with any expert that is in use.
-            held = np.maximum(self.worth[key_in], -MARGIN if idle else 0)
+            held = np.maximum(self.score[key_in], -MARGIN if idle else 0)
             if gains.max() <= held.min() + MARGIN:
                 continue
             best = np.argsort(-gains)[: min(limit, len(key_in) - 1)]
@@ -189,7 +193,7 @@ class TaskPolicy(Lru):
         return [key for _, key in sorted(found, reverse=True)[:limit]]
 
     def _revalue(self) -> None:
-        self.worth[:-1] = self._recent.sum(axis=0)
+        self.score[:-1] = self._recent.sum(axis=0)
         self.task = None
         if self._tasks:
             belief = np.exp(self._evidence - self._evidence.max())
@@ -198,12 +202,12 @@ class TaskPolicy(Lru):
             self.task = [*self._tasks, None][int(belief.argmax())]
             # A profile that fits takes over most of the long memory's part.
             belief = PROFILE_SHARE * belief[:-1] / belief.sum()
-            self.worth[:-1] += belief @ self._rates - belief.sum() * self._recent[-1]
+            self.score[:-1] += belief @ self._rates - belief.sum() * self._recent[-1]
 
 
 @cache
-def _credit(tokens: int, top_k: int, replies: int) -> Credit:
-    return Credit(PASSED, 1, np.repeat(_left(tokens, replies).sum(axis=0), top_k).tolist())
+def _update(tokens: int, top_k: int, replies: int) -> ScoreUpdate:
+    return ScoreUpdate(PASSED, np.repeat(_left(tokens, replies).sum(axis=0), top_k).tolist())
 
 
 def _left(tokens: int, replies: int) -> np.ndarray:

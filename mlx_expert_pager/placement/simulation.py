@@ -60,12 +60,12 @@ def replay(trace: Trace, fraction: float, policy: Lru, layers_per_pool: int) -> 
             policy.used(keys[None])
             if missing := [key for key in dict.fromkeys(wanted) if key not in table.slot_of]:
                 hits = [table.slot_of[key] for key in wanted if key in table.slot_of]
-                table.claim(missing, policy.worth, hits)
+                table.claim(missing, policy.score, hits)
                 table.loading.clear()
                 misses += len(missing)
         policy.tick(1)
         for key in policy.wanted([(t.members, t.key_in) for t in tables], MAX_PREFETCH):
-            prefetched += len(table_of[key].claim([key], policy.worth))
+            prefetched += len(table_of[key].claim([key], policy.score))
         for table in tables:
             table.loading.clear()
     return Outcome(misses / trace.experts.size, (misses + prefetched) / tokens)

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from sanitized import MODULE
@@ -23,9 +24,9 @@ SLOW = 0.3  # Seconds: long enough for a test to act while a read runs.
 class Rig:
     """A core whose experts are one byte each, and equal to their keys."""
 
-    def __init__(self, folder, readers, contents=(-1,) * KEYS):
+    def __init__(self, folder, readers, contents=(-1,) * KEYS, scores=None):
         (file := folder / "experts").write_bytes(bytes(range(KEYS)))
-        self.core = MODULE.Core(False, readers, np.zeros(KEYS + 1), KEYS)
+        self.core = MODULE.Core(False, readers, *scores or (np.zeros(KEYS + 1), KEYS))
         number = self.core.add_file(bytes(file), None, "")
         for key in range(KEYS):
             self.core.add_blob(key, [(number, key, 1)], "", False)
@@ -86,6 +87,30 @@ def test_a_guess_that_is_called_off_costs_no_expert_its_slot(tmp_path):
     rig.table.wait([0])
     assert rig.table.key_in().tolist() == [6, 1, 2, 3, 4, 5] and rig.table.consistent()
     assert (rig.core.bytes_read, rig.core.counters[3]) == (1, 0)
+
+
+def test_a_stalled_read_shows_while_it_runs(tmp_path):
+    rig = Rig(tmp_path, readers=2)
+    rig.occupy(0, seconds=1)
+    wait_until(lambda: rig.core.longest_read_seconds > 0.05)
+    rig.table.wait([0])
+    assert rig.core.longest_read_seconds == 0
+
+
+def test_a_gate_updates_the_scores_and_is_heard_while_it_waits(tmp_path):
+    dice, score = np.random.default_rng(0), np.ones(KEYS + 1)
+    prior, affinity = dice.random((1, KEYS), np.float32), dice.random((1, KEYS, KEYS), np.float32)
+    rig, heard = Rig(tmp_path, 2, scores=(score, KEYS, prior, affinity)), []
+    rig.core.throttle(math.inf, 1)
+    ids, fine = mx.array([5, 2]), MODULE.Failure.NONE
+    mx.async_eval(
+        slots := rig.core.gate(mx.new_stream(mx.cpu), 0, (0.75, [2, 3]), ids, None, None, [])
+    )
+    wait_until(lambda: heard.append(rig.core.collect()) or heard[-1][1])
+    assert heard[-1] == (fine, [[5, 2]]) and not rig.core.bytes_read
+    assert slots.tolist() == [5, 2] and rig.core.finish() == (fine, [])
+    wanted = 0.75 + 0.25 * prior[0] + 2 * affinity[0, 5] + 3 * affinity[0, 2]
+    assert score[:-1] == pytest.approx(wanted)
 
 
 def test_traffic_tells_a_disk_that_gains_from_overlap_and_follows_a_change():

@@ -91,7 +91,7 @@ def test_replies_in_a_batch_each_count_as_they_would_alone():
             for keys in step:
                 policy.used(keys)
             policy.tick(len(replies))
-        return policy.worth
+        return policy.score
 
     replies = [routing(task, 20, task) for task in range(3)]
     assert worth(replies) == pytest.approx(np.mean([worth([one]) for one in replies], axis=0))

@@ -57,7 +57,7 @@ def test_lru_is_the_textbooks(seed):
         key = dice.randrange(12)
         policy.used(np.array([[key]]))
         if key not in table.slot_of:
-            table.claim([key], policy.worth)
+            table.claim([key], policy.score)
             table.loading.clear()
         recent = [*(other for other in recent if other != key), key][-5:]
         assert set(table.slot_of) == set(recent)

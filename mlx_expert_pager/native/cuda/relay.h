@@ -34,16 +34,16 @@ class Relay {
   Word expect(int layer, pager::ScoreUpdate update, std::size_t uses, std::size_t guesses,
               pager::Named named) {
     if (uses + guesses > kMaxIds) throw std::length_error("Too many experts for one gate.");
-    if (turns_ == 0) {
+    if (turn_ == 0) {
       staging_.hold();
       for (Word* count : {&channel_.asked, &channel_.answered, &channel_.gave_up}) store(*count, 0);
     }
     const std::scoped_lock lock(mutex_);
-    gates_.push_back(
-        {++turns_, core_.epoch(), layer, std::move(update), uses, guesses, std::move(named)});
+    gates_.push_back({turn_ = (turn_ % kTurns) + 1, core_.epoch(), layer, std::move(update), uses,
+                      guesses, std::move(named)});
     ++news_;
     changed_.notify_all();
-    return turns_;
+    return turn_;
   }
 
   // Call it once no kernel is running. True if one gave up.
@@ -54,10 +54,18 @@ class Relay {
     finishing_ = true;
     changed_.wait(lock, [&] { return !serving_; });
     finishing_ = false;
-    return std::exchange(turns_, 0) != 0 && load(channel_.gave_up) != 0;
+    const bool failed = gave_up();
+    turn_ = 0;
+    return failed;
   }
 
+  // Whether a kernel has, since the last `finish`.
+  [[nodiscard]] bool gave_up() const { return turn_ != 0 && load(channel_.gave_up) != 0; }
+
  private:
+  // Turns go round, since Python keeps an array on the device for each.
+  static constexpr Word kTurns = 64;
+
   struct Gate {
     Word turn;
     int epoch, layer;
@@ -75,7 +83,7 @@ class Relay {
       gates_.pop_front();
       serving_ = true;
       lock.unlock();
-      poll([&] { return load(channel_.asked) >= gate.turn || finishing_; });
+      poll([&] { return load(channel_.asked) == gate.turn || finishing_; });
       if (!finishing_) answer(gate);
       lock.lock();
       serving_ = false;
@@ -110,7 +118,7 @@ class Relay {
   Staging& staging_;
   Channel& channel_;
   double latency_;
-  Word turns_ = 0;  // Since the last `finish`.
+  Word turn_ = 0;  // The last that was given out, or zero after `finish`.
   pager::BriefMutex mutex_;
   std::condition_variable_any changed_;
   std::deque<Gate> gates_;

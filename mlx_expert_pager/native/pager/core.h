@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "scores.h"
 #include "table.h"
 
 namespace mep::pager {
@@ -11,15 +12,10 @@ namespace mep::pager {
 // Why a gate gave up.
 enum class Failure : std::uint8_t { kNone, kSlow, kUnreadable };
 
-// What one layer's choices do to the experts' scores, as in placement/policy.py.
-struct ScoreUpdate {
-  double layer_decay = 1;     // First all of the layer's scores are multiplied by this.
-  double keep = 1;            // Then, use by use, the chosen expert's is multiplied by this,
-  std::vector<double> gains;  // and gains that.
-};
-
 // Experts that a benchmark names in place of a gate's guess, which is still computed and paid for.
 using Named = std::optional<std::vector<std::uint32_t>>;
+
+using Report = std::pair<Failure, std::vector<Numbers>>;
 
 // Owns the files, the queue and the tables. Gates run one after another on MLX's thread, and Python
 // changes nothing from the first gate of a pass until the last has run.
@@ -31,12 +27,12 @@ class Core {
   // Metal ends a command buffer that has waited five seconds.
   static constexpr double kPatience = 1.8;
 
-  Core(bool bypass_cache, int readers, std::span<double> score, int experts)
+  Core(bool bypass_cache, int readers, Scores scores)
       : files(bypass_cache),
         queue(files, readers),
-        score_(score),
-        experts_(experts),
-        table_of_(score.size() - 1) {}
+        scores_(scores),
+        experts_(static_cast<int>(scores.experts)),
+        table_of_(scores.score.size() - 1) {}
 
   Files files;
   ReadQueue queue;
@@ -45,7 +41,7 @@ class Core {
   // It takes the place of any earlier table of these members, in which no read may be running.
   std::shared_ptr<Table> add_table(Numbers members, std::vector<Stack> stacks,
                                    const Numbers& contents) {
-    auto table = std::make_shared<Table>(queue, counters, score_, std::move(members),
+    auto table = std::make_shared<Table>(queue, counters, scores_.score, std::move(members),
                                          std::move(stacks), contents);
     for (const int key : table->members()) table_of_.at(key) = table;
     return table;
@@ -54,13 +50,21 @@ class Core {
   // Gates that were made before the last `finish` do nothing, should they ever run.
   [[nodiscard]] int epoch() const { return epoch_; }
 
-  // Call it once the last gate's experts have been computed. It also gives the keys that each gate
-  // was asked for, which spares Python a copy from the device.
-  std::pair<Failure, std::vector<Numbers>> finish() {
+  // Why a gate has given up, if one has, and the keys that each gate was asked for since the last
+  // call. That spares Python a copy from the device. It never waits for a gate that is running.
+  Report collect() {
+    const std::scoped_lock lock(asked_mutex_);
+    return {failure_, std::exchange(asked_, {})};
+  }
+
+  // The same, once the last gate's experts have been computed. The tables are then Python's.
+  Report finish() {
     const std::scoped_lock lock(mutex_);
     unpin();
     ++epoch_;
-    return {std::exchange(failure_, Failure::kNone), std::exchange(asked_, {})};
+    Report report = collect();
+    failure_ = Failure::kNone;
+    return report;
   }
 
   // Gives each of a layer's experts a slot, and waits for their bytes. They are all in one table,
@@ -72,8 +76,8 @@ class Core {
       unpin();  // The layer before has been computed, since this gate depends on it.
       const Numbers keys = keys_of(layer, ids);
       if (keys.size() != ids.size()) return Failure::kUnreadable;
-      asked_.push_back(keys);
-      update_scores(layer, keys, update);
+      note(keys);
+      scores_.apply(update, layer, keys);
       if (!acquire(keys, deadline)) return Failure::kSlow;
       read_ahead(distinct(keys_of(layer + 1, guess)));
       const Numbers found = pinned_table_->slots_of(keys);
@@ -115,8 +119,17 @@ class Core {
   void guarded(int epoch, const Work& work) {
     const std::scoped_lock lock(mutex_);
     if (epoch != epoch_ || failure_ != Failure::kNone) return;
-    failure_ = Failure::kUnreadable;  // Stays if it throws.
-    failure_ = work(after(Clock::now(), kPatience));
+    try {
+      failure_ = work(after(Clock::now(), kPatience));
+    } catch (...) {
+      failure_ = Failure::kUnreadable;
+      throw;
+    }
+  }
+
+  void note(const Numbers& keys) {
+    const std::scoped_lock lock(asked_mutex_);
+    asked_.push_back(keys);
   }
 
   bool acquire(const Numbers& keys, Time deadline) {
@@ -163,14 +176,6 @@ class Core {
     return firsts;
   }
 
-  void update_scores(int layer, const Numbers& keys, const ScoreUpdate& update) {
-    const auto first = static_cast<std::size_t>(layer) * experts_;
-    for (double& score : score_.subspan(first, experts_)) score *= update.layer_decay;
-    for (std::size_t i = 0; i < keys.size(); ++i) {
-      score_[keys[i]] = (update.keep * score_[keys[i]]) + update.gains.at(i);
-    }
-  }
-
   void read_ahead(const Numbers& keys) {
     std::map<Table*, Numbers> by_table;
     int absent = 0;
@@ -181,14 +186,15 @@ class Core {
     for (const auto& [table, its] : by_table) table->prefetch(its, kAhead);
   }
 
-  std::span<double> score_;
+  Scores scores_;
   int experts_;
   std::vector<std::shared_ptr<Table>> table_of_;  // By key.
   std::mutex mutex_;                              // Held while a gate runs.
   std::atomic<int> epoch_{0};
-  Failure failure_ = Failure::kNone;
+  std::atomic<Failure> failure_{Failure::kNone};
   std::shared_ptr<Table> pinned_table_;
   Numbers pinned_;
+  BriefMutex asked_mutex_;
   std::vector<Numbers> asked_;
 };
 

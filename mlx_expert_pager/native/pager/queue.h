@@ -147,6 +147,12 @@ class ReadQueue {
     return traffic_.parallel();
   }
 
+  // How long the oldest read that is running has been at the disk.
+  double longest_read_seconds() {
+    const std::scoped_lock lock(mutex_);
+    return running_since_.empty() ? 0 : seconds_since(*running_since_.begin());
+  }
+
   [[nodiscard]] Bytes bytes_read() const { return bytes_read_; }
 
   void close() {
@@ -225,6 +231,7 @@ class ReadQueue {
   void begin(Read& read) {
     const Bytes size = size_of(read.views);
     read.began = Clock::now();
+    running_since_.insert(read.began);
     read.changes = files_.changes();
     read.guessed = read.priority != kDemand;
     guesses_ += read.guessed ? 1 : 0;
@@ -253,6 +260,7 @@ class ReadQueue {
       read.failed = !sound;
       if (sound) bytes_read_ += size_of(read.views);
     }
+    running_since_.erase(running_since_.find(read.began));
     traffic_.leave(read.failed, Clock::now());
     guesses_ -= std::exchange(read.guessed, false) ? 1 : 0;
     const bool fetches =
@@ -287,6 +295,7 @@ class ReadQueue {
   std::deque<Read*> to_fetch_;  // The reader of each waits until it has been fetched.
   std::vector<std::thread> threads_;
   Traffic traffic_;
+  std::multiset<Time> running_since_;
   int guesses_ = 0;  // Of the reads that are running.
   std::shared_ptr<Staging> staging_;
   double rate_ = 0, latency_ = 0;

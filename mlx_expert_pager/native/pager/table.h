@@ -50,6 +50,15 @@ class Table {
   [[nodiscard]] const Numbers& key_in() const { return key_in_; }
   [[nodiscard]] bool holds(int key) const { return slot_of_.at(key) != kEmpty; }
 
+  // As `key_in`, but safe while a gate runs.
+  [[nodiscard]] Numbers snapshot() const {
+    Numbers keys(key_in_.size(), kEmpty);
+    for (const int key : members_) {
+      if (const int slot = slot_of_[key]; slot != kEmpty) keys[slot] = key;
+    }
+    return keys;
+  }
+
   [[nodiscard]] Numbers slots_of(Numbers keys) const {
     for (int& key : keys) key = slot_of_.at(key);
     return keys;

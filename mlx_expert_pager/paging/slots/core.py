@@ -43,7 +43,7 @@ class Table(Protocol):
         """How long a read has taken of late."""
 
     def key_in(self) -> np.ndarray:
-        """Each slot's key, or EMPTY."""
+        """Each slot's key, or EMPTY. It may be asked for while gates run."""
 
     def holds(self, key: int) -> bool:
         """Whether it has a slot, into which it may still be loading."""
@@ -95,6 +95,10 @@ class Core(Protocol):
     @property
     def parallel(self) -> bool:
         """Whether reads that overlap take less time in all."""
+
+    @property
+    def longest_read_seconds(self) -> float:
+        """How long the oldest running read has been at the disk. Any thread may ask."""
 
     def new_table(self, members: np.ndarray, memory: SlotMemory, contents: list[int]) -> Table:
         """For slots that hold these keys already. It keeps `memory` alive."""

@@ -22,9 +22,15 @@ class PythonCore:
     parallel = False
 
     def __init__(self, store: Store, score: np.ndarray, readers: int):
-        self.store, self.score, self.counts = store, score, Counters()
+        self._store, self.score, self.counts = store, score, Counters()
         self._new_readers = partial(ThreadPoolExecutor, readers, "mep-reader")
         self.readers = self._new_readers()
+        self._began: dict[int, float] = {}  # Of each expert that is being read from the disk.
+
+    @property
+    def longest_read_seconds(self) -> float:
+        began = list(self._began.values())
+        return time.monotonic() - min(began) if began else 0.0
 
     @property
     def counters(self) -> Counters:
@@ -32,6 +38,17 @@ class PythonCore:
 
     def new_table(self, members: np.ndarray, memory: SlotMemory, contents: list[int]) -> Table:
         return PythonTable(self, members, memory, contents)
+
+    def is_local(self, key: int) -> bool:
+        return self._store.has_expert(*divmod(key, self._store.catalog.shape[1]))
+
+    def read(self, key: int, views: list[memoryview]) -> None:
+        if self.is_local(key):
+            self._began[key] = time.monotonic()
+        try:
+            self._store.read_expert(*divmod(key, self._store.catalog.shape[1]), views)
+        finally:
+            self._began.pop(key, None)
 
     def drain(self) -> None:
         self.close()
@@ -100,7 +117,7 @@ class PythonTable:
 
     def prefetch(self, keys: list[int], priority: int) -> int:
         absent = [key for key in keys if not self.holds(key) and key not in self._failed]
-        absent = [key for key in absent if self._core.store.has_expert(*self._place(key))]
+        absent = list(filter(self._core.is_local, absent))
         keep = self._pinned.union(self.slots_of(list(filter(self.holds, keys))))
         room = max(0, self._table.slots // 2 - self.reading)
         count = len(self._start(absent[:room], keep, priority))
@@ -140,9 +157,6 @@ class PythonTable:
         self._reads, self._pinned = {}, set()
         self._table.restore(self._contents)
 
-    def _place(self, key: int) -> tuple[int, int]:
-        return divmod(key, self._core.store.catalog.shape[1])
-
     def _start(self, keys: list[int], keep: Iterable[int], priority: int) -> list[int]:
         slots = self._table.claim(keys, self._core.score, keep) if keys else []
         for key, slot in zip(keys, slots):
@@ -152,7 +166,7 @@ class PythonTable:
 
     def _load(self, key: int, slot: int) -> None:
         self._contents[slot] = EMPTY
-        self._memory.write(slot, partial(self._core.store.read_expert, *self._place(key)))
+        self._memory.write(slot, partial(self._core.read, key))
         self._contents[slot] = key
 
     def _settle(self, slot: int) -> None:

@@ -16,7 +16,7 @@ FIRST_REST, LONGEST_REST = 4, 1024  # Passes that wait in Python after a gate ha
 
 class Gates:
     """Owns the gates that may still be running. Until `settle`, the core's tables and the policy's
-    `worth` are theirs. Used by the thread that has the Pager."""
+    `score` are theirs. Used by the thread that has the Pager."""
 
     def __init__(self, core: NativeCore, policy: Lru, backend: Backend):
         self._core, self._gate, self._policy = core.bound, core.gate, policy
@@ -48,7 +48,7 @@ class Gates:
         """What `compute` gives for the slots of the experts `indices`, still lazy.
         Experts that are `named` are read ahead in place of the `guess`."""
         top_k = indices.shape[-1]
-        update = self._policy.credit(indices.size // top_k, top_k)
+        update = self._policy.update(indices.size // top_k, top_k)
         self.running = True
         y = compute(self._gate(layer, update, indices, guess, named, self._outputs))
         self._outputs = [y]

@@ -10,6 +10,7 @@ from ... import native
 from ...backends import Backend
 from ...backends.slot_memory import SlotMemory
 from ...memory.plan import Plan
+from ...placement.policy import Lru
 from ...storage.store import Piece, Store, explained
 from .core import Counters, Table
 
@@ -25,13 +26,14 @@ class NativeCore:
     """Owns the C++ core, which reads and writes the policy's `score` in place, and the threads
     that fetch for it from the hub."""
 
-    def __init__(self, plan: Plan, store: Store, score: np.ndarray):
+    def __init__(self, plan: Plan, store: Store, policy: Lru):
         self._store, self._per_layer = store, store.catalog.shape[1]
         readers, costs = plan.options.setting("readers"), plan.costs
-        self.bound: Any = native.module().Core(store.bypass_cache, readers, score, self._per_layer)
+        scores = policy.score, self._per_layer, policy.prior, policy.affinity
+        self.bound: Any = native.module().Core(store.bypass_cache, readers, *scores)
         self.gate = costs.backend.new_gate(self.bound, readers, costs.largest_expert)
         # Tensors that are read by rows are numbered after the experts.
-        self.blob_of = {name: len(score) + i for i, name in enumerate(store.row_tensors)}
+        self.blob_of = {name: len(policy.score) + i for i, name in enumerate(store.row_tensors)}
         self._add_blobs()
         self._fetch_errors: dict[int, Exception] = {}  # By key, until somebody waits for it.
         self._fetchers = [
@@ -57,6 +59,10 @@ class NativeCore:
     @property
     def parallel(self) -> bool:
         return self.bound.parallel
+
+    @property
+    def longest_read_seconds(self) -> float:
+        return self.bound.longest_read_seconds
 
     def new_table(self, members: np.ndarray, memory: SlotMemory, contents: list[int]) -> Table:
         store, per_layer, errors = self._store, self._per_layer, self._fetch_errors

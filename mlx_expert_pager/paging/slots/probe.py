@@ -72,7 +72,7 @@ class _Toy:
         )
 
     def gated(self, ids: mx.array) -> mx.array:
-        slots = self._gate(0, (1, 1, [1, 1]), ids, None, None, self._last)
+        slots = self._gate(0, (1, [1, 1]), ids, None, None, self._last)
         self._last = [self._pool[slots]]
         mx.async_eval(self._last)
         return self._last[0]
