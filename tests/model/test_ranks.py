@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ import pytest
 import tiny
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.model.ranks import connections
 from mlx_expert_pager.model.ranks.share import contents, owners, share_of
 from shard_tools.formats.catalog import Catalog, Layer
 from shard_tools.sources.checkpoint import Checkpoint
@@ -34,13 +36,12 @@ PROMPT = "The quick brown fox jumps over the lazy dog."
 @pytest.fixture
 def reserve():
     """Keeps a port from every other test, by a socket that never listens. A rank can still bind it,
-    since MLX sets the same options."""
+    since it sets the same option."""
 
     def bind(port=0):
         held = stack.enter_context(socket.socket())
         held.bind(("127.0.0.1", port))  # First, so that the port is shared with nobody yet.
-        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
-            held.setsockopt(socket.SOL_SOCKET, option, 1)
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return held.getsockname()[1]
 
     with ExitStack() as stack:
@@ -261,6 +262,25 @@ def test_an_idle_rank_says_that_another_is_lost(launch):
     assert first.stdout.readline() == "0\n"
     second.kill()
     assert any("Rank 1 has stopped" in line for line in first.stderr)
+
+
+def test_a_rank_takes_only_its_neighbour_and_gives_up_without_one(reserve, tmp_path, monkeypatch):
+    port, neighbour = reserve(), socket.create_server(("127.0.0.1", 0))
+    hosts = [[f"127.0.0.1:{each}"] for each in (port, neighbour.getsockname()[1])]
+    (tmp_path / "hosts.json").write_text(json.dumps(hosts))
+    monkeypatch.setenv("MLX_HOSTFILE", str(tmp_path / "hosts.json"))
+    monkeypatch.setenv("MLX_RANK", "0")
+    with neighbour, ThreadPoolExecutor(1) as pool:
+        joining = pool.submit(connections.connect)
+        with neighbour.accept()[0]:
+            for words in (b"GET / HTTP/1.1\n", b"mep rank 1\nfirst"):
+                with socket.create_connection(("127.0.0.1", port)) as caller:
+                    caller.sendall(words)
+            with joining.result(30).left as left, joining.result().right:
+                assert left.recv(9) == b"first"
+    monkeypatch.setattr(connections, "JOIN_SECONDS", 0.2)
+    with pytest.raises(mep.PagerError, match="Rank 0 can't reach the others"):
+        connections.connect()
 
 
 def test_a_copy_is_the_same_model_and_one_changed_tensor_is_another(stock, tmp_path):

@@ -8,7 +8,6 @@ MEP_GRANITE_GGUF if that names a folder.
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -260,7 +259,7 @@ def test_other_real_vocabularies_have_llama_cpps_token_ids(name):
 def test_gemmas_real_vocabulary_has_its_originals_token_ids():
     """llama.cpp's own tests record what the original tokenizer gave for their texts."""
     file, tokenizer = real_vocabulary("gemma-4")
-    texts = re.split("\n__ggml_vocab_test__\n?", Path(f"{file}.inp").read_bytes().decode())[:-1]
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     wanted = [[*map(int, line.split())] for line in Path(f"{file}.out").read_text().splitlines()]
     assert [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == wanted
     assert [*map(tokenizer.decode, wanted)] == texts and len(texts) > 40

@@ -20,7 +20,7 @@ from .leader import greeting
 from .ring import FINISHED, Ended, Message, Ring
 from .share import owners
 
-PATIENCE = 1.0  # Seconds without the next layer, after which a pass is taken to have broken off.
+LAYER_TIMEOUT = 1.0  # Seconds without the next layer, after which a pass has been abandoned.
 
 
 def answer_greeting(ring: Ring, spec: ModelSpec, chunk: int) -> None:
@@ -46,7 +46,7 @@ def _from_leader(ring: Ring) -> Message:
 
 
 def _pass_on(ring: Ring) -> Message | None:
-    """The next message goes on to whoever else needs it, and is returned if it is the leader's."""
+    """Receive a message and forward it. Returns it if it is the leader's, and None for a reply."""
     message = ring.receive()
     is_reply = "rank" in message.head
     if is_reply or ring.rank + 1 < ring.size:
@@ -102,7 +102,7 @@ class Follower:
             self._runtime.run_pass(Phase(head["phase"]), tokens, self._serve_layers)
         except Ended:
             raise
-        except PagerError as error:  # It costs the leader one request, as its own error would.
+        except PagerError as error:  # The leader fails one request, and the ranks carry on.
             if not self._request:
                 raise
             self._reply({"error": str(error)}, {})
@@ -116,7 +116,11 @@ class Follower:
             y = y.reshape(-1, y.shape[-1])[mx.array(rows)]
             mx.eval(y)
             self._reply({}, {"y": y} if rows.size else {})
-            while not self._request and layer + 1 < len(self._layers) and self._ring.wait(PATIENCE):
+            while (
+                not self._request
+                and layer + 1 < len(self._layers)
+                and self._ring.wait(LAYER_TIMEOUT)
+            ):
                 self._request = _pass_on(self._ring)
             if not self._request or self._request.head["layer"] != layer + 1:
                 return y

@@ -18,7 +18,7 @@ from ..spec import ModelSpec
 from .ring import Message, Ring
 from .share import contents, owners
 
-PROTOCOL = 1  # Of the messages, and of how experts are dealt out.
+PROTOCOL = 2  # Of the messages, and of how experts are dealt out.
 
 
 def greeting(spec: ModelSpec) -> dict[str, Any]:
@@ -65,8 +65,10 @@ class _Leader:
             ours = paged(x, indices)
             mx.async_eval(ours)
         finally:
-            replies = _replies(self._ring)  # Even after a failure, or they would answer the next.
-        # A row is one use of an expert. Ours has a place for each, and a reply only its own.
+            # Even after a failure: unread replies would be taken for the next layer's.
+            replies = _replies(self._ring)
+        # There is a row for each token and chosen expert. `ours` has them all, but only those of
+        # this rank's experts are right. A reply has just the rows of its rank's experts.
         owner = self._owners[layer, np.asarray(indices).ravel()]
         parts, place = [ours.reshape(len(owner), -1)], np.arange(len(owner), dtype=np.uint32)
         for head, arrays in replies:

@@ -1,15 +1,14 @@
-"""Messages round MLX's ring, with waits that sleep and that end when a rank is lost.
+"""Messages round a ring of TCP connections, with waits that end when a rank is lost.
 
-Messages go to the right, through `mx.distributed`. MLX spins while it waits to receive, and never
-gives up on a machine that has gone silent. So a rank first waits on MLX's own socket, and uses the
-idle direction of each connection for a heartbeat, and for the reason when the ring ends.
+Messages go to the right. The other direction of each connection carries a heartbeat, and at the end
+the reason for it. MLX's own ring is not used: it spins while it waits to receive, and never gives
+up on a machine that has gone silent.
 """
 
 import atexit
 import contextlib
 import functools
 import json
-import os
 import select
 import socket
 import struct
@@ -17,24 +16,22 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import astuple
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-import psutil
 
 from shard_tools import report
 from shard_tools.formats.arrays import dtype_of, spec_of
 from shard_tools.formats.tensorfile import Spec
 
 from ...errors import PagerError, UsageError, translated
+from .connections import JOIN_SECONDS, Neighbours, connect
 
 BEAT_SECONDS = 1.0
 SILENT_BEATS = 10  # A neighbour that misses so many is lost.
-STARTING_BEATS = 40  # Before its first. MLX may go on trying to connect it for 31 s.
 FINISHED = "The ranks have finished."
-# A message starts with where its JSON ends and where it ends itself. Arrays follow the JSON.
+# A message is the length of its JSON, the length of its JSON and arrays together, and then those.
 _SIZES = struct.Struct("<QQ")
 
 
@@ -49,50 +46,19 @@ class Message(NamedTuple):
 
 @functools.cache
 def join() -> "Ring":
-    """This process's ring. The first call waits for every other rank."""
-    way_out = "Start it with `mlx.launch --backend ring`, on two or more hosts."
-    try:
-        rank, hosts = int(os.environ["MLX_RANK"]), Path(os.environ["MLX_HOSTFILE"]).read_bytes()
-        ports = [
-            [int(address.rpartition(":")[2]) for address in host] for host in json.loads(hosts)
-        ]
-        if not 0 <= rank < len(ports) > 1:
-            raise ValueError
-    except (KeyError, OSError, ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"--distributed finds no other ranks. {way_out}") from error
-    report.inform(f"Rank {rank} of {len(ports)} is waiting for the others.")
-    try:
-        group = mx.distributed.init(strict=True, backend="ring")
-    except (RuntimeError, ValueError) as error:
-        raise PagerError(
-            f"Rank {rank} can't reach the others: {error}. Check that all of them have started, "
-            "and that no firewall blocks their ports."
-        ) from error
-    left, right = _sockets("laddr", ports[rank]), _sockets("raddr", ports[(rank + 1) % len(ports)])
-    return Ring(group, left, right)
-
-
-def _sockets(end: str, ports: list[int]) -> list[socket.socket]:
-    """Copies of MLX's connections that have these ports at this end."""
-    connected = (c for c in psutil.Process().net_connections("tcp") if c.raddr)
-    by_port = {getattr(c, end).port: c for c in connected}
-    if not all(port in by_port for port in ports):
-        raise Ended("A rank stopped as it started. Its own messages say why.")
-    return [socket.fromfd(by_port[p].fd, by_port[p].family, socket.SOCK_STREAM) for p in ports]
+    """This process's ring. The first call waits for its neighbours."""
+    return Ring(connect())
 
 
 class Ring:
     """Owns the thread that watches the right neighbour, and the reason why the ring ended. One
     thread at a time may send and receive; any thread may call `end`."""
 
-    def __init__(self, group: Any, left: list[socket.socket], right: list[socket.socket]):
-        self._group, self._left, self._right = group, left[0], right[0]
-        self._sockets = left + right
-        self.rank: int = group.rank()
-        self.size: int = group.size()
+    def __init__(self, neighbours: Neighbours):
+        self.rank, self.size, self._left, self._right = neighbours
         self.reason: str | None = None
-        self._telling, self._claimed = threading.Lock(), threading.Lock()
-        self._noticed = threading.Event()  # Whether a caller knows that the ring has ended.
+        self._notifying, self._claimed = threading.Lock(), threading.Lock()
+        self._end_reported = threading.Event()  # Whether a caller knows that the ring has ended.
         self._watcher = threading.Thread(target=self._watch, name="mep-ring", daemon=True)
         self._watcher.start()
         atexit.register(self.end, _lost(self.rank, "has stopped") if self.rank else FINISHED)
@@ -108,20 +74,16 @@ class Ring:
         specs = [astuple(spec_of(name, array)) for name, array in arrays.items()]
         text = json.dumps([head, specs]).encode()
         parts = [text, *(memoryview(array).tobytes() for array in arrays.values())]
-        sizes = _SIZES.pack(_SIZES.size + len(text), _SIZES.size + sum(map(len, parts)))
-        frame, to = mx.array(memoryview(b"".join([sizes, *parts]))), (self.rank + 1) % self.size
-        with self._in_step():
-            mx.eval(mx.distributed.send(frame, to, group=self._group, stream=mx.cpu))
+        sizes = _SIZES.pack(len(text), sum(map(len, parts)))
+        with self._transfer():
+            self._right.sendall(b"".join([sizes, *parts]))
 
     def receive(self) -> Message:
         """From the left neighbour."""
-        source = (self.rank - 1) % self.size
-        with self._in_step():
-            start, size = self._peek_sizes()
-            frame = mx.distributed.recv((size,), mx.uint8, source, group=self._group, stream=mx.cpu)
-            mx.eval(frame)
-        body = np.asarray(frame)
-        head, specs = json.loads(body[_SIZES.size : start].tobytes())
+        with self._transfer():
+            start, size = _SIZES.unpack(self._read(_SIZES.size).data)
+            body = self._read(size)
+        head, specs = json.loads(body[:start].tobytes())
         arrays = {}
         for spec in (Spec(*fields) for fields in specs):
             data, start = body[start : start + spec.nbytes], start + spec.nbytes
@@ -133,10 +95,10 @@ class Ring:
         return bool(select.select([self._left], [], [], seconds)[0])
 
     def end(self, reason: str = FINISHED) -> None:
-        """Tell every rank. It waits for the reason to come round, since closing a socket sooner
-        could discard it."""
-        self._noticed.set()
-        self._tell(reason)
+        """Tell every rank why the ring ends. This waits until the reason has gone round, because
+        closing a socket sooner could discard it."""
+        self._end_reported.set()
+        self._notify_left(reason)
         if threading.current_thread() is not self._watcher:
             self._watcher.join(2 * BEAT_SECONDS)
 
@@ -150,26 +112,26 @@ class Ring:
             self.end(f"Rank {self.rank} failed. {error}")
             raise
 
-    def _peek_sizes(self) -> tuple[int, int]:
-        """MLX must be told a message's size, and sending that apart would double the delay."""
-        while self.wait(None) and (seen := self._left.recv(_SIZES.size, socket.MSG_PEEK)):
-            if len(seen) == _SIZES.size:
-                return _SIZES.unpack(seen)
-            if self.reason:
-                break
-        raise ConnectionResetError
+    def _read(self, count: int) -> np.ndarray:
+        data = np.empty(count, np.uint8)
+        unfilled = data.data
+        while unfilled:
+            if not (received := self._left.recv_into(unfilled)):
+                raise ConnectionResetError
+            unfilled = unfilled[received:]
+        return data
 
     @contextlib.contextmanager
-    def _in_step(self) -> Iterator[None]:
-        """After half a message, or a failure of MLX's, nothing more can be sent."""
+    def _transfer(self) -> Iterator[None]:
+        """A transfer that breaks off leaves half a message behind, so it ends the ring."""
         if self.reason:
-            self._noticed.set()
+            self._end_reported.set()
             raise Ended(self.reason)
         try:
             yield
-        except (RuntimeError, OSError) as error:
-            self._noticed.set()
-            self._watcher.join(SILENT_BEATS * BEAT_SECONDS)  # It learns which rank it was.
+        except OSError as error:
+            self._end_reported.set()
+            self._watcher.join(SILENT_BEATS * BEAT_SECONDS)  # It finds out which rank was lost.
             self.end(_lost(self.rank, "has lost its connection"))
             raise Ended(self.reason) from error
         except BaseException:
@@ -177,19 +139,20 @@ class Ring:
             raise
 
     def _watch(self) -> None:
-        self._tell(self._listen())
-        for each in self._sockets:
+        self._notify_left(self._exchange_heartbeats())
+        for each in (self._left, self._right):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # Whatever waits on it now fails.
-        if not self._noticed.wait(2 * BEAT_SECONDS):  # An idle chat or server.
+        if not self._end_reported.wait(2 * BEAT_SECONDS):  # No request is running to say it.
             report.warn(str(self.reason))
 
-    def _listen(self) -> str:
+    def _exchange_heartbeats(self) -> str:
         """Beat until the right neighbour gives a reason to end, or is lost. Missed beats are
         counted, and not seconds, so that a pause of this process isn't blamed on another."""
-        neighbour, heard, missed = (self.rank + 1) % self.size, b"", -STARTING_BEATS
+        neighbour, heard = (self.rank + 1) % self.size, b""
+        missed = -int(JOIN_SECONDS / BEAT_SECONDS)  # It may still be waiting for its own neighbour.
         while missed < SILENT_BEATS:
-            self._tell(None)
+            self._notify_left(None)
             missed, due = missed + 1, time.monotonic() + BEAT_SECONDS
             while select.select([self._right], [], [], max(0, due - time.monotonic()))[0]:
                 try:
@@ -203,9 +166,9 @@ class Ring:
                     return json.loads(heard)
         return _lost(neighbour, f"has been silent for {SILENT_BEATS * BEAT_SECONDS:g} s")
 
-    def _tell(self, reason: str | None) -> None:
-        """The left neighbour gets a space for a heartbeat, and the first reason as a line."""
-        with self._telling, contextlib.suppress(OSError):
+    def _notify_left(self, reason: str | None) -> None:
+        """A heartbeat is a space. A reason is a line of JSON, and only the first is sent."""
+        with self._notifying, contextlib.suppress(OSError):
             if not self.reason:
                 self.reason = reason
                 self._left.sendall(f"{json.dumps(reason)}\n".encode() if reason else b" ")
