@@ -3,15 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import BudgetError, Cancelled, ContextError, PagerError
+from .errors import AnswerError, BudgetError, Cancelled, ContextError, PagerError, ToolError
 
 if TYPE_CHECKING:
     from .api.load import load, stats
+    from .api.mcp import mcp_tools
     from .api.session import Conversation, Session
-    from .chat.replies import Chunk, Reply, ToolCall
+    from .api.stream import Stream
+    from .chat.replies import Chunk, Reply, Score, TokenLogprob, ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
+    "AnswerError",
     "BudgetError",
     "Cancelled",
     "Chunk",
@@ -19,16 +22,23 @@ __all__ = [
     "Conversation",
     "PagerError",
     "Reply",
+    "Score",
     "Session",
+    "Stream",
+    "TokenLogprob",
     "ToolCall",
+    "ToolError",
     "load",
+    "mcp_tools",
     "stats",
 ]
 
 _HOMES = {
     **dict.fromkeys(("load", "stats"), "api.load"),
     **dict.fromkeys(("Session", "Conversation"), "api.session"),
-    **dict.fromkeys(("Chunk", "Reply", "ToolCall"), "chat.replies"),
+    **dict.fromkeys(("Chunk", "Reply", "Score", "TokenLogprob", "ToolCall"), "chat.replies"),
+    "Stream": "api.stream",
+    "mcp_tools": "api.mcp",
 }
 
 

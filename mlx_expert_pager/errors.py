@@ -33,6 +33,14 @@ class ContextError(UsageError):
     """There are more tokens than the context holds."""
 
 
+class AnswerError(PagerError, ValueError):
+    """A reply has no whole answer that follows its schema."""
+
+
+class ToolError(PagerError):
+    """Raised by a tool or by `approve`, it gives the model its message as the call's result."""
+
+
 class Cancelled(PagerError):
     """Unwinds a cancelled reply. A Session catches it, and gives the finish reason "cancelled"."""
 

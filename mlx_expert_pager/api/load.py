@@ -1,10 +1,12 @@
 """A paged model for mlx-lm's own generation loops."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import mlx.nn as nn
 
+from .. import settings
 from ..counters import Stats
 from ..errors import UsageError, translated
 from ..model.adapters import adapters_of
@@ -26,13 +28,32 @@ def load(
     call that would pass it raises ContextError. Dropping the model frees everything. It takes one
     adapter at most, which applies to every call.
     """
-    checked = Options.of(budget=budget, resident=resident, **options)
-    _refuse_session_options(checked)
+    _refuse_session_options(Options.of(**options))
+    source, checked, _ = resolve(source, budget, resident, options)
+    checked = replace(
+        checked, draft_model=None, parallel=None
+    )  # The settings file's, for Sessions.
+    if len(checked.adapters or ()) > 1:
+        raise UsageError("Several adapters need a Session, whose requests choose among them.")
     with translated():
         spec = ModelSpec(source, checked)
         model = open_model(spec, caller_owns_cache=True)
         adapters_of(model).use(next(iter(checked.adapters or ()), None))
         return model, spec.tokenizer
+
+
+def resolve(
+    source: str | os.PathLike[str],
+    budget: str | int | None,
+    resident: float | None,
+    options: dict[str, Any],
+) -> tuple[str | os.PathLike[str], Options, settings.ModelSettings | None]:
+    """The model and the options of a load, with what the settings file says of that name."""
+    given = {"budget": budget, "resident": resident} | options
+    if not (named := settings.for_program(source)):
+        return source, Options.of(**given), None
+    given["budget"] = None if budget == "auto" else budget
+    return named.source, Options.of(**settings.layered(named.load, given)), named
 
 
 def _refuse_session_options(options: Options) -> None:
@@ -46,8 +67,6 @@ def _refuse_session_options(options: Options) -> None:
     for name, is_asked in asked.items():
         if is_asked:
             raise UsageError(f"{name} needs a Session, which owns the generation loop.")
-    if len(options.adapters or ()) > 1:
-        raise UsageError("Several adapters need a Session, whose requests choose among them.")
 
 
 def stats(model: nn.Module) -> Stats:

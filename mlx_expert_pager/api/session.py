@@ -1,44 +1,58 @@
 """A loaded model that any thread can talk to."""
 
+import asyncio
+import inspect
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ..chat.messages import check_messages
+from .. import settings
+from ..chat.messages import given_messages
 from ..chat.prompt import Prompt, PromptBuilder
-from ..chat.replies import Reply
+from ..chat.replies import Reply, Score
 from ..chat.request import Request
 from ..counters import Stats
 from ..engine.engine import Engine
 from ..engine.prefixes.saved import Saved
-from ..engine.scheduler import CLOSED
 from ..engine.sequence import Sequence
-from ..errors import PagerError, translated
+from ..errors import BudgetError, Cancelled, PagerError, UsageError, translated
 from ..memory.admission import Admission
+from ..model.adapters import check_adapter
 from ..model.finalizer import close_with
 from ..model.runtime import Runtime
 from ..model.spec import ModelSpec
-from ..options import Options
 from ..placement.classifier import check_task, classify
 from .conversation import Conversation, Input
+from .load import resolve
+from .loop import CLOSED, ReplyLoop, ended, in_thread, result_of
 from .stream import Stream
 
 T = TypeVar("T")
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+@dataclass(frozen=True)
+class _Model:
+    engine: Engine
+    prompts: PromptBuilder
 
 
 class Session(Conversation):
     """It is also a conversation itself. Requests start in the order they came, and up to
     `parallel` of them run together.
 
-    It owns the engine, and closes it when it is closed or dropped. Any thread may call it.
+    It owns the engine and the reply loop, and closes them when it is closed or dropped. Any thread
+    may call it.
     """
 
     def __init__(
@@ -50,31 +64,48 @@ class Session(Conversation):
         system: str | None = None,
         **options: Any,
     ):
-        # Through a proxy, so that no cycle delays the closing of a Session that is dropped.
-        super().__init__(weakref.proxy(self), system)
-        checked = Options.of(budget=budget, resident=resident, **options)
-        with translated():
-            engine = Engine(ModelSpec(source, checked))
-        self._engine: Engine | None = engine
-        # It also runs at exit: MLX may not be left computing while the interpreter goes down.
-        self._finalizer = close_with(self, engine.close)
-        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
-        self._lock = threading.Lock()
-        self.name, self.task = engine.name, checked.task  # No task leaves it to the classifier.
-        self.sampling = checked.sampling or "model"  # For what a request leaves unsaid.
-        plan = engine.runtime.plan
-        self._prompts: PromptBuilder | None = PromptBuilder(
-            engine.template, plan.context, not plan.shape.rewinds
-        )
+        """Loads the model. In an async function that would block the event loop, so there it is
+        left to `async with`, or else to the first use."""
+        self._source, self._options, named = resolve(source, budget, resident, options)
+        super().__init__(None, named.system if named and system is None else system)
+        self._defaults = named.reply if named else {}
+        self.task = self._options.task  # None leaves it to the classifier.
+        self.sampling = self._options.sampling or "model"  # For what a request leaves unsaid.
+        self._model: _Model | None = None
+        self._name = str(source)
+        self._last_stats: Stats | None = None  # For the replies that closing cancels.
+        self._streams: weakref.WeakSet[Stream[Any]] = weakref.WeakSet()
+        self._lock, self._loading = threading.Lock(), threading.Lock()
+        self._closed, self._replies = False, ReplyLoop()
+        # They also run at exit: MLX may not be left computing while the interpreter goes down.
+        self._finalizers = [close_with(self, self._replies.close)]
         self._admission = Admission(partial(Session._charge_requests, weakref.proxy(self)))
-        classify("")  # Fitting it takes a moment, which the first prompt shouldn't wait for.
-        engine.runtime.return_freed_memory()
+        if not sys._getframe(1).f_code.co_flags & _ASYNC:
+            self._loaded()
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> Self:
+        self._loaded()
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await result_of(in_thread(self._loaded))
+        except asyncio.CancelledError:
+            in_thread(self.close)  # Once it has loaded.
+            raise
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    @property
+    def name(self) -> str:
+        if not self._closed:
+            self._loaded()
+        return self._name
 
     @property
     def context(self) -> int:
@@ -93,7 +124,7 @@ class Session(Conversation):
         return Conversation(self, system)
 
     def classify(self, prompt: str) -> str:
-        return classify(prompt, self._last_task)
+        return classify(prompt, self._history.task)
 
     def set_task(self, task: str | None) -> None:
         """For every later request. None or "auto" leaves it to the classifier."""
@@ -106,13 +137,41 @@ class Session(Conversation):
         self.engine.prefetch(check_task(task))
 
     def count_tokens(self, prompt: Input, **options: Any) -> int:
-        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages, request = check_messages(given), Request.of(**options)
-        self.admit(cost := self.prompts.cost(messages, request)[0])
+        messages, request = (
+            given_messages(prompt, options.pop("images", None)),
+            self.request(options),
+        )
+        try:
+            self.admit(cost := self.prompts.cost(messages, request)[0])
+        except BudgetError:
+            if (count := self.prompts.rough_count(messages, request)) < self.context:
+                raise
+            return count  # Too long, which is what a caller needs to know.
         try:
             return self.prompts.count(messages, request)
         finally:
             self.release(cost)
+
+    def score(self, context: Input, continuation: str, **options: Any) -> Score:
+        """The log probability that `continuation` follows a text, or starts the reply to a list of
+        messages. A context that was scored before is not read again."""
+        if not isinstance(continuation, str):
+            raise UsageError("The continuation must be a string.")
+        messages = given_messages(context)
+        if any("images" in message for message in messages):
+            raise UsageError("score takes no pictures. Use chat with logprobs.")
+        before = context if isinstance(context, str) else messages
+        build = partial(self.prompts.scoring, before, continuation)
+        options |= {"prefill_only": True, "prompt_logprobs": True}
+        options["logprobs"] = options.get("logprobs") or 1
+        size = [*messages, {"role": "assistant", "content": continuation}]
+        reply = self._continue(size, options, build).result()
+        if reply.finish_reason == "cancelled":
+            raise Cancelled("The scoring was cancelled.")
+        return Score.of(reply.prompt_logprobs)
+
+    async def ascore(self, context: Input, continuation: str, **options: Any) -> Score:
+        return await asyncio.to_thread(self.score, context, continuation, **options)
 
     def set_budget(self, budget: str | int) -> None:
         """Takes effect at the next token. Too small a budget is refused, and the old one holds."""
@@ -126,8 +185,10 @@ class Session(Conversation):
         """The conversation that `save` wrote. Its cache is used if this is the same model."""
         with translated():
             saved = Saved.open(Path(path).expanduser())
-        tokens = self.engine.restore(saved) if saved.length else []
-        return Conversation._resumed(self, saved.messages, tokens)
+        conversation = Conversation(self)
+        conversation.messages = saved.messages
+        conversation._history.tokens = self.engine.restore(saved) if saved.length else []
+        return conversation
 
     def cancel(self) -> None:
         """Stop every reply that is running or waiting."""
@@ -138,32 +199,35 @@ class Session(Conversation):
 
     def close(self) -> None:
         """Frees the memory, the threads and the files. Closing twice is harmless."""
+        with self._loading:
+            if self._model:
+                self._last_stats = self._model.engine.runtime.stats()
+            model, self._model, self._closed = self._model, None, True
         self.cancel()
-        with self._lock:
-            if self._engine:
-                self._last_stats = self.stats()
-            engine, self._engine, self._prompts = self._engine, None, None
-        if engine:
-            try:
-                engine.close()
-            except PagerError:
-                self._finalizer.detach()  # It would raise the same again at exit.
-                raise
-            self._finalizer.detach()  # Only now: after Ctrl-C, the exit still waits for the saving.
+        try:
+            if model:
+                model.engine.close()
+        except PagerError:
+            self._finish_closing()  # The finalizers would raise the same again at exit.
+            raise
+        self._finish_closing()  # Only now: after Ctrl-C, the exit still waits for the saving.
+
+    async def aclose(self) -> None:
+        await result_of(in_thread(self.close))
 
     # The rest is for mep's own conversations, server and commands.
 
     @property
+    def closed(self) -> bool:
+        return self._replies.closed
+
+    @property
     def engine(self) -> Engine:
-        if self._engine is None:
-            raise PagerError(CLOSED)
-        return self._engine
+        return self._loaded().engine
 
     @property
     def prompts(self) -> PromptBuilder:
-        if self._prompts is None:
-            raise PagerError(CLOSED)
-        return self._prompts
+        return self._loaded().prompts
 
     @property
     def runtime(self) -> Runtime:
@@ -194,22 +258,62 @@ class Session(Conversation):
     def _charge_requests(self, nbytes: int) -> None:
         self.engine.charge("requests", nbytes)
 
-    def open_stream(self, prompt: Prompt) -> Stream:
-        stream = Stream(len(prompt.tokens))
-        with self._lock:
-            self._streams.add(stream)
-        return stream
+    def request(self, options: dict[str, Any]) -> Request:
+        """What it leaves unsaid comes from the settings file, and then from the model."""
+        model = self.prompts.model_sampling if self.sampling == "model" else {}
+        request = Request.of(**settings.layered(model, self._defaults, options))
+        check_adapter(request.adapter, self.adapters)
+        self.prompts.check_ids(list(request.logit_bias or ()), "logit_bias")
+        return request
 
-    def generate(self, prompt: Prompt, request: Request, stream: Stream) -> Reply:
+    def start(self, work: Coroutine[Any, Any, T], stream: Stream[Any] | None = None) -> Future[T]:
+        """On the reply loop. `cancel` reaches the `stream` that it writes."""
+        if stream:
+            with self._lock:
+                self._streams.add(stream)
+        return self._replies.submit(work)
+
+    async def generate(self, prompt: Prompt, request: Request, stream: Stream[Any]) -> Reply[Any]:
         sequence = Sequence(prompt, request, stream.put, bool(request.task or self.task))
         stream.on_cancel(sequence.cancel)
+        if self._model is None and not self._closed:  # It was cancelled before it had loaded.
+            await result_of(in_thread(self._loaded))
         try:
-            self.engine.add(sequence)
+            if not stream.cancelled.is_set():
+                self.engine.add(sequence)
         except PagerError:
-            if not sequence.future.cancelled():  # Closing cancels the replies that came before it.
+            if not self._closed:  # Closing cancels the replies that came before it.
                 raise
-        try:
+            sequence.cancel()
+        await ended(sequence.future)
+        if not sequence.future.cancelled():
             return sequence.future.result()
-        except CancelledError:
-            engine = self._engine
-            return sequence.reply(engine.runtime.stats() if engine else self._last_stats)
+        stats = model.engine.runtime.stats() if (model := self._model) else self._last_stats
+        if stats is None:
+            raise PagerError(CLOSED)
+        return sequence.reply(stats)
+
+    def _loaded(self) -> _Model:
+        if model := self._model:
+            return model
+        with self._loading:
+            if self._closed:
+                raise PagerError(CLOSED)
+            self._model = self._model or self._load()
+            return self._model
+
+    def _load(self) -> _Model:
+        with translated():
+            engine = Engine(ModelSpec(self._source, self._options))
+        self._finalizers.append(close_with(self, engine.close))
+        self._name, plan = engine.name, engine.runtime.plan
+        shape = plan.shape
+        prompts = PromptBuilder(engine.template, plan.context, shape.vocabulary, not shape.rewinds)
+        classify("")  # The first prompt shouldn't wait for the classifier to load.
+        engine.runtime.return_freed_memory()
+        return _Model(engine, prompts)
+
+    def _finish_closing(self) -> None:
+        self._replies.close()
+        for finalizer in self._finalizers:
+            finalizer.detach()

@@ -2,46 +2,64 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from ..chat.replies import Chunk, Reply
+from .calls import Calls
+from .loop import call_on, ended, in_thread
+
+T = TypeVar("T")
 
 
-class Stream:
+class Stream(Generic[T]):
     """Iterate over it, with `for` or `async for`. Leaving the loop early cancels the reply.
 
-    It owns the chunks that are not yet taken. One thread may iterate, and any may cancel.
+    It owns the chunks that are not yet taken, and the calls that wait for its reader to run them.
+    One thread may read it, and any may cancel.
     """
 
-    def __init__(self, prompt_tokens: int):
-        self.prompt_tokens = prompt_tokens
-        self.reply: Reply | None = None
-        self._stop: Callable[[], None] | None = None
+    def __init__(self) -> None:
+        self.prompt_tokens = 0
+        self.reply: Reply[T] | None = None
         self.cancelled = threading.Event()
-        self._finished = threading.Event()
-        self._items: SimpleQueue[Chunk | BaseException] = SimpleQueue()
-        self._wake: Callable[[], object] | None = None
+        self.has_reader = False
+        self._changed = threading.Condition()
+        self._chunks: deque[Chunk | BaseException] = deque()
         self._error: BaseException | None = None
+        self._offered: Calls | None = None
+        self._running: Calls | None = None  # On the reader's event loop.
+        self._stop: Callable[[], object] | None = None
+        self._wake: Callable[[], object] | None = None
         self._iterator: Iterator[Chunk] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None  # Where its async tools belong.
+        with suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
 
     def cancel(self) -> None:
         """From any thread. What was generated so far stands, with the finish reason "cancelled"."""
-        if not self._finished.is_set():
+        if not self._finished:
             self.cancelled.set()
             if stop := self._stop:
                 stop()
 
-    def on_cancel(self, stop: Callable[[], None]) -> None:
-        """It ends what the reply now waits for: its conversation's turn, or a round's tokens."""
-        self._stop = stop
-        if self.cancelled.is_set():
-            stop()
+    def close(self) -> None:
+        """Cancels it, and waits until its conversation is settled."""
+        self.cancel()
+        with self._changed:
+            self._changed.wait_for(lambda: self._finished)
 
-    def result(self) -> Reply:
+    def result(self) -> Reply[T]:
+        """Waits for the reply, and runs its tools meanwhile."""
+        self.has_reader, self._loop = True, None
         try:
-            self._finished.wait()
+            while not self._finished:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._finished or self._offered)
+                if calls := self._take_calls():
+                    calls.run()
         finally:
             self.cancel()
         if self._error:
@@ -49,71 +67,114 @@ class Stream:
         assert self.reply
         return self.reply
 
-    def put(self, item: Chunk | BaseException) -> None:
-        if isinstance(item, BaseException):
-            self._error = item
-        elif item.reply:
-            self.reply = item.reply
-        elif not (item.text or item.reasoning or item.call):
-            return
-        self._items.put(item)
-        if self._error or self.reply:
-            self._stop = None
-            self._finished.set()
-        if self._wake:
-            with suppress(RuntimeError):  # The event loop has closed.
-                self._wake()
-
     def __iter__(self) -> Iterator[Chunk]:
-        consumer = threading.current_thread()
+        self.has_reader, self._loop = True, None
+        reader = threading.current_thread()
         try:
-            while not (self._finished.is_set() and self._items.empty()):
-                yield (chunk := _opened(self._items.get()))
-                if chunk.reply:
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._chunks or self._offered or self._finished)
+                    exhausted = self._finished and not self._chunks
+                if exhausted:
                     return
+                if self._chunks:
+                    yield self._take_chunk()
+                elif calls := self._take_calls():
+                    calls.run()
         finally:
-            if not self._finished.is_set() and not self.reply:
-                self.cancel()
-                # So that the conversation is settled when the loop is left. The garbage collector
-                # may get here on the very thread that this would wait for.
-                if threading.current_thread() is consumer:
-                    self._finished.wait()
+            # The garbage collector may get here on the very thread that `close` would wait for.
+            self.close() if threading.current_thread() is reader else self.cancel()
 
     def __next__(self) -> Chunk:
         self._iterator = self._iterator or iter(self)
         return next(self._iterator)
 
-    def close(self) -> None:
-        self.cancel()
-        self._finished.wait()
-
     def __aiter__(self) -> AsyncIterator[Chunk]:
         return self.chunks()
 
-    async def chunks(self, heartbeat: float | None = None) -> AsyncIterator[Chunk]:
+    async def chunks(self, heartbeat: float | None = None) -> AsyncGenerator[Chunk, None]:
         """With a `heartbeat`, an empty chunk comes after so many silent seconds."""
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(ready.set)
+        self.has_reader, self._loop, self._wake = True, loop, lambda: call_on(loop, ready.set)
         try:
             while True:
                 ready.clear()
-                try:
-                    chunk = _opened(self._items.get_nowait())
-                except Empty:
-                    if self._finished.is_set() and self._items.empty():
-                        return
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(ready.wait(), heartbeat)
-                        continue
-                    chunk = Chunk()
-                yield chunk
-                if chunk.reply:
+                finished = self._finished
+                if self._chunks:
+                    yield self._take_chunk()
+                elif finished:
                     return
+                elif self._offered:
+                    self._start_calls()
+                else:
+                    try:
+                        async with asyncio.timeout(heartbeat):
+                            await ready.wait()
+                    except TimeoutError:
+                        yield Chunk()
         finally:
             self.cancel()
+            if self._running and not self._running.done.done():
+                await ended(self._running.done)  # So that no tool outlives the caller's await.
+
+    # The rest is for the turn that writes it.
+
+    def on_cancel(self, stop: Callable[[], object]) -> None:
+        """`stop` ends what the reply now waits for: its turn, its tokens or its tools."""
+        self._stop = stop
+        if self.cancelled.is_set():
+            stop()
+
+    def put(self, item: Chunk | BaseException) -> None:
+        """A chunk with the reply ends it, and so does an exception."""
+        with self._changed:
+            if self._finished or item == _NOTHING:
+                return
+            self._chunks.append(item)
+            if isinstance(item, BaseException):
+                self._error = item
+            else:
+                self.reply = item.reply
+            if self._finished:
+                self._stop = self._offered = self._running = None
+            self._notify()
+
+    def offer(self, calls: Calls) -> None:
+        """The reader runs them once it has taken the chunks before."""
+        with self._changed:
+            self._offered = calls
+            self._notify()
+
+    def run_without_reader(self) -> None:
+        """The calls that were offered, unless the reader has taken them."""
+        if self._loop and call_on(self._loop, self._start_calls):
+            return
+        if calls := self._take_calls():
+            in_thread(calls.run)
+
+    @property
+    def _finished(self) -> bool:
+        return self.reply is not None or self._error is not None
+
+    def _notify(self) -> None:
+        self._changed.notify_all()
+        if self._wake:
+            self._wake()
+
+    def _take_chunk(self) -> Chunk:
+        if isinstance(item := self._chunks.popleft(), BaseException):
+            raise item
+        return item
+
+    def _take_calls(self) -> Calls | None:
+        with self._changed:
+            calls, self._offered = self._offered, None
+        return calls
+
+    def _start_calls(self) -> None:
+        if calls := self._take_calls():
+            self._running = calls
+            calls.start()
 
 
-def _opened(item: Chunk | BaseException) -> Chunk:
-    if isinstance(item, BaseException):
-        raise item
-    return item
+_NOTHING: Any = Chunk()

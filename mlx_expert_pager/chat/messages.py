@@ -1,14 +1,18 @@
 """The one form of conversation that every API is turned into.
 
 A message has a `role` (system, user, assistant or tool) and its `content` as one string. An
-assistant's may have `reasoning_content` and `tool_calls`, whose arguments are a dict.
+assistant's may have `reasoning_content` and `tool_calls`, whose arguments are a dict. A user's or a
+tool's may have `images`, each of which has a mark in the content where it stands.
 """
 
 import json
 import re
+from itertools import takewhile
 from typing import Any
 
 from ..errors import UsageError
+from ..pictures import Picture
+from .replies import ToolCall
 
 Message = dict[str, Any]
 ROLES = ("system", "user", "assistant", "tool")
@@ -25,12 +29,86 @@ def check_messages(messages: Any) -> list[Message]:
     return [_checked(message, f"messages[{i}]") for i, message in enumerate(messages)]
 
 
-def text_of(content: Any, result: bool = False) -> str:
-    """A tool's `result` is not the caller's choice, so what isn't text there becomes a note."""
+def given_messages(prompt: Any, images: Any = None) -> list[Message]:
+    """A caller's string or messages. `images` go in front of the last question."""
+    messages = check_messages(
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    )
+    if images is None:
+        return messages
+    pictures = list(map(Picture.open, images if isinstance(images, (list, tuple)) else [images]))
+    questions = [message for message in messages if message["role"] == "user"]
+    if pictures and not questions:
+        raise UsageError("images go with a question, and there is no message from the user.")
+    if pictures:
+        last = questions[-1]
+        last["content"] = "".join(picture.mark for picture in pictures) + last["content"]
+        last["images"] = pictures + last.get("images", [])
+    return messages
+
+
+def storable(messages: list[Message]) -> list[Message]:
+    """As JSON can hold them. `check_messages` reads them back."""
+    return [
+        m | {"images": [picture.to_base64() for picture in m["images"]]} if "images" in m else m
+        for m in messages
+    ]
+
+
+def assistant_message(text: str, reasoning: str, calls: list[ToolCall]) -> Message:
+    message: Message = {"role": "assistant", "content": text}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [call_entry(call.id, call.name, call.arguments) for call in calls]
+    return message
+
+
+def open_calls(messages: list[Message]) -> list[str]:
+    """The ids of the last reply's calls that have no result yet."""
+    results = list(takewhile(lambda message: message["role"] == "tool", reversed(messages)))
+    asking = messages[-len(results) - 1] if len(results) < len(messages) else {}
+    answered = {result.get("tool_call_id") for result in results}
+    return [call["id"] for call in asking.get("tool_calls", ()) if call["id"] not in answered]
+
+
+def are_results(given: Any, history: list[Message]) -> bool:
+    """Whether a list is meant to continue a conversation, and is not one by itself."""
+    listed = given if isinstance(given, (list, tuple)) else ()
+    results = [isinstance(message, dict) and message.get("role") == "tool" for message in listed]
+    return bool(results and results[0] and (all(results) or open_calls(history)))
+
+
+def check_results(history: list[Message], given: list[Message]) -> None:
+    """`given` must start with a result for each open call. Those with no id get one, in order."""
+    if not (waiting := open_calls(history)):
+        raise UsageError(
+            "No call is waiting for these results. Send them to the conversation that made the "
+            "calls, or after the messages that hold the calls."
+        )
+    results = list(takewhile(lambda message: message["role"] == "tool", given))
+    named = [result["tool_call_id"] for result in results if "tool_call_id" in result]
+    unnamed = iter([id for id in waiting if id not in named])
+    ids = [result.get("tool_call_id") or next(unnamed, None) for result in results]
+    if sorted(map(str, ids)) != sorted(map(str, waiting)):
+        raise UsageError(f"Send one result for each call, with these as tool_call_id: {waiting}.")
+    for result, id in zip(results, ids):
+        result["tool_call_id"] = id
+
+
+def text_of(content: Any, result: bool = False, pictures: list[Picture] | None = None) -> str:
+    """Pictures are added to `pictures`, if that is given, and leave their marks. A tool's `result`
+    is not the caller's choice, so what can't be read there becomes a note."""
     if isinstance(content, list):
-        content = "\n".join(_part_text(part, result) for part in content)
+        parts = [_part(part, result, pictures is not None) for part in content]
+        content = "".join(
+            part.mark if isinstance(part, Picture) else "\n" * isinstance(before, str) + part
+            for before, part in zip([None, *parts], parts)
+        )
+        if pictures is not None:
+            pictures += [part for part in parts if isinstance(part, Picture)]
     if not isinstance(content, (str, type(None))):
-        raise UsageError("A message's content must be a string, or a list of text parts.")
+        raise UsageError("A message's content must be a string, or a list of parts.")
     # Lone surrogates come from JSON and from terminals, and the tokenizer can't take them.
     return (content or "").encode(errors="replace").decode()
 
@@ -53,8 +131,14 @@ def _checked(given: Any, where: str) -> Message:
     if not isinstance(given, dict) or given.get("role") not in (*ROLES, *_OTHER_NAMES):
         raise UsageError(f"Each message must be a dict whose role is {', '.join(ROLES)}.")
     role = _OTHER_NAMES.get(given["role"], given["role"])
-    content = text_of(given.get("content"), result=role == "tool")
-    message = {k: v for k, v in given.items() if v is not None} | {"role": role, "content": content}
+    message = {k: v for k, v in given.items() if v is not None}
+    listed, sees = message.pop("images", []), role in ("user", "tool")
+    if not isinstance(listed, (list, tuple)) or (listed and not sees):
+        raise UsageError(f"{where}.images must be a list, in a message from the user or a tool.")
+    pictures = list(map(_picture, listed))
+    content = text_of(given.get("content"), role == "tool", pictures if sees else None)
+    content = "".join(p.mark for p in pictures if p.mark not in content) + content
+    message |= {"role": role, "content": content} | ({"images": pictures} if pictures else {})
     if role == "system" and (header := _BILLING_HEADER.match(content)):
         message["content"] = content[header.end() :]
     if role == "tool" and message.pop("is_error", False):
@@ -90,14 +174,28 @@ def _call(given: Any, where: str) -> dict[str, Any]:
     return call_entry(given.get("id"), function["name"], arguments)
 
 
-def _part_text(part: Any, result: bool) -> str:
+def _part(part: Any, result: bool, sees: bool) -> str | Picture:
     if isinstance(part, dict) and isinstance(text := part.get("text", part.get("refusal")), str):
         return text
+    kind = part.get("type") if isinstance(part, dict) else None
+    if sees and kind in ("image", "image_url"):
+        given = part.get(kind)
+        try:
+            return _picture(given.get("url") if isinstance(given, dict) else given)
+        except UsageError as error:
+            if not result:
+                raise
+            return f"[An image was left out here. {error}]"
     if result and isinstance(part, dict):
-        kind = "An image" if "image" in str(part.get("type")) else "A file"
-        return f"[{kind} was left out here: this model reads text only.]"
-    if not isinstance(part, dict) or part.get("type") in (None, "text"):
+        return f"[{'An image' if 'image' in str(kind) else 'A file'} was left out here.]"
+    if kind in (None, "text"):
         raise UsageError('A part of a message must look like {"type": "text", "text": "..."}.')
     raise UsageError(
-        f"mep runs text only. Remove the parts of type {part['type']!r:.60} from the messages."
+        "mep reads text only, and pictures from the user or a tool. Remove the parts of type "
+        f"{kind!r:.60} from the messages."
     )
+
+
+def _picture(given: Any) -> Picture:
+    """A string is never a path here, since messages may come from a client of the server."""
+    return Picture.from_base64(given) if isinstance(given, str) else Picture.open(given)

@@ -2,6 +2,8 @@
 
 import bisect
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 from shard_tools import report
 
 from ..errors import ContextError, PagerError, UsageError
-from ..placement.classifier import classify
+from ..placement.classifier import GENERAL, classify
 from . import grammar
 from .formats.base import State
 from .grammar import Grammar
@@ -21,6 +23,7 @@ from .template import ChatTemplate, continues
 # With Granite's tokenizer the peaks were 325 bytes, and 348 for a schema of 3,000 enums.
 TOKENIZER_BYTES = 600  # For each token.
 SCHEMA_BYTES = 400  # For each character of a schema, compiled and then followed.
+LOGPROB_BYTES = 300  # For each token that is scored, and each of its alternatives.
 REPEATS = 3
 
 
@@ -43,6 +46,8 @@ class Prompt:
     # Where a later prompt is likely to part from it.
     marks: list[int] = field(default_factory=list)
     dropped: int = 0  # Old messages that were left out.
+    begun: str = ""  # The start of the answer, where the prompt holds it.
+    scored_from: int | None = None  # The first of its tokens whose log probability is wanted.
 
     @property
     def continues(self) -> bool:
@@ -59,8 +64,9 @@ def shared_length(a: list[int], b: list[int]) -> int:
 class PromptBuilder:
     """It runs on the caller's thread, so that a bad request is refused without waiting its turn."""
 
-    def __init__(self, template: ChatTemplate, context: int, needs_marks: bool):
+    def __init__(self, template: ChatTemplate, context: int, vocabulary: int, needs_marks: bool):
         self._template, self._context, self._needs_marks = template, context, needs_marks
+        self._vocabulary = vocabulary
 
     @property
     def model_sampling(self) -> dict[str, Any]:
@@ -82,16 +88,63 @@ class PromptBuilder:
         )
         tokens = min(length, self._context)
         # The rendered text is joined, cleaned and cut, at up to four bytes a character.
-        return TOKENIZER_BYTES * tokens + 12 * length, 40 * tokens + SCHEMA_BYTES * schema
+        building, held = TOKENIZER_BYTES * tokens + 12 * length, 40 * tokens + SCHEMA_BYTES * schema
+        scored = tokens if request.prompt_logprobs else 0
+        if request.logprobs is not None and not request.prefill_only:
+            scored += min(request.max_tokens or self._context, self._context)
+        return building, held + LOGPROB_BYTES * scored * (1 + (request.logprobs or 0))
 
-    def completion(self, text: str, request: Request, task: str | None) -> Prompt:
-        compiled = grammar.for_answer(request)
-        enormous = self._template.overflow(text, self._context)
-        if not (tokens := [] if enormous else self._template.encode(text, special=True)):
-            self._check_length(text, tokens, enormous)
+    def rough_count(self, messages: list[Message], request: Request, most: float = math.inf) -> int:
+        """Without the template, and in pieces that take little memory. It stops past `most`."""
+        calls = (json.dumps(m["tool_calls"]) for m in messages if "tool_calls" in m)
+        total = 0
+        for text in (*(m["content"] for m in messages), *calls, *map(json.dumps, request.listed)):
+            if (total := total + self._template.count(text, most - total)) > most:
+                break
+        return total
+
+    def check_rough_length(self, messages: list[Message], request: Request) -> None:
+        """For a request that there is no memory to build."""
+        if (length := self.rough_count(messages, request, 4 * self._context)) >= self._context:
+            raise PromptTooLong(length, self._context, exact=False)
+
+    def check_ids(self, ids: Any, what: str) -> list[int]:
+        size = self._vocabulary
+        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(listed, (list, tuple)) or not all(
+            type(token) is int and 0 <= token < size for token in listed
+        ):
+            raise UsageError(f"{what} takes token ids, which are from 0 to {size - 1}.")
+        return list(listed)
+
+    def completion(self, text: str | Sequence[int], request: Request, task: str | None) -> Prompt:
+        compiled, tokens = grammar.for_answer(request), self._raw_tokens(text)
+        if not tokens:
             raise UsageError("The prompt is empty. Write something to continue.")
-        self._check_length(text, tokens, len(tokens))
-        return Prompt(tokens, task or classify(text), compiled, State.PLAIN)
+        task = task or (classify(text) if isinstance(text, str) else GENERAL)
+        return Prompt(tokens, task, compiled, State.PLAIN, scored_from=_scored_from(request))
+
+    def scoring(
+        self, context: str | list[Message], continuation: str, request: Request, task: str | None
+    ) -> Prompt:
+        """The two are tokenised as one text, as the model would have written them. A token that
+        spans their border is the continuation's."""
+        raw = isinstance(context, str)
+        text = context if isinstance(context, str) else self._template.render(context, request)
+        tokens = self._raw_tokens(text + continuation, special=raw)
+        if not (start := shared_length(self._template.encode(text, raw), tokens)):
+            raise UsageError("The context must hold a whole token, or nothing predicts the first.")
+        return Prompt(tokens, task or classify(text), state=State.PLAIN, scored_from=start)
+
+    def _raw_tokens(self, text: str | Sequence[int], special: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            tokens = list(text)
+            self._check_length("", tokens, len(tokens))
+            return tokens
+        enormous = self._template.overflow(text, self._context)
+        tokens = [] if enormous else self._template.encode(text, special)
+        self._check_length(text, tokens, enormous or len(tokens))
+        return tokens
 
     def chat(
         self,
@@ -132,6 +185,8 @@ class PromptBuilder:
             state,
             marks=self._marks(kept, request, tokens) if self._needs_marks else [],
             dropped=len(messages) - len(kept),
+            begun=last["content"] if continues(kept, request) else "",
+            scored_from=_scored_from(request),
         )
 
     def count(self, messages: list[Message], request: Request) -> int:
@@ -226,6 +281,10 @@ def _unstuck(messages: list[Message], request: Request) -> Request:
     if others:
         report.inform(f"A forced call gave the same result {REPEATS} times, so another is forced.")
     return replace(request, tools=others or request.tools)
+
+
+def _scored_from(request: Request) -> int | None:
+    return 0 if request.prompt_logprobs else None
 
 
 def _last_question(messages: list[Message]) -> int:

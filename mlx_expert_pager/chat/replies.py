@@ -1,9 +1,19 @@
 """What a Session returns."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from ..counters import Stats
+from ..errors import AnswerError
+from .typed import Shape
+
+T = TypeVar("T")
+_NO_ANSWER = {
+    "length": "The answer was cut short by max_tokens or by the context. Allow it more tokens.",
+    "cancelled": "The reply was cancelled before its answer was whole.",
+    "tool_calls": "The reply ended in a call, and has no answer yet. Send back the call's result.",
+}
 
 
 @dataclass(frozen=True)
@@ -30,8 +40,36 @@ class ToolCall:
     arguments_json: str = field(default="", repr=False, compare=False)
 
 
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log probability of a token, before temperature, penalties and schemas."""
+
+    token: int
+    text: str
+    bytes: bytes  # A token may be only a part of a character.
+    logprob: float | None  # None for the first token of a text, which nothing predicts.
+    top: tuple["TokenLogprob", ...] = ()  # The likeliest tokens in its place, the best first.
+
+
+class Score(float):
+    """A continuation's log probability, which is the sum over its `tokens`."""
+
+    tokens: list[TokenLogprob]
+
+    @classmethod
+    def of(cls, tokens: list[TokenLogprob]) -> "Score":
+        score = cls(sum(token.logprob or 0.0 for token in tokens))
+        score.tokens = tokens
+        return score
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether each token was the likeliest."""
+        return all(token.logprob == token.top[0].logprob for token in self.tokens)
+
+
 @dataclass
-class Reply:
+class Reply(Generic[T]):
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
@@ -41,9 +79,21 @@ class Reply:
     stats: ReplyStats
     dropped_messages: int = 0  # The oldest, left out so that the rest fit the context.
     messages: list[dict[str, Any]] = field(default_factory=list)  # What it adds to a conversation.
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each of `tokens`.
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    shape: Shape | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text
+
+    @cached_property
+    def parsed(self) -> T:
+        """The answer, checked against its `schema`. Raises AnswerError if it is cut or broken."""
+        if self.shape is None:
+            raise AnswerError("No schema was given, so there is nothing to parse. Pass schema=.")
+        if self.finish_reason in _NO_ANSWER:
+            raise AnswerError(_NO_ANSWER[self.finish_reason])
+        return self.shape.parse(self.text)
 
 
 @dataclass(frozen=True)
@@ -60,9 +110,13 @@ class CallDelta:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A piece of a reply: of its text, its reasoning or a call. The last has the whole `reply`."""
+    """A piece of a reply: of its text, its reasoning or a call, or a call that has been run. The
+    last has the whole `reply`."""
 
     text: str = ""
     reasoning: str = ""
-    reply: Reply | None = None
+    reply: Reply[Any] | None = None
     call: CallDelta | None = None
+    tool_result: ToolCall | None = None
+    logprobs: tuple[TokenLogprob, ...] = ()  # Of the tokens since the last chunk that had any.
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()

@@ -1,6 +1,6 @@
 """One request for a reply, checked before it is queued."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,7 @@ from ..errors import UsageError
 from ..placement.classifier import check_task
 from .schemas import Json
 from .tools import has_flag, schema_of
+from .typed import Shape, answer_schema, is_type
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_STOPS = 32
@@ -47,8 +48,10 @@ class Request:
     thinking: bool | None = None
     tools: Annotated[Sequence[Any], must_be("a list of functions or JSON schemas")] = ()
     tool_choice: str = "auto"
+    approve: Annotated[Callable[..., Any] | None, must_be("a function of the call")] = None
     max_tool_rounds: Annotated[int, whole(0, 1000)] = 8
-    schema: Annotated[Json | None, must_be("a JSON schema, as a dict")] = None
+    schema: Annotated[Json | None, must_be("a pydantic model, a dataclass or a JSON schema")] = None
+    answer_type: Any = None  # What `schema` was made from.
     continue_last: bool = False
     adapter: str | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
@@ -71,6 +74,8 @@ class Request:
         """None stands for the default."""
         if (temp := given.pop("temp", None)) is not None:  # mlx-lm's and the command line's name.
             given["temperature"] = temp
+        if is_type(kind := given.get("schema")):
+            given |= {"schema": answer_schema(kind), "answer_type": kind}
         known = cls.__dataclass_fields__
         return cls(**{k: v for k, v in given.items() if v is not None or k not in known})
 
@@ -79,6 +84,8 @@ class Request:
         if self.tool_choice not in allowed:
             choices = ", ".join(allowed)
             raise UsageError(f"tool_choice is {self.tool_choice!r:.60}; choose {choices}.")
+        if twice := [name for name in self.functions if self.names.count(name) > 1]:
+            raise UsageError(f"Two tools are called {twice[0]!r}. Give each a name of its own.")
 
     @cached_property
     def schemas(self) -> list[Json]:
@@ -92,6 +99,11 @@ class Request:
     @cached_property
     def parameters(self) -> dict[str, Json]:
         return {s["function"]["name"]: s["function"]["parameters"] for s in self.schemas}
+
+    @cached_property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        """The tools that a Session runs itself."""
+        return {name: tool for name, tool in zip(self.names, self.tools) if callable(tool)}
 
     @cached_property
     def strict_tools(self) -> set[str]:
@@ -123,6 +135,10 @@ class Request:
     def shaped(self) -> bool:
         """Whether the answer must be JSON or a call, and so can't be free text."""
         return self.must_call or self.schema is not None
+
+    def shape_after(self, begun: str) -> Shape | None:
+        """What the answer is to be, of which the prompt holds `begun`."""
+        return None if self.schema is None else Shape(self.answer_type or self.schema, begun)
 
     def holds(self, tool: str) -> bool:
         """Whether a call's arguments are held to their schema."""

@@ -3,6 +3,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import mlx.core as mx
 import psutil
@@ -200,9 +201,7 @@ def test_cancelling_keeps_what_was_said(hybrid):
 
 def test_closing_frees_memory_threads_and_files(roomy):
     def held():
-        ours = [
-            t for t in threading.enumerate() if t.name.startswith("mep") and t.name != "mep-reply"
-        ]
+        ours = [t for t in threading.enumerate() if t.name.startswith("mep")]
         return len(ours), len(psutil.Process().open_files()), mx.get_active_memory()
 
     threads, files, arrays = held()
@@ -223,9 +222,10 @@ def test_a_tool_may_call_the_session_but_not_its_own_conversation(session, scrip
     def add(a: int) -> str:
         return session.chat("Again" if a else [user("Aside")]).text
 
-    script += [call(a=0), "inner", call(a=1), "Done."]
-    first, second = session.chat("Go", tools=[add]).tool_calls
-    assert first.result == "inner" and "can't use the conversation" in second.result
+    script += [call(a=0), "inner", call(a=1)]
+    with pytest.raises(mep.PagerError, match="can't use the conversation"):
+        session.chat("Go", tools=[add])
+    assert session.messages[2]["content"] == "inner"
 
 
 def test_a_queued_request_is_cancelled_without_waiting_its_turn(session):
@@ -244,34 +244,62 @@ def test_so_is_a_turn_that_waits_for_the_one_before(session):
     assert third.result() and [m["content"] for m in session.messages[::2]] == ["A", "C"]
 
 
-def test_closing_cancels_the_replies_that_have_not_begun(session, monkeypatch):
-    late = []
-    with monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", lambda thread: late.append(thread))
+@contextmanager
+def replies_held(session):
+    """No reply gets as far as the engine meanwhile."""
+    gate = threading.Event()
+
+    async def hold():
+        gate.wait()
+
+    session.start(hold())
+    try:
+        yield
+    finally:
+        gate.set()
+
+
+def test_closing_cancels_the_replies_that_have_not_begun(session):
+    with replies_held(session):
         streams = [session.stream(prompt) for prompt in ("A", "B", [user("C")])]
-    session.close()
-    for thread in late:
-        thread.start()
+        (closing := threading.Thread(target=session.close)).start()
+        wait_until(lambda: session.closed)
+    closing.join()
     assert [stream.result().finish_reason for stream in streams] == ["cancelled"] * 3
 
 
-def test_cancelling_a_task_cancels_its_reply(session, monkeypatch):
-    streams, start = [], session._stream
-    monkeypatch.setattr(
-        session, "_stream", lambda *a, **k: streams.append(start(*a, **k)) or streams[0]
-    )
-
+def test_cancelling_a_task_cancels_its_reply(session):
     async def impatient():
         task = asyncio.create_task(session.achat("Hi", max_tokens=3000))
         await asyncio.sleep(0)
+        (stream,) = session._streams
         task.cancel()
-        async with asyncio.timeout(60):
-            while not streams:
-                await asyncio.sleep(0.001)
-        return [[chunk async for chunk in streams[0]] for _ in range(2)]
+        await asyncio.wait([task])
+        return [[chunk async for chunk in stream] for _ in range(2)]
 
     chunks, again = asyncio.run(impatient())
     assert chunks[-1].reply.finish_reason == "cancelled" and again == []
+
+
+def test_replies_have_no_threads_of_their_own(session):
+    session.chat([user("Hi")], max_tokens=1)
+    with occupied(session):
+        before = threading.active_count()
+        streams = [session.stream(prompt, max_tokens=1) for prompt in ["Hi", [user("Hi")]] * 4]
+        wait_until(lambda: session._history.waiting == 3)
+        assert threading.active_count() <= before
+    assert all(stream.result().tokens for stream in streams)
+
+
+def test_a_prompt_far_too_long_gets_the_context_error_even_without_memory(stock, steady):
+    with mep.Session(stock, "1GB", context=256) as session:
+        session.set_budget(session.runtime.plan.min_budget)
+        enormous = "word " * 10**6
+        for ask in (session.chat, session.complete, lambda text: session.chat([user(text)])):
+            with pytest.raises(mep.ContextError):
+                ask(enormous)
+        with pytest.raises(mep.BudgetError):
+            session.admit(12 * len(enormous))
 
 
 def test_a_turn_is_prepared_once_unless_another_came_between(session, monkeypatch):

@@ -255,7 +255,7 @@ def test_thinking_in_a_turn_of_its_own_is_kept(prompt_of):
     assert "[why]" in prompt_of("qwen3_6", messages, "messages")
 
 
-def test_an_image_is_a_note_in_a_result_and_refused_in_a_question(server, script, prompt_of):
+def test_a_bad_image_is_a_note_in_a_result_and_refused_in_a_question(server, script, prompt_of):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}
     history = [*HI, calling("", "a"), turn("tool", [image], tool_call_id="id-a")]
     assert "image was left out" in prompt_of("qwen3_6", history)
@@ -264,6 +264,9 @@ def test_an_image_is_a_note_in_a_result_and_refused_in_a_question(server, script
     server("qwen3_6").post("responses", input=[*HI, call, output], max_output_tokens=1)
     assert "image was left out" in script.prompt
     refusal = server("qwen3_6").post("chat/completions", 400, messages=[turn("user", [image])])
+    assert "base64" in refusal["error"]["message"]
+    sound = [turn("user", [{"type": "input_audio"}])]
+    refusal = server("qwen3_6").post("chat/completions", 400, messages=sound)
     assert "text only" in refusal["error"]["message"]
     searched = [*HI, turn("assistant", [{"type": "server_tool_use"}]), *HI]
     refusal = server("qwen3_6").post("messages", 400, messages=searched, max_tokens=1)

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import random
-import threading
 import types
 
 import lora
@@ -360,24 +359,17 @@ def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
         assert session.run(lambda: ours.hold(int(ours.limit(2))))
 
 
-def test_a_conversations_turns_stay_in_order(stock, monkeypatch):
-    asked, start_thread, late = [f"Question {n}" for n in range(6)], threading.Thread.start, []
-
-    def start_late(thread):
-        late.append(thread) if thread.name == "mep-reply" else start_thread(thread)
+def test_a_conversations_turns_stay_in_order(stock):
+    asked = [f"Question {n}" for n in range(6)]
 
     async def ask_all(conversation):
         await asyncio.gather(*(conversation.achat(text, max_tokens=2) for text in asked))
 
     with session_on(stock) as session:
-        with monkeypatch.context() as patch:
-            patch.setattr(threading.Thread, "start", start_late)
-            streams = [session.stream(text, max_tokens=2) for text in asked[:3]]
-            with pytest.raises(mep.PagerError):
-                session.stream("Refused, and holding nobody up", max_tokens=-1)
-            streams += [session.stream(text, max_tokens=2) for text in asked[3:]]
-        for thread in reversed(late):
-            thread.start()
+        streams = [session.stream(text, max_tokens=2) for text in asked[:3]]
+        with pytest.raises(mep.PagerError):
+            session.stream("Refused, and holding nobody up", max_tokens=-1)
+        streams += [session.stream(text, max_tokens=2) for text in asked[3:]]
         replies = [stream.result().text for stream in streams]
         assert [m["content"] for m in session.messages[::2]] == asked
         assert [m["content"] for m in session.messages[1::2]] == replies

@@ -8,7 +8,6 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 import tracemalloc
 import types
 import weakref
@@ -241,9 +240,6 @@ def test_sessions_that_are_dropped_or_closed_leave_nothing(stock):
     use(True)
     before = psutil.Process().num_threads()
     runtimes = [use(close) for close in [True] * 6 + [False] * 3]
-    for thread in threading.enumerate():
-        if thread.name == "mep-reply":
-            thread.join()
     gc.collect()
     gc.collect()
     assert [runtime() for runtime in runtimes] == [None] * 9

@@ -1,0 +1,98 @@
+"""The one thread on which all of a Session's replies wait."""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from ..errors import PagerError
+
+T = TypeVar("T")
+CLOSED = "This session is closed. Open a new one."
+FORKED = "A session can't be used after os.fork(). Open one in the new process."
+
+
+class ReplyLoop:
+    """Owns an event loop and its thread, which starts with the first reply. No caller's code runs
+    on it, and nothing that blocks. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._serve, name="mep-replies", daemon=True)
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Coroutines start in the order in which they were submitted."""
+        if os.getpid() != self._process:
+            work.close()
+            raise PagerError(FORKED)
+        with self._lock:
+            if self.closed:
+                work.close()
+                raise PagerError(CLOSED)
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread.start()
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def close(self) -> None:
+        """Waits for what was submitted, which must end once it is `closed`."""
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            if not self.closed:
+                self.closed = True
+                if self._loop:
+                    self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._loop:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        loop = self._loop
+        assert loop
+        loop.run_forever()
+        while tasks := asyncio.all_tasks(loop):
+            loop.run_until_complete(asyncio.wait(tasks))
+        loop.run_until_complete(asyncio.sleep(0))  # For the callbacks of those that have ended.
+        loop.close()
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread. A pool's threads would keep the program from exiting."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="mep-work", daemon=True).start()
+    return future
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> bool:
+    """From any thread. False if the loop has closed."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+        return True
+    return False
+
+
+async def ended(future: Future[Any]) -> None:
+    """Waits for it, however it ends. Cancelling the wait leaves the future alone."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: call_on(loop, done.set))
+    await done.wait()
+
+
+async def result_of(future: Future[T]) -> T:
+    await ended(future)
+    return future.result()
