@@ -167,6 +167,8 @@ class PromptBuilder:
                 "The model's chat template gives an empty prompt. Put its own chat_template.jinja "
                 "in its folder."
             )
+        if request.unfinished:
+            tokens = tokens[: self._settled_length(kept, request, tokens) + 1]
         state = template.state_after(text)
         last = kept[-1]
         if continues(kept, request) and (last["content"] or "reasoning_content" in last):
@@ -238,6 +240,13 @@ class PromptBuilder:
             enough = 4 * self._context  # Agents shorten a history by how far over it is.
             length = len(tokens) or self._template.count(text, enough)
             raise PromptTooLong(length, self._context, bool(tokens) or length <= enough)
+
+    def _settled_length(self, messages: list[Message], request: Request, tokens: list[int]) -> int:
+        """How many of `tokens` stay the same if more words are added to the last message."""
+        longer = messages[-1] | {"content": f"{messages[-1]['content']} \u2603".lstrip(" ")}
+        length = shared_length(tokens, self._render([*messages[:-1], longer], request)[1])
+        # A sliding window rounds a lone token differently, so these are read at least two at once.
+        return length - length % 2 * self._needs_marks
 
     def _marks(self, messages: list[Message], request: Request, tokens: list[int]) -> list[int]:
         """Where it parts from the prompts that may come next: another conversation's, the next

@@ -62,6 +62,7 @@ class Request:
     parallel_tool_calls: bool = True
     strict: bool = False
     prefill_only: bool = False
+    unfinished: bool = False  # With prefill_only: the last message is still being typed.
     break_loops: bool = False
     store: bool = True
     cache_salt: str | None = None
@@ -86,6 +87,8 @@ class Request:
             raise UsageError(f"tool_choice is {self.tool_choice!r:.60}; choose {choices}.")
         if twice := [name for name in self.functions if self.names.count(name) > 1]:
             raise UsageError(f"Two tools are called {twice[0]!r}. Give each a name of its own.")
+        if self.unfinished and not self.prefill_only:
+            raise UsageError("An unfinished message can't be answered. Add prefill_only.")
 
     @cached_property
     def schemas(self) -> list[Json]:
