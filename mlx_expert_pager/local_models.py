@@ -66,6 +66,15 @@ def find(models: list[LocalModel], name: str) -> LocalModel | None:
     return next((m for m in models if plain(name) in map(plain, (m.name, *m.aliases))), None)
 
 
+def resolve(settings: Settings, name: str, **flags: Any) -> ModelSettings:
+    """As `Settings.model`, which knows every name but those of shards that mep made from a file."""
+    chosen = settings.model(name, **flags)
+    if "/" in chosen.source or os.path.exists(os.path.expanduser(chosen.source)):
+        return chosen
+    listed = find(local_models(settings, **flags), name)
+    return listed.settings if listed else chosen
+
+
 def describe(chosen: ModelSettings, *names: str) -> LocalModel:
     """Any one model, whether or not it is listed."""
     return _describe(list(names or [chosen.name]), chosen, _stored())
@@ -95,7 +104,7 @@ def _stored_models(stored: list[Item]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _describe(names: list[str], chosen: ModelSettings, stored: list[Item]) -> LocalModel:
-    source = Path(chosen.source)
+    source = Path(os.path.expanduser(chosen.source))
     is_ours = cache_home().absolute() in source.absolute().parents
     spellings = names if is_ours else inventory.names_of(chosen.source)
     ours = [item for item in stored if item.belongs_to(spellings)]

@@ -1,5 +1,6 @@
 """The settings file, and what a model's name stands for. docs/settings.md describes both."""
 
+import json
 import os
 import re
 import tomllib
@@ -11,6 +12,7 @@ from typing import Any, get_type_hints
 import platformdirs
 
 from shard_tools.errors import ShardError
+from shard_tools.files import replacing
 from shard_tools.sources.folder import SHORT_NAMES, parse_name, split_choice
 
 from .chat.request import Request
@@ -65,12 +67,7 @@ class Settings:
 
     @classmethod
     def read(cls) -> "Settings":
-        path = settings_path()
-        if not os.path.lexists(path):
-            return cls()
-        with path.open("rb") as file:
-            text = TextReader(file, str(path)).read(MAX_CHARACTERS + 1)
-        return cls.parse(text)
+        return cls.parse(_text())
 
     @classmethod
     def parse(cls, text: str) -> "Settings":
@@ -83,23 +80,27 @@ class Settings:
     def model(self, name: str, **flags: Any) -> ModelSettings:
         """`name` is a table's, a short name, a repository or a path. A flag beats the model's
         table, which beats the top level."""
-        table = self.table(name)
-        named = table.get("source", name)
+        values = layered(self.values(name), flags)
+        source = values.pop("source")
+        if isinstance(draft := values.get("draft_model"), str):
+            values["draft_model"] = _expanded(self.table(draft).get("source", draft))
+        reply = {key: values.pop(key) for key in REPLY if key in values}
+        system = values.pop("system", None)
+        load = {key: value for key, value in values.items() if key not in SERVER}
+        return ModelSettings(name, source, load, reply, system)
+
+    def values(self, name: str) -> Values:
+        """All that the file says of one model, with its `source`."""
+        named = self.table(name).get("source", name)
         source = _expanded(named)
+        built_in = _QUANTISED.get(plain(named), {}) if source != named else {}
         # A table with no source is about the model that it names, however that is named here.
         shared = [
             values
             for other, values in self.tables.items()
             if "source" not in values and same_source(_expanded(other), source)
         ]
-        built_in = _QUANTISED.get(plain(named), {}) if source != named else {}
-        values = layered(built_in, self.top, *shared, table, flags)
-        if isinstance(draft := values.get("draft_model"), str):
-            values["draft_model"] = _expanded(self.table(draft).get("source", draft))
-        reply = {key: values.pop(key) for key in REPLY if key in values}
-        system = values.pop("system", None)
-        load = {key: value for key, value in values.items() if key not in ("source", *SERVER)}
-        return ModelSettings(name, source, load, reply, system)
+        return layered(built_in, self.top, *shared, self.table(name), {"source": source})
 
     def table(self, name: str) -> Values:
         """Empty if there is none of that name."""
@@ -114,6 +115,16 @@ def for_program(name: object) -> ModelSettings | None:
         return None
     model = Settings.read().model(name)
     return None if model.source == name else model
+
+
+def add_table(name: str, values: Values) -> None:
+    """At the file's end, so that all that the user wrote stays as it is."""
+    lines = (f"{key} = {_as_toml(value)}\n" for key, value in values.items())
+    text = f"{_text()}\n[models.{name}]\n{''.join(lines)}".lstrip("\n")
+    Settings.parse(text)
+    with replacing(path := settings_path().resolve()) as temporary:
+        temporary.touch(path.stat().st_mode & 0o777 if path.exists() else 0o600)
+        temporary.write_text(text, encoding="utf-8")
 
 
 def layered(*layers: Mapping[str, Any]) -> Values:
@@ -152,6 +163,19 @@ def _expanded(name: str) -> str:
 
 def mistake(key: str, problem: object) -> UsageError:
     return UsageError(f"In {settings_path()}, at {key}: {problem}")
+
+
+def _text() -> str:
+    if not os.path.lexists(path := settings_path()):
+        return ""
+    with path.open("rb") as file:
+        return TextReader(file, str(path)).read(MAX_CHARACTERS + 1)
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_toml(k)} = {_as_toml(v)}" for k, v in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _toml(text: str) -> Values:

@@ -51,6 +51,11 @@ class TextReader:
             yield line
 
 
+def longest(context: int | None) -> int:
+    """No text of more characters fits the context. A server may not know its context yet."""
+    return TOKEN_CHARACTERS * (context or 2**18)
+
+
 def tidy(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 

@@ -51,6 +51,7 @@ class Command(click.Command):
         return super().invoke(ctx)
 
     def _apply_settings(self, ctx: click.Context) -> None:
+        from ..local_models import resolve
         from ..settings import LOAD, SERVER, Settings, mistake
 
         settings, given = Settings.read(), ctx.params
@@ -71,12 +72,12 @@ class Command(click.Command):
                 raise mistake(key, error.message) from None
         if self._resolves:
             typed = {key: given[key] for key in LOAD if key in given and key not in untyped}
-            model = settings.model(given["model"], **typed)
+            model = resolve(settings, given["model"], **typed)
             # In these commands --task says what to work on, which is no setting of the model's.
             keys = (model.load.keys() & untyped.keys()) - {"task"}
             given |= {"model": model.source} | {key: model.load[key] for key in keys}
             if "against" in given:
-                reference = settings.model(given["against"], bits=given["against_bits"])
+                reference = resolve(settings, given["against"], bits=given["against_bits"])
                 given |= {"against": reference.source, "against_bits": reference.load.get("bits")}
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -87,10 +88,9 @@ class Command(click.Command):
             return [records.pop(name) for name in names if name in records]
 
         first = take(self._first)
-        later = [
-            (title, take(names)) for title, names in (*self._sections.items(), *SHARED.items())
-        ]
-        for title, rows in (("Options", [*first, *records.values()]), *later):
+        titles = (*(own for own in self._sections if own not in SHARED), *SHARED)
+        later = {t: take([*SHARED.get(t, ()), *self._sections.get(t, ())]) for t in titles}
+        for title, rows in (("Options", [*first, *records.values()]), *later.items()):
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows)

@@ -36,7 +36,7 @@ class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.console = Console(stderr=True, highlight=False, markup=False)
-        self.mid_line = False
+        self.mid_line = self._muted = False
         self._markdown: MarkdownStream | None = None
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
@@ -45,7 +45,8 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if progress := getattr(record, "progress", None):
-            self._progress(*progress)
+            if not self._muted:
+                self._progress(*progress)
         elif record.levelno >= logging.INFO:
             self.say(self.format(record), "yellow" if record.levelno > logging.INFO else "dim")
 
@@ -94,6 +95,16 @@ class Display(logging.Handler):
             yield
         finally:
             self.console = console
+
+    @contextmanager
+    def without_progress(self) -> Iterator[None]:
+        """A bar would be drawn over what the user is typing."""
+        self._muted = True
+        self.stop()
+        try:
+            yield
+        finally:
+            self._muted = False
 
     def _close_markdown(self) -> None:
         if markdown := self._markdown:
@@ -189,7 +200,7 @@ def show_table(header: Sequence[str] | None, rows: Sequence[Sequence[object]]) -
         show_edge=False,
     )
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(str(cell).translate(_HARMLESS) for cell in row))
     console = Console(highlight=False, markup=False)
     if not console.is_terminal:
         console.width = 200

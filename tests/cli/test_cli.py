@@ -64,7 +64,7 @@ def test_chat_in_a_terminal(stock, monkeypatch):
 
     say("Hi", "aaa")
     chat.sendintr()
-    chat.expect(r"tokens/s.*% hits.*stopped")
+    chat.expect(r"tokens/s.*% from memory.*stopped")
     say("/stats", "peak memory")
     say("\x1b[A", "peak memory")
     say("/map", "on disk")

@@ -5,10 +5,10 @@ from rich.text import Text
 
 # In the order of Runtime.expert_map's numbers.
 MARKS = (
-    ("hot", "█", "red"),
-    ("resident", "▒", "yellow"),
+    ("most used", "█", "red"),
+    ("in memory", "▒", "yellow"),
     ("on disk", "·", "blue"),
-    ("remote", "~", "dim"),
+    ("not downloaded", "~", "dim"),
     ("left out", " ", ""),
 )
 

@@ -10,18 +10,19 @@ from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from shard_tools.files import data_home, saving
+from shard_tools.files import data_home, replacing, saving
 
 from ... import texts
 
 FENCE = '"""'
 
 
-class _History(FileHistory):
-    """The chat goes on if its history can't be kept."""
+class History(FileHistory):
+    """What Up and Ctrl-R recall. The chat goes on if it can't be kept."""
 
     def __init__(self) -> None:
-        super().__init__(data_home() / "history")
+        self._path, self._new = data_home() / "history", list[str]()
+        super().__init__(self._path)
 
     def load_history_strings(self) -> Iterable[str]:
         with saving("The chat's history"):
@@ -29,16 +30,34 @@ class _History(FileHistory):
         return []
 
     def store_string(self, string: str) -> None:
+        self._new.append(string)
         with saving("The chat's history"):
             data_home().mkdir(parents=True, exist_ok=True)
-            os.close(os.open(self.filename, os.O_CREAT, 0o600))  # What people type is theirs alone.
+            os.close(os.open(self._path, os.O_CREAT, 0o600))  # What people type is theirs alone.
             super().store_string(string)
 
+    def take_new(self) -> list[str]:
+        """The lines that were typed since this was last called."""
+        new, self._new = self._new, []
+        return new
 
-def reader(commands: list[str], longest: int, typed: Callable[[str], None]) -> Callable[[], str]:
-    """Each call of the result gives one message, or raises EOFError. `typed` sees each change."""
-    if sys.stdin.isatty() and sys.stdout.isatty():
-        return _terminal(commands, typed)
+    def forget(self, lines: Iterable[str]) -> None:
+        unwanted, stored = set(map(_bare, lines)), list(self.load_history_strings())
+        kept = [line for line in stored if _bare(line) not in unwanted]
+        self._loaded_strings = kept
+        if kept != stored:
+            with replacing(self._path) as temporary:
+                temporary.touch(0o600)
+                for line in reversed(kept):
+                    FileHistory(temporary).store_string(line)
+
+
+def at_a_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def from_pipe(longest: int) -> Callable[[], str]:
+    """Each call of the result gives one message, or raises EOFError."""
     # One character more than can fit, so that a longer line is refused, and not cut.
     lines = texts.TextReader(sys.stdin.buffer, "stdin").lines(longest + 1)
 
@@ -53,7 +72,10 @@ def reader(commands: list[str], longest: int, typed: Callable[[str], None]) -> C
     return read
 
 
-def _terminal(commands: list[str], typed: Callable[[str], None]) -> Callable[[], str]:
+def from_terminal(
+    commands: list[str], history: History, typed: Callable[[str], None]
+) -> Callable[[], str]:
+    """The same from the keyboard. `typed` is given the text after each change."""
     keys = KeyBindings()
 
     @keys.add("escape", "enter")
@@ -76,12 +98,22 @@ def _terminal(commands: list[str], typed: Callable[[str], None]) -> Callable[[],
         multiline=True,
         prompt_continuation="... ",
         key_bindings=keys,
-        history=_History(),
+        history=history,
+        enable_suspend=True,
         completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,
     )
     prompt.default_buffer.on_text_changed += lambda buffer: typed(buffer.text)
     return lambda: _unfenced(prompt.prompt())
+
+
+def so_far(text: str) -> str:
+    """The message that would be sent if this text were finished now."""
+    return _unfenced(text + FENCE * _is_open(text))
+
+
+def _bare(line: str) -> str:
+    return _unfenced(line).encode(errors="replace").decode().strip()
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -4,9 +4,11 @@ import io
 import json
 import re
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
@@ -14,6 +16,10 @@ from rich.console import Console
 
 from mlx_expert_pager.cli import display, markdown
 from mlx_expert_pager.cli.interactive import keyboard
+from mlx_expert_pager.cli.interactive.attachments import take_pictures
+from mlx_expert_pager.cli.main import main
+from mlx_expert_pager.settings import Settings
+from mlx_expert_pager.storage.chats import KeptChat, kept_chats
 
 REPLY = """# Title
 
@@ -74,8 +80,129 @@ def test_continue_resumes_the_last_conversation_with_its_model(chat, say, script
     result = chat("[more]\n", "--continue", name=None)
     assert result.stdout.index("[one]") < result.stdout.index("[two]")
     assert re.search(r"\[system].*\[question].*\[one].*\[more].*<think>\n$", script.prompt, re.S)
-    (kept,) = home.rglob("last-chat.json")
+    (kept,) = home.glob("data/chats/*")
     assert kept.stat().st_mode & 0o077 == 0 and len(json.loads(kept.read_text())["messages"]) == 5
+
+
+def test_earlier_conversations_are_kept_listed_and_resumed(chat, cli, say, script):
+    for text in ("[one]", "[two]", "[three]", "[four]", "[five]"):
+        say("qwen3", "", text)
+    chat("[first]\n", "--system", "[system]", name="qwen3")
+    chat("[second]\n/new\n[third]\n", name=None)
+    assert "[second]" not in script.prompt
+    listed = json.loads(cli("chats", "--json").stdout)
+    titles = [(3, "[third]"), (2, "[second]"), (1, "[first]")]
+    assert [(each["number"], each["title"]) for each in listed] == titles
+    chat("[more]\n", "--resume", 1, name=None)
+    assert re.search(r"\[system].*\[first].*\[one].*\[more]", script.prompt, re.S)
+    assert "[third]" in chat("/chats\n/resume 2\n[again]\n", name=None).stdout
+    assert re.search(r"\[second].*\[two].*\[again]", script.prompt, re.S)
+    assert cli("chats", "show", 2).stdout.endswith("user: [again]\n\nassistant: [five]\n\n")
+    cli("chats", "remove", 1, 9, fails="No conversation has the number '9'")
+    cli("chats", "remove", 1)
+    assert [each["number"] for each in json.loads(cli("chats", "--json").stdout)] == [2, 3]
+
+
+def test_turns_that_leave_the_context_stay_in_the_kept_conversation(chat, cli):
+    lines = "".join(f"[{n}] {'word ' * 20}\n" for n in range(8))
+    assert "dropped" in chat(lines, "--context", 256, "--max-tokens", 1, name="qwen3").stderr
+    assert re.findall(r"user: \[(\d)]", cli("chats", "show", 1).stdout) == list("01234567")
+
+
+def test_two_chats_that_resume_one_conversation_lose_no_turn():
+    KeptChat("m", {}, [{"role": "user", "content": "start"}]).save()
+    for text, kept in zip("ab", [*kept_chats(), *kept_chats()]):
+        kept.messages.append({"role": "assistant", "content": text})
+        time.sleep(0.02)  # A file's time is no finer.
+        kept.save()
+    assert [kept.messages[-1]["content"] for kept in kept_chats()] == ["b", "a"]
+
+
+def test_a_plain_chat_is_as_last_time_until_the_settings_change(model, cli, script, home, steady):
+    def chat(*args):
+        result = cli("chat", *args, stdin="Hi\n/budget\n")
+        return re.search(r"Budget: (\S+)", result.stdout)[1], "[system]" in script.prompt
+
+    folder, short = model("qwen3"), ("--max-tokens", 1)
+    assert chat(folder, "--budget", "2GB", "--system", "[system]", *short) == ("2.00", True)
+    cli("run", folder, "Hi", "--max-tokens", 2, "--system", "[other]")
+    assert chat() == ("2.00", True) and script.turns[-1].sequence.request.max_tokens == 1
+    assert chat("--resident", 1) == ("none.", True)
+    assert all(path.stat().st_mode & 0o077 == 0 for path in home.glob("data/last.json"))
+    (home / "config.toml").write_text('budget = "3GB"')
+    assert chat() == ("3.00", True)
+    assert chat(folder, *short) == ("3.00", False)
+
+
+def test_the_options_that_were_remembered_move_to_the_settings_file(model, cli, home):
+    (home / "data").mkdir(parents=True)
+    (home / "config.toml").write_text(mine := "resident = 1 # Mine.")
+    old = {"version": 1, "model": str(model("qwen3")), "options": {"disk_budget": "1GB"}}
+    (home / "data/last.json").write_text(json.dumps(old))
+    for _ in range(2):
+        assert "Using my-qwen3, as last time." in cli("chat", stdin="").stderr
+    assert (home / "config.toml").read_text().startswith(mine)
+    assert Settings.read().tables == {"my-qwen3": {"source": old["model"], "disk_budget": "1GB"}}
+
+
+def test_save_leaves_other_files_alone_and_is_private(chat, tmp_path):
+    (notes := tmp_path / "keep.md").write_text("notes")
+    lines = f"Hi\n/save {notes}\n/save {notes}/x\n" + f"/save {tmp_path}/a\\ b\n" * 2
+    result = chat(lines, "--max-tokens", 1, name="qwen3")
+    assert notes.read_text() == "notes" and "not a saved conversation" in result.stderr
+    assert (
+        result.stdout.count("Saved to") == 2 and (tmp_path / "a b").stat().st_mode & 0o777 == 0o600
+    )
+
+
+@pytest.fixture
+def at_a_terminal(model):
+    """Types these keys into a chat in this process."""
+
+    def run(keys, *args):
+        with (
+            create_pipe_input() as typing,
+            create_app_session(typing, DummyOutput()),
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr(keyboard, "at_a_terminal", lambda: True)
+            typing.send_text(keys + "/bye\r")
+            flags = ["--resident", "1", "--max-tokens", "1", *args]
+            main(["chat", str(model("qwen3")), *flags], standalone_mode=False)
+
+    return run
+
+
+def test_clear_leaves_nothing_of_what_was_typed(at_a_terminal, home):
+    def stored():
+        return b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+
+    at_a_terminal("[kept]\r")
+    at_a_terminal('"""[secret]\rtwo"""\r/nope [secret]\r')
+    assert b"[secret]" in (home / "data/history").read_bytes()
+    at_a_terminal("[secret] three\r/clear\r", "--continue")
+    assert b"[secret]" not in stored()
+    assert "[kept]" in keyboard.History().load_history_strings()
+    assert (home / "data/history").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        "{folder}/a\\ b\u202fPM.PNG",
+        "'{folder}/a b\u202fPM.PNG'",
+        '"~/a b\u202fPM.PNG"',
+        "{folder}/a b\u202fPM.PNG",
+        "file://{folder}/a%20b%E2%80%AFPM.PNG",
+    ],
+)
+def test_a_dragged_picture_is_found(spelled, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Image.new("RGB", (3, 2)).save(tmp_path / "a b\u202fPM.PNG")
+    path = spelled.format(folder=tmp_path)
+    text, pictures = take_pictures(f"Is /etc like {path} or {path}? See /no/such.png")
+    assert (text, [p.width for p in pictures]) == ("Is /etc like or? See /no/such.png", [3, 3])
+    assert take_pictures(quoted := f"Resize `{path}`") == (quoted, [])
 
 
 @pytest.mark.parametrize(
@@ -84,7 +211,7 @@ def test_continue_resumes_the_last_conversation_with_its_model(chat, say, script
 def test_a_message_of_several_lines(keys):
     with create_pipe_input() as typing, create_app_session(typing, DummyOutput()):
         typing.send_text(keys)
-        assert keyboard._terminal([], len)() == "a\nb"
+        assert keyboard.from_terminal([], keyboard.History(), len)() == "a\nb"
 
 
 def screen(output):
