@@ -1,5 +1,9 @@
 """Which models are on this machine."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
 import tiny
 from huggingface_hub import snapshot_download
@@ -37,3 +41,34 @@ def test_every_way_that_a_model_comes_here(hub, stock, wide, cli):
         assert find(models, name).own_bytes == find(models, name).nbytes == weights
     assert find(models, "org/wide").own_bytes == 0
     assert {"download", "shards"} <= {item.kind for item in find(models, "org/wide").stored}
+
+
+def bytes_under(folder):
+    return sum(p.stat().st_size for p in folder.rglob("*") if p.is_file() and not p.is_symlink())
+
+
+def test_rm_frees_what_list_counts_and_nothing_else(hub, stock, wide, cli, home, tmp_path):
+    def listed():
+        return {model["name"]: model["bytes"] for model in json.loads(cli("list", "--json").stdout)}
+
+    theirs = Path(snapshot_download(hub.add("org/theirs", wide)))
+    cli("pull", "org/theirs", "--bits", 4)
+    cli("pull", hub.add("org/ours", stock))
+    before, own = bytes_under(tmp_path), bytes_under(wide)
+    # Other weights than theirs, or the HF cache could keep one copy for both.
+    cli("pull", hub.add("org/wide", tiny.make(wide.with_name("other"), bits=None)), "--bits", 4)
+    assert listed()["org/wide"] == pytest.approx(bytes_under(tmp_path) - before, rel=0.01)
+    assert re.search(r"download .*models--org--wide", cli("show", "org/wide").stdout)
+    said = cli("rm", "org/wide").stdout
+    assert said.index("models--org--wide") < said.index("Freed")
+    assert bytes_under(tmp_path) == pytest.approx(before, abs=1000)
+    assert "hf cache rm model/org/theirs" in cli("rm", "org/theirs", "org/ours").stdout
+    assert all(path.exists() for path in theirs.iterdir()) and listed().keys() == {"org/theirs"}
+    (home / "config.toml").write_text(f'[models.mine]\nsource = "{wide}"\nbits = 4')
+    cli("pull", "mine")
+    assert "is your own" in cli("rm", "mine").stdout and not list(home.glob("cache/shards/[!.]*"))
+    for name in ("mine", wide):
+        cli("rm", name, fails="is your own")
+    assert bytes_under(wide) == own
+    for command in ("rm", "show"):
+        cli(command, "org/wide", fails="No model called org/wide")

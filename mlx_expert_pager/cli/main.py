@@ -20,8 +20,17 @@ from .signals import unwinding
 
 # Under each heading of `mep --help`, the commands with their modules in commands/.
 COMMANDS = {
-    "Use a model": {"chat": "generate", "run": "generate", "serve": "serve", "launch": "serve"},
-    "Manage models": {"pull": "models", "plan": "plan", "verify": "models", "cache": "models"},
+    "Use a model": {
+        **dict.fromkeys(("chat", "run", "chats"), "generate"),
+        **dict.fromkeys(("serve", "launch"), "serve"),
+        "service": "service",
+    },
+    "Manage models": {
+        "pull": "models",
+        **dict.fromkeys(("list", "show", "rm", "ps", "stop"), "library"),
+        "plan": "plan",
+        **dict.fromkeys(("verify", "cache"), "models"),
+    },
     "Prepare and publish": {"calibrate": "profiles", "shard": "shard"},
     "Check and measure": {
         **dict.fromkeys(("doctor", "bench", "tune", "eval"), "measure"),
@@ -93,10 +102,11 @@ class _Group(click.Group):
 )
 @click.version_option(__version__, prog_name="mep")
 def main() -> None:
-    """Run mixture-of-experts models within a memory budget.
+    """Run language models that are bigger than your memory. To begin: mep chat --budget 8GB
 
-    MODEL is a hub repository (org/name) or a folder, stock or sharded, or a GGUF file (FILE.gguf or
-    org/name:QUANT). Sizes are written like 8GB, 7.5GiB, 512MB or 50%.
+    MODEL is a short name such as qwen3.6, a name from the settings file, a Hugging Face repository
+    (org/name), a folder, or a GGUF file (FILE.gguf or org/name:QUANT). Sizes are written like 8GB,
+    512MB or 50%.
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -30,6 +30,10 @@ class Item:
         """It can't be fetched or made again at once."""
         return self.kind in ("profile", "tuning")
 
+    @property
+    def place(self) -> Path:
+        return self.path or FetchedStore().folder
+
     def belongs_to(self, names: list[str]) -> bool:
         """`names` are one model's, from `names_of`."""
         name = self.name.replace("/", "--").lower()

@@ -15,7 +15,7 @@ from ..display import show_json, show_table
 
 @command()
 @click.argument("model")
-@click.option("--task", help="Fetch this task's experts first.")
+@click.option("--task", help="Download first the experts for this kind of work, such as code.")
 @flags.disk_budget
 @flags.bits
 @flags.source
@@ -44,7 +44,7 @@ def pull(model: str, **options: Any) -> None:
 @flags.bits
 @flags.source
 def verify(model: str, **options: Any) -> None:
-    """Check every local expert, and name the damaged ones."""
+    """Check a model's files, and name the damaged ones."""
     from contextlib import closing
 
     from ...model.spec import ModelSpec
@@ -78,7 +78,7 @@ def verify(model: str, **options: Any) -> None:
 @flags.as_json
 @click.pass_context
 def cache(ctx: click.Context, as_json: bool) -> None:
-    """List and remove what mep stores. The HF cache is never touched."""
+    """List and remove what is in mep's own folders. `mep rm` also frees the Hugging Face cache."""
     if ctx.invoked_subcommand is None:
         ctx.invoke(list_cache, as_json=as_json)
 
@@ -90,7 +90,9 @@ def list_cache(as_json: bool) -> None:
     from shard_tools.files import cache_home
 
     from ...storage.inventory import items
+    from ...storage.prompts import expire_prompts
 
+    expire_prompts()
     found = items()
     if as_json:
         return show_json([{"kind": i.kind, "name": i.name, "bytes": i.nbytes} for i in found])
@@ -106,6 +108,7 @@ def list_cache(as_json: bool) -> None:
 @click.option("--prompts", is_flag=True, help="Only the prompt cache: every model's, or NAMES'.")
 def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bool) -> None:
     """Remove what is stored for the models or entries called NAMES."""
+    from ...settings import Settings
     from ...storage.inventory import items, names_of
 
     if prompts and profiles:
@@ -114,7 +117,8 @@ def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bo
     if not names and not everything:
         raise UsageError("Name what to remove, as `mep cache` lists it, or pass --all.")
     found = [i for i in items() if (i.kind == "prompts" if prompts else profiles or not i.learned)]
-    models = {name: names_of(name) for name in names}
+    settings = Settings.read()
+    models = {name: [*names_of(name), *names_of(settings.model(name).source)] for name in names}
     for name, model in models.items():
         if not any(item.belongs_to(model) for item in found):
             hint = "" if profiles or prompts else " Profiles go only with --profiles."
