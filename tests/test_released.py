@@ -16,6 +16,7 @@ import mlx_expert_pager as mep
 from mlx_expert_pager import backends
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
+from shard_tools import mlxlm
 
 RELEASES = ("3666ecb", "d91f6c2")
 every_release = pytest.mark.parametrize("release", RELEASES)
@@ -176,3 +177,17 @@ def test_a_chat_goes_on_from_last_time(resume, release, old, offline, cli):
     with mep.Session("org/unquantised", resident=0.5, bits=4) as session:
         earlier = session.resume(saved).messages[:-2]
     assert earlier == facts(release)["last_chat"] * resume
+
+
+def test_shards_of_a_misread_config_are_right_now_and_their_caches_are_not_reused(old, monkeypatch):
+    """The release ignored this model's YaRN."""
+    stock, then = old / "stock" / "misread", facts("d91f6c2")["prompt_cache"]
+    model, ids = load(old / "misread"), tiny.tokens(40)
+    tiny.assert_same(model, tiny.resident(stock))
+    assert not mx.array_equal(model(ids), mlxlm.utils.load_model(stock)[0](ids))
+    monkeypatch.setattr(type(backends.choose("mlx")), "describe", lambda _: then["hardware"])
+    with mep.Session(old / "misread", resident=0.5, kernels="mlx", prompt_cache="10MB") as session:
+        conversation = session.resume(old / "misread-None.safetensors")
+        assert len(conversation.messages) == 2
+        assert conversation.chat("More", max_tokens=1).stats.cached_tokens == 0
+        assert session.chat(released.LONG_PROMPT, max_tokens=1).stats.cached_tokens < 30

@@ -147,7 +147,8 @@ FAMILIES = {
         },
     },
     "lfm2_moe": {
-        **{"use_expert_bias": True, "full_attn_idxs": [1, 3], "conv_L_cache": 3, "rope_theta": 1e6}
+        "tie_word_embeddings": True,
+        **{"use_expert_bias": True, "full_attn_idxs": [1, 3], "conv_L_cache": 3, "rope_theta": 1e6},
     },
     "llama4": {
         **{"num_experts_per_tok": 1, "attention_chunk_size": 32, "interleave_moe_layer_step": 1},
@@ -158,7 +159,7 @@ FAMILIES = {
         "rope_theta": 5e5,
     },
     "minimax": {"rotary_dim": 16, "rope_theta": 5e6, "rms_norm_eps": 1e-6},
-    "mixtral": {"rope_theta": 1e6},
+    "mixtral": {"rope_theta": 1e6, "sliding_window": None},
     "muse_spark": {
         "layer_types": WINDOWS,
         "rope_parameters": {"rope_theta": 10000.0},
@@ -173,6 +174,7 @@ FAMILIES = {
     },
     "olmoe": {"norm_topk_prob": False},
     "phimoe": {
+        "sliding_window": 32768,
         "attention_bias": True,
         "rope_scaling": {
             **{"long_factor": [1.0 + i for i in range(16)], "short_factor": [1.0] * 16},
@@ -262,7 +264,8 @@ def need_quantized_cache(kv_bits):
 def resident(folder, widen=False):
     from shard_tools.routers import replace_module
 
-    model = mlxlm.utils.load_model(folder)[0]
+    model, config = mlxlm.utils.load_model(folder)
+    mlxlm.correct(model, config)  # What mlx-lm misreads is for transformers to judge.
     # Experts cut from a fused tensor are strided, and MLX's CUDA prefill reads them as dense.
     model.update(tree_map(mx.contiguous, model.parameters()))
     mx.eval(model.parameters())

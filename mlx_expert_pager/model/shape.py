@@ -27,7 +27,9 @@ class _Spy(nn.Module):
         return self.compute(x, indices)
 
 
-def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Shape:
+def measure(
+    model: nn.Module, config: dict[str, Any], kv_bits: int | None, context: int | None = None
+) -> Shape:
     modules = mlxlm.expert_modules(model)
     seen: list[tuple[mx.array, mx.array]] = []
     for path, module in modules:
@@ -61,7 +63,7 @@ def measure(model: nn.Module, config: dict[str, Any], kv_bits: int | None) -> Sh
         heads=largest("num_attention_heads", "num_attention_heads_per_layer") or hidden // 64,
         vocabulary=logits.shape[-1],
         itemsize=max(x.itemsize for x, _ in seen),
-        max_context=largest("max_position_embeddings", "model_max_length") or 2**17,
+        max_context=mlxlm.longest_context(config, context),
         cache=layers,
         kv_quantization=quantized,
         # Latent attention passes a part of its scores as a mask, which is then as large as they.

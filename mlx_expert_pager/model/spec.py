@@ -57,13 +57,18 @@ class ModelSpec:
             report.warn("Speculation is off, so the draft model is not used.")
             options = replace(options, draft_model=None)
         trust = options.trust_remote_code
-        self.original = self.checkpoint = Checkpoint(model, options.revision, trust)
+        self.original = self.checkpoint = Checkpoint(
+            model, options.revision, trust, options.context
+        )
         if options.revision and not self.original.is_remote:
             report.warn(f"--revision does nothing: {self.original.source.name} is not on the hub.")
         self._recipe, self._trust = Recipe(bits=options.bits), trust
+        self._context = options.context
         self.pending: Path | None = None
         if needs_quantizing(self.original, options.bits) or self.original.catalog is None:
-            mark = fingerprint([identity_of(self.original), options.bits])[:12]
+            # Older shards lack a tensor that mlx-lm drops. Any other misreading leaves them sound.
+            lacking = [name for name in self.original.misreadings if name == mlxlm.CHOICE_BIAS]
+            mark = fingerprint([_files_identity(self.original), options.bits, *lacking])[:12]
             self.pending = cache_home() / "shards" / f"{self.name.replace('/', '--')}@{mark}"
             if (self.pending / NAME).exists():
                 self._use_shards()
@@ -152,7 +157,7 @@ class ModelSpec:
         """The costs, a table that could stay on disk, the process's size, and the bytes of weights
         beside the trunk: a draft model's, or a follower's routers."""
         backend, model = self.system.backend, self._model
-        figures = shape.measure(model, self._config, self.options.kv_bits)
+        figures = shape.measure(model, self._config, self.options.kv_bits, self.options.context)
         if self.adapters:
             figures = replace(figures, itemsize=4)  # Their products are float32.
         weights, draft_token_bytes = _draft_costs(self.draft) if self.draft else (0, 0)
@@ -214,11 +219,17 @@ class ModelSpec:
 
     def _use_shards(self) -> None:
         assert self.pending
-        self.checkpoint, self.pending = Checkpoint(self.pending, None, self._trust), None
+        self.checkpoint = Checkpoint(self.pending, None, self._trust, self._context)
+        self.pending = None
 
 
 def identity_of(checkpoint: Checkpoint) -> str:
-    """Of what it computes, which the repository's own code has a part in."""
+    """Of what it computes. A cache may be reused only under the identity that made it."""
+    return checkpoint.as_read(_files_identity(checkpoint))
+
+
+def _files_identity(checkpoint: Checkpoint) -> str:
+    """Of the weights, the config and the repository's own code."""
     if not (file := checkpoint.config.get("model_file")):
         return checkpoint.identity
     code = (checkpoint.source.folder / file).read_bytes()

@@ -29,7 +29,10 @@ class Checkpoint:
         model: str | os.PathLike[str],
         revision: str | None = None,
         trust_remote_code: bool = False,
+        context: int | None = None,
     ):
+        self._context = context  # Some kinds of RoPE depend on it.
+        self._misreadings: list[str] | None = None
         source, self.gguf = gguf.open_model(model, revision)
         self.source = source
         self.manifest = Manifest.load(source.folder) if source.sharded else None
@@ -65,13 +68,21 @@ class Checkpoint:
         tensors = {
             s.name: weights[s.name] if s.name in weights else placeholder(s) for s in self.specs
         }
-        if self.manifest or self.gguf:
-            # These are as sanitize() leaves them, and a second pass would shift some models' norms.
-            return mlxlm.build(self.classes, self.config, tensors, sanitize=False)
-        config = self.config
-        if quantized.settings_of(config):
+        # Others are as sanitize() leaves them, and a second pass would shift some models' norms.
+        config, stock = self.config, not (self.manifest or self.gguf)
+        method = quantized.method_of(config) if stock else None
+        if stock and quantized.settings_of(config):
             config, tensors = quantized.decode(config, tensors)
-        return mlxlm.build(self.classes, config, tensors, True, quantized.method_of(self.config))
+        model, config = mlxlm.build(self.classes, config, tensors, stock, method, self._context)
+        self._misreadings = mlxlm.misreadings(model, self.config)
+        return model, config
+
+    @property
+    def misreadings(self) -> list[str]:
+        """In which ways mlx-lm alone would compute another model, as mep's first releases did."""
+        if self._misreadings is None:
+            self.build()
+        return self._misreadings or []
 
     def lazy_model(self) -> LazyModel:
         """A model of placeholders, which is the caller's to change."""
@@ -131,7 +142,11 @@ class Checkpoint:
     @property
     def version_1_identity(self) -> str:
         """What files of format version 1 know this checkpoint by. Two folders could share it."""
-        return self._identity(self.source.version_1_identity)
+        return self.as_read(self._identity(self.source.version_1_identity))
+
+    def as_read(self, identity: str) -> str:
+        """An identity for caches. Those that were computed by a misread model don't share it."""
+        return fingerprint([identity, self.misreadings]) if self.misreadings else identity
 
     def _identity(self, of_file: Callable[[str], str]) -> str:
         if self.manifest:

@@ -1,0 +1,213 @@
+"""Checkpoints as transformers builds and saves them give transformers' logits, or are refused."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import judge
+import pytest
+import tiny
+
+import mlx_expert_pager as mep
+import shard_tools
+from shard_tools import ShardError, mlxlm
+from shard_tools.mlxlm.families import FAMILIES
+from shard_tools.sources.checkpoint import Checkpoint
+
+README = ["gemma4", "gpt_oss", "nemotron_h", "qwen3_5_moe", "qwen3_moe", "qwen3_next"]
+# Not in transformers, another name of one that is, or only for a Mac.
+UNJUDGED = {"deepseek", "Klear", "gemma4_text", "kimi_k2", "minimax", "muse_spark"}
+OTHERS = sorted(FAMILIES.keys() - UNJUDGED - {*README})
+ONLY_AS_PUBLISHED = {"bailing_hybrid", "kimi_linear", "minimax_m3_vl"}
+slow = pytest.mark.all_families
+ORIGINAL = {"original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
+SCALINGS = [
+    {"rope_type": "default"},
+    {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "dynamic", "factor": 3.0},
+    YARN,
+    YARN | {"attention_factor": 1.5, "beta_fast": 4.0, "beta_slow": 0.5},
+    YARN | {"mscale": 0.7, "mscale_all_dim": 0.4},
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    | ORIGINAL,
+]
+
+
+def every(fast, rest):
+    return [*fast, *(pytest.param(family, marks=slow) for family in rest)]
+
+
+def paged(folder, **options):
+    return mep.load(folder, resident=0.5, **options)[0]
+
+
+def whole(folder):
+    """As mep builds it, without the time that sharding and paging take."""
+    checkpoint = Checkpoint(folder)
+    return checkpoint.build(mlxlm.load_weights(checkpoint.source, checkpoint.files))[0]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return judge.make(tmp_path_factory.mktemp("judged") / "qwen", "qwen3_moe")
+
+
+@pytest.fixture
+def copy(qwen, tmp_path):
+    return shutil.copytree(qwen, tmp_path / "copy")
+
+
+@pytest.mark.parametrize("family", every(README, OTHERS))
+def test_a_family_as_transformers_saves_it(family, tmp_path):
+    folder = judge.make(tmp_path / "model", family)
+    assert judge.off(paged(folder), folder) < judge.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "family",
+    every(
+        ["qwen3_next", "mixtral"],
+        sorted({*README, *OTHERS} - ONLY_AS_PUBLISHED - {"qwen3_next", "mixtral"}),
+    ),
+)
+def test_with_transformers_own_names_and_fused_experts(family, tmp_path):
+    folder = judge.make(tmp_path / "model", family, original_format=False)
+    assert judge.off(whole(folder), folder) < judge.TOLERANCE
+
+
+@pytest.mark.parametrize("family", every(["qwen3_5_moe"], ["gemma4", "llama4"]))
+def test_a_language_model_saved_without_its_tower(family, tmp_path):
+    folder = judge.make(tmp_path / "model", family, text_only=True)
+    assert judge.off(paged(folder), folder) < judge.TOLERANCE
+
+
+def test_gpt_oss_in_bf16(tmp_path):
+    folder = judge.make(tmp_path / "model", "gpt_oss", {"swiglu_limit": 1.0}, dtype="bfloat16")
+    model = paged(folder)
+    model.set_dtype(tiny.mx.float32)
+    assert judge.off(model, folder) < judge.TOLERANCE
+
+
+def test_yarn_as_a_model_card_advises_it(copy, tmp_path):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    old = {"rope_parameters": ..., "rope_theta": 1e4, "max_position_embeddings": 64}
+    judge.edit(copy, **old, rope_scaling=scaling)
+    plain = judge.np.load(copy / "logits.npy")
+    judge.ask("rescore", folder=copy, tokens=judge.TOKENS)
+    assert judge.distance(plain, judge.np.load(copy / "logits.npy")) > 0.1
+    model = paged(shard_tools.shard(copy, tmp_path / "shards"))
+    assert judge.off(model, copy) < judge.TOLERANCE
+    assert mlxlm.longest_context(Checkpoint(copy).config) == 256
+
+
+def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path):
+    factors = {"short_factor": [1.0 + i / 9 for i in range(8)], "long_factor": [4.0] * 8}
+    for original, context in ((64, None), (16, 64)):
+        scaling = {"rope_type": "longrope", "original_max_position_embeddings": original}
+        changes = {"rope_parameters": scaling | factors, "max_position_embeddings": 256}
+        folder = judge.make(tmp_path / str(original), "qwen3_moe", changes)
+        assert judge.off(paged(folder, context=context), folder) < judge.TOLERANCE
+
+
+def test_biases_and_a_tied_head_that_mlx_lm_has_no_setting_for(tmp_path):
+    changes = {"attention_bias": False, "tie_word_embeddings": True}
+    for family, changed in (("gpt_oss", changes), ("qwen3_moe", {"attention_bias": True})):
+        folder = judge.make(tmp_path / family, family, changed)
+        assert judge.off(paged(folder), folder) < judge.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"rope_theta": float("nan")}, "rope_theta"),
+        ({"rope_parameters": {"rope_theta": {"__float__": "NaN"}}}, "rope_theta"),
+        ({"rope_parameters": {"rope_theta": "1e6"}}, "rope_theta"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"rope_parameters": [1]}, "rope_parameters"),
+        ({"rope_scaling": {"type": "yarn", "factor": -4}}, "factor"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_scaling": {"type": "spiral", "factor": 2}}, "spiral"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
+        ({"rms_norm_eps": -1e-6}, "rms_norm_eps"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True, "sliding_window": 8}, "use_sliding_window"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_its_name(changes, name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config_for("qwen3_moe", **changes)))
+    with pytest.raises(mep.PagerError, match=name):
+        mep.load(tmp_path)
+
+
+def test_the_command_never_imports_torch(stock):
+    run = "from mlx_expert_pager.__main__ import run; import atexit, sys; "
+    run += "atexit.register(lambda: print('torch._C' in sys.modules)); run()"
+    command = [judge.python(), "-c", run, "plan", stock, "--budget", "1GB"]
+    assert subprocess.check_output(command, text=True).split()[-1] == "False"
+
+
+# Varying every setting of every family.
+
+UNVARIED = re.compile(
+    r"_token_id|dropout|loss|initializer|use_cache|output_router|pretraining|mtp|nextn|kernels"
+    r"|^(hidden|vocab)_size$|^num_(hidden_)?layers$|^max_position|^model_max|^_"
+)
+SUGGESTED = {
+    **{"sliding_window": 8, "attention_chunk_size": 8, "clip_qkv": 0.3, "head_dim": 16},
+    **{"mlp_only_layers": [1], "decoder_sparse_step": 2, "max_window_layers": 2, "n_group": 1},
+    **{"topk_method": "group_limited_greedy", "position_embedding_type": None, "index_topk": 8},
+    **{"moe_router_logit_softcapping": 0.5, "time_step_limit": [0.01, 0.02], "swiglu_limit": 0.5},
+    **{"q_lora_rank": None, "moe_latent_size": 32, "gating": "per-element", "moe_norm_min": 0.9},
+    **{"use_bidirectional_attention": "all", "hidden_size_per_layer_input": 16},
+}
+
+
+def variations(settings):
+    for name, value in settings.items():
+        if UNVARIED.search(name):
+            continue
+        if name == "rope_parameters" and value:
+            yield from ({name: scaled(value, scaling)} for scaling in SCALINGS)
+        elif name == "use_sliding_window":
+            yield {name: True, "sliding_window": 8, "max_window_layers": 2}
+        elif name in SUGGESTED:
+            yield {name: SUGGESTED[name]}
+        elif isinstance(value, bool):
+            yield {name: not value}
+        elif isinstance(value, float):
+            yield {name: 0.02 if "eps" in name else 1.7 * value}
+        elif isinstance(value, int) and not re.search("size$|dim$|rank$|heads$", name):
+            yield {name: value + 1}
+        elif isinstance(value, list) and value != value[::-1]:
+            yield {name: value[::-1]}
+        elif isinstance(value, str) and "act" in name:
+            yield {name: "relu"}
+
+
+def scaled(parameters, scaling):
+    if "full_attention" in parameters:
+        return parameters | {"full_attention": scaled(parameters["full_attention"], scaling)}
+    kept = ("partial_rotary_factor", "mrope_section", "llama_4_scaling_beta")
+    own = {key: parameters[key] for key in kept if key in parameters}
+    return own | scaling | {"rope_theta": 300.0}
+
+
+@slow
+@pytest.mark.parametrize("family", [*README, *OTHERS])
+def test_every_setting_is_honoured_or_refused_by_its_name(family, tmp_path):
+    faults = []
+    for changes in variations(judge.ask("settings", family=family)):
+        try:
+            folder = judge.make(tmp_path / "model", family, changes)
+            if (off := judge.off(whole(folder), folder)) >= judge.TOLERANCE:
+                faults.append(f"{changes}: {off:.1%} off")
+        except judge.Refused:
+            pass
+        except ShardError as error:
+            if "can't honour" not in str(error):
+                faults.append(f"{changes}: {error}")
+    assert not faults, "\n".join(faults)
