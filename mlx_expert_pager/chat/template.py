@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import threading
 from collections.abc import Container
 from dataclasses import replace
@@ -20,6 +21,11 @@ from .sampling import model_sampling
 from .schemas import Json
 
 PIECE = 32768  # Characters.
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}
 
 
 class ChatTemplate:
@@ -58,7 +64,7 @@ class ChatTemplate:
         """mlx-lm's drops the space that a text starts with, which a continuation must keep."""
         detokenizer = self.tokenizer.detokenizer
         if continues:
-            for token in self.encode("a"):
+            for token in self._letter:
                 detokenizer.add_token(token)
             detokenizer.last_segment  # noqa: B018  Reading it consumes it.
         return detokenizer
@@ -67,6 +73,24 @@ class ChatTemplate:
         text = text.encode(errors="replace").decode()  # JSON can carry lone surrogates.
         with self._lock:  # The tokenizer takes hundreds of bytes a token, so one text at a time.
             return self.tokenizer.encode(text, add_special_tokens=special)
+
+    def bytes_of(self, token: int) -> bytes:
+        """What one token adds to a text. Empty for an id that the tokenizer doesn't have."""
+        words = self.tokenizer.backend_tokenizer
+        if (piece := words.id_to_token(token)) is None:
+            return b""
+        # After a letter, since a decoder may drop the space that a text starts with.
+        letter = self._letter
+        text = words.decode([*letter, token], False).removeprefix(words.decode(letter, False))
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        if found := re.fullmatch("<0x(..)>", piece):  # A part of a character, in SentencePiece.
+            return bytes.fromhex(found[1])
+        return bytes(_BYTE_LEVEL.get(character, ord("?")) for character in piece)
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a")
 
     def count(self, text: str, enough: float = math.inf) -> int:
         """In pieces, which bounds memory and may be off by a token for each."""

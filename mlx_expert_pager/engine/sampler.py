@@ -8,6 +8,7 @@ from shard_tools import mlxlm
 
 from ..chat.grammar import Constraint
 from ..chat.request import Request
+from .logprobs import Measured, measure
 
 PENALTY_WINDOW = 64
 
@@ -19,6 +20,9 @@ class Sampler:
         self._request, self._constraint = request, constraint
         self.watchful = False  # `force` may be called soon, so no token may be chosen ahead.
         self._forced: list[int] = []
+        self.measured: dict[int, Measured] = {}  # Log probabilities, by their token's position.
+        biases = request.logit_bias
+        self._bias = (mx.array(list(biases)), mx.array(list(biases.values()))) if biases else None
         self._key = mx.random.key(
             secrets.randbits(64) if request.seed is None else request.seed % 2**64
         )
@@ -39,7 +43,7 @@ class Sampler:
 
     @property
     def needs_history(self) -> bool:
-        return bool(self._penalties or self.constrained)
+        return bool(self._penalties or self.constrained) or self._request.logprobs is not None
 
     @property
     def forcing(self) -> bool:
@@ -58,12 +62,25 @@ class Sampler:
 
     def __call__(self, logits: mx.array, history: list[int]) -> mx.array:
         """`logits` is `[1, vocabulary]`; the result is lazy, and `[1]`."""
+        token = self._choose(logits, history)
+        if self._request.logprobs is None:
+            return token
+        self.measured[len(history)] = measured = measure(logits, token, self._request.logprobs)
+        return mx.depends(token, list(measured))
+
+    def _choose(self, logits: mx.array, history: list[int]) -> mx.array:
         if self._forced:
             # Through the logits, because evaluating the token is what runs the model.
             return mx.depends(mx.array(self._forced[:1], mx.uint32), logits)
         request, filters = self._request, mlxlm.sample_utils
-        for penalty in self._penalties:
-            logits = penalty(mx.array(history[-PENALTY_WINDOW:]), logits)
+        if self._bias:
+            logits = logits.astype(mx.float32).at[:, self._bias[0]].add(self._bias[1])
+        if self._penalties:
+            # A picture's tokens are outside the vocabulary.
+            recent = [token for token in history[-PENALTY_WINDOW:] if token < logits.shape[-1]]
+            logits = mx.array(logits)  # The penalties write into what they are given.
+            for penalty in self._penalties:
+                logits = penalty(mx.array(recent, mx.int32), logits)
         if self._constraint:
             logits = mx.where(mx.array(self._constraint.allowed(logits.shape[-1])), logits, -mx.inf)
         # Rounded as in mlx-lm's loop, because the rounding decides ties.
