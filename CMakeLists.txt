@@ -64,7 +64,7 @@ if(MEP_CPU_KERNELS)
   # Slowest first: where objects define the same inline function, the linker keeps the first.
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     add_kernels(avx2 -mavx2 -mfma -mf16c)
-    add_kernels(avx512 -mavx512f -mfma -mf16c)
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
   else()
     add_kernels(neon)
   endif()

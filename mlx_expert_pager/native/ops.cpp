@@ -12,7 +12,8 @@ namespace {
 std::vector<std::pair<std::string, const Kernels*>> runnable() {
   std::vector<std::pair<std::string, const Kernels*>> found;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f")) found.emplace_back("avx512", &avx512::kKernels);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni"))
+    found.emplace_back("avx512", &avx512::kKernels);
   // Every processor that has these two has F16C as well.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     found.emplace_back("avx2", &avx2::kKernels);

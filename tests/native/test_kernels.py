@@ -68,6 +68,13 @@ def quantized(dice, shape, mode, bits, group, dtype):
     return (packed, mx.array(raw, mx.uint8), None), values
 
 
+def as_integers(x, group):
+    """Each group as the nearest of 32,767 steps either way, in the kernel's arithmetic."""
+    groups = f64(x).reshape(len(x), -1, group)
+    peak = np.abs(groups).max(-1, keepdims=True)
+    return (np.rint(groups * np.float32(32767 / peak)) * peak / 32767).reshape(x.shape)
+
+
 @pytest.mark.parametrize(("mode", "bits", "group"), FORMATS)
 def test_quantised_products(mode, bits, group, ops):
     dice, settings = (
@@ -75,15 +82,16 @@ def test_quantised_products(mode, bits, group, ops):
         dict(group_size=group, bits=bits, mode=mode),
     )
     for _ in range(8):
-        width = max(group, 32) * pick(dice, [1, 2, 3, 5, 17, 21])
+        width = max(group, 32) * pick(dice, [1, 2, 3, 8, 17, 21])
         rows, columns = pick(dice, [1, 2, 3, 7, 110]), pick(dice, [1, 3, 16, 37, 130])
         dtype = pick(dice, FLOATS)
         parts, values = quantized(dice, (3, columns, width), mode, bits, group, dtype)
-        x = normal(dice, (rows, width), pick(dice, [dtype, mx.float32]))
+        x = normal(dice, (rows, width), pick(dice, [dtype, dtype, mx.float32]))
         one = [None if part is None else part[2] for part in parts]
         dense = ops[3].quantized_matmul(x, *one, **settings)
         assert dense.dtype == x.dtype
-        assert_close(dense, f64(x) @ values[2].T, np.abs(f64(x)) @ np.abs(values[2]).T)
+        seen = as_integers(x, group) if mode == "affine" and x.dtype != mx.float32 else f64(x)
+        assert_close(dense, seen @ values[2].T, np.abs(seen) @ np.abs(values[2]).T)
         # The reference reads the bits as MLX does.
         theirs = mx.dequantize(*one, **settings, dtype=mx.float32)
         assert np.allclose(f64(theirs), values[2], rtol=0.02, atol=0.05)
@@ -101,6 +109,23 @@ def test_quantised_products(mode, bits, group, ops):
         assert np.array_equal(f64(gathered)[:, :, 0], wanted), "the slot or the threads mattered"
         alone = ops[1].quantized_matmul(x[-1], *one, **settings)
         assert mx.array_equal(alone, dense[-1]), "the batch mattered"
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_activations_at_their_extremes(bits, rows, ops):
+    """The largest weights times the largest integers, which must not overflow at any scale."""
+    w, scales = mx.full((40, 8 * bits), 2**32 - 1, mx.uint32), mx.ones((40, 2), mx.bfloat16)
+
+    def product(x):
+        x = mx.broadcast_to(mx.array(x, mx.bfloat16), (rows, 256))
+        return f64(ops[1].quantized_matmul(x, w, scales, scales, group_size=128, bits=bits))
+
+    for value in (0, 1, -1, 2.0**100, -(2.0**-90)):
+        assert (product(value) == 256 * 2**bits * value).all()
+    assert (product([2.0**-20] * 128 + [0] * 128) == 2.0 ** (bits - 13)).all()
+    for value in (np.nan, np.inf):
+        assert not np.isfinite(product([1] * 200 + [value] + [1] * 55)).any()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -1,7 +1,8 @@
 // What the CPU kernels offer. They see plain memory, and know neither MLX nor Python.
 //
-// Every kernel computes in float32 and rounds once, when it stores. Each output is summed by one
-// thread in one fixed order, so it never depends on the other rows or on the number of threads.
+// Every kernel but that of integer.h computes in float32 and rounds once, when it stores. Each
+// output is summed by one thread in one fixed order, so it never depends on the other rows or on
+// the number of threads.
 #pragma once
 
 #include <array>
@@ -67,6 +68,14 @@ struct Product {
   Tensor x, weights, scales, biases, ids, out;
   Format format;
   int bits, group_size;
+
+  // The row of `x` for a row of `out`. One row of `x` may serve several matrices in turn, and
+  // with several rows for each id, so does that run of rows.
+  [[nodiscard]] Row activations(Index row) const {
+    const Index repeats = out.rows() / x.rows();
+    const Index run = ids.data != nullptr ? out.rows() / (ids.rows() * ids.width()) : 1;
+    return x.row(row / (run * repeats) * run + row % run);
+  }
 };
 
 // What turns quantised keys or values, which are words of packed integers, into floats.

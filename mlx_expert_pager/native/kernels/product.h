@@ -1,26 +1,19 @@
 // x @ weights.T, for one matrix or with a matrix chosen for each row.
-//
-// A lone row multiplies the weights as they are decoded. Several rows of one matrix share a tile of
-// decoded weights instead. Both add the same products in the same order, so they agree bit for bit.
 #pragma once
 
-#include <bit>
 #include <numeric>
 #include <stdexcept>
 #include <vector>
 
-#include "formats.h"
-#include "threads.h"
+#include "floating.h"
+#include "integer.h"
 
 namespace mep::MEP_ISA {
 
 constexpr Index kBatchFloats = Index{80} * 1024;  // Of activations; they should stay in L2.
 constexpr Index kMaxBatchRows = 96;
-constexpr Index kTileDepth = 512;    // Four decoded columns of this length stay in L1.
-constexpr Index kPanel = 16;         // Columns whose scales are converted together.
 constexpr Index kLeastWork = 65536;  // Multiplications that are worth handing to another thread.
 constexpr Index kItemsPerThread = 16;
-constexpr Index kPrefetchBytes = 4096;
 
 // The rows of the output in the order of their matrices, cut into batches that share one.
 struct Batches {
@@ -30,7 +23,7 @@ struct Batches {
   std::vector<Index> rows;
   std::vector<Batch> all;
 
-  Batches(const Product& p, Index most) : rows(p.out.rows()) {
+  Batches(const Product& p, Index most, Index tile_rows) : rows(p.out.rows()) {
     std::iota(rows.begin(), rows.end(), 0);
     const auto total = static_cast<Index>(rows.size());
     std::vector<std::uint32_t> matrix(total);
@@ -46,7 +39,7 @@ struct Batches {
     }
     for (Index first = 0, end = 0; first < total; first = end) {
       while (end < total && matrix[rows[end]] == matrix[rows[first]]) ++end;
-      const Index even = round_up(ceil_div(end - first, ceil_div(end - first, most)), kTileRows);
+      const Index even = round_up(ceil_div(end - first, ceil_div(end - first, most)), tile_rows);
       for (Index at = first; at < end; at += even) {
         all.push_back({matrix[rows[first]], at, std::min(even, end - at)});
       }
@@ -54,242 +47,23 @@ struct Batches {
   }
 };
 
-// A stretch of every row of a batch, against the same stretch of four decoded columns.
-struct Stretch {
-  const float* x;
-  Index stride, rows;
-  const float* tile;
-  Index depth;
-  float* partial;  // Sums wait here between stretches, lane by lane.
-  bool resumes;
-  float* out;  // Given with the last stretch.
-};
-
-// Not inlined: it is the same for every format.
-__attribute__((noinline)) inline void multiply_rows(const Stretch s) {
-  for_row_tiles(s.rows, [&](Index first, auto rows) MEP_INLINE {
-    constexpr int kSums = decltype(rows)::value * kTileColumns;
-    float* partial = s.partial + first * kTileColumns * kLanes;
-    Floats totals[kSums];
-    unrolled<kSums>(
-        [&](auto i) MEP_INLINE { totals[i] = s.resumes ? load(partial + i * kLanes) : Floats{}; });
-    multiply_tile<rows>(s.x + first * s.stride, s.stride, s.tile, kTileDepth, s.depth, totals);
-    if (s.out == nullptr) {
-      unrolled<kSums>([&](auto i) MEP_INLINE { store(partial + i * kLanes, totals[i]); });
-      return;
-    }
-    unrolled<rows>([&](auto r) MEP_INLINE {
-      store(s.out + (first + r) * kPanel, sums(totals + r * kTileColumns));
-    });
-  });
-}
-
-// One thread's part in a product. `kSpread` says that a block spans several groups.
-template <class Weights, bool kSpread>
-class Multiplier {
- public:
-  static constexpr Index kBlock = kLanes * Weights::kRun;
-  static constexpr Index kBlockBytes = kBlock * Weights::kBits / 8;
-
-  Multiplier(const Product& p, Index most_rows)
-      : p_(p),
-        width_(p.x.width()),
-        padded_(round_up(width_, kBlock)),
-        // Rows a power of two apart would compete for the same cache lines.
-        stride_(padded_ + 16),
-        row_bytes_(width_ * Weights::kBits / 8),
-        groups_(p.format == Format::dense ? 0 : width_ / p.group_size),
-        group_shift_(std::countr_zero(static_cast<unsigned>(p.group_size))),
-        // A block is loaded as a whole vector, which near a row's end would pass it.
-        whole_blocks_(std::max(Index{0}, row_bytes_ - Index{sizeof(Words)} + kBlockBytes) /
-                      kBlockBytes),
-        group_of_lane_(by_lane<Words>([](unsigned i) { return i * Weights::kRun; }) >>
-                       group_shift_) {
-    const Index scales = round_up(kPanel * groups_, 16) + 32;
-    const Index partial = most_rows * kTileColumns * kLanes;
-    x_ = scratch((most_rows + 1) * stride_ + 2 * scales + kTileColumns * kTileDepth +
-                 most_rows * kPanel + partial);
-    plain_ = x_ + most_rows * stride_;
-    scales_ = plain_ + stride_;
-    biases_ = scales_ + scales;
-    tile_ = biases_ + scales;
-    out_ = tile_ + kTileColumns * kTileDepth;
-    partial_ = out_ + most_rows * kPanel;
-  }
-
-  // Take the activations for these rows of the output, in the order in which weights decode.
-  void take(const Index* rows, Index count) {
-    rows_ = rows;
-    count_ = count;
-    // A row of x serves `repeats` matrices in turn. With several rows for each id, so does that
-    // run.
-    const Index repeats = p_.out.rows() / p_.x.rows();
-    const Index run = p_.ids.data ? p_.out.rows() / (p_.ids.rows() * p_.ids.width()) : 1;
-    std::fill(plain_ + width_, plain_ + padded_, 0.F);
-    for (Index r = 0; r < count; ++r) {
-      read(p_.x.row(rows[r] / (run * repeats) * run + rows[r] % run), width_, plain_);
-      for (Index k = 0; k < padded_; k += kBlock) {
-        Floats v[Weights::kRun];
-        unrolled<Weights::kRun>([&](auto j) MEP_INLINE { v[j] = load(plain_ + k + j * kLanes); });
-        deal(v);
-        unrolled<Weights::kRun>([&](auto j)
-                                    MEP_INLINE { store(x_ + r * stride_ + k + j * kLanes, v[j]); });
-      }
-    }
-  }
-
-  void multiply(Index matrix, Index begin, Index end) {
-    const Index columns = p_.out.width();
-    for (Index first = begin; first < end; first += kPanel) {
-      const Index count = std::min(kPanel, end - first);
-      const Index row = matrix * columns + first;
-      read_groups(p_.scales, row, count, scales_);
-      read_groups(p_.biases, row, count, biases_);
-      for (Index c = 0; c < count; c += kTileColumns) {
-        Column tile[kTileColumns];
-        for (int i = 0; i < kTileColumns; ++i) {
-          const Index column = std::min(c + i, count - 1);  // Past the end, the last one again.
-          tile[i] = {p_.weights.data + (row + column) * row_bytes_, scales_ + column * groups_,
-                     biases_ + column * groups_};
-        }
-        count_ == 1 ? one_row(tile, out_ + c) : many_rows(tile, out_ + c);
-      }
-      for (Index r = 0; r < count_; ++r) {
-        write(out_ + r * kPanel, count,
-              Row{p_.out.data, p_.out.type, 1}.from(rows_[r] * columns + first));
-      }
-    }
-  }
-
- private:
-  struct Column {
-    const std::uint8_t* weights;
-    const float* scales;
-    const float* biases;
-  };
-
-  struct Block {
-    Words bits;
-    Floats scale, bias;
-  };
-
-  // Item i of the vectors goes to vector i % kRun, by parting evens from odds again and again.
-  MEP_INLINE static void deal(Floats* v) {
-    constexpr int kHalf = Weights::kRun / 2;
-    unrolled<std::countr_zero(unsigned{Weights::kRun})>([&](auto) MEP_INLINE {
-      Floats old[Weights::kRun];
-      unrolled<Weights::kRun>([&](auto j) MEP_INLINE { old[j] = v[j]; });
-      unrolled<kHalf>([&](auto j) MEP_INLINE {
-        v[j] = alternate<0>(old[2 * j], old[2 * j + 1]);
-        v[kHalf + j] = alternate<1>(old[2 * j], old[2 * j + 1]);
-      });
-    });
-  }
-
-  void read_groups(const Tensor& from, Index row, Index count, float* to) const {
-    if (from.data == nullptr) return;
-    const Row first = Row{from.data, from.type, 1}.from(row * groups_);
-    read(first, count * groups_, to);
-    for (Index at = 0; at < count * groups_ * size_of(from.type); at += 64) {
-      __builtin_prefetch(first.from(count * groups_).data + at);
-    }
-  }
-
-  MEP_INLINE Floats of_block(const float* groups, Index block) const {
-    const float* first = groups + (block * kBlock >> group_shift_);
-    return kSpread ? permute(load(first), group_of_lane_) : splat(*first);
-  }
-
-  MEP_INLINE Block whole_block(const Column& column, Index block) const {
-    const std::uint8_t* from = column.weights + block * kBlockBytes;
-    __builtin_prefetch(from + prefetch_);
-    return {Weights::block(from), of_block(column.scales, block), of_block(column.biases, block)};
-  }
-
-  // Lanes past the row's end decode to zero.
-  Block last_block(const Column& column, Index block) const {
-    std::uint8_t bytes[sizeof(Words)] = {};
-    const Index offset = block * kBlockBytes;
-    std::memcpy(bytes, column.weights + offset, std::min(kBlockBytes, row_bytes_ - offset));
-    const auto starts = by_lane<Ints>([](int i) { return i * Weights::kRun; });
-    const auto inside = starts < static_cast<int>(width_ - block * kBlock);
-    return {Weights::block(bytes), inside ? of_block(column.scales, block) : Floats{},
-            inside ? of_block(column.biases, block) : Floats{}};
-  }
-
-  template <int j>
-  MEP_INLINE static Floats decode(const Block& block) {
-    return Weights::template weights<j>(block.bits, block.scale, block.bias);
-  }
-
-  void one_row(const Column* tile, float* out) const {
-    Floats totals[kTileColumns] = {};
-    const auto add = [&](Index block, const auto& fetch) MEP_INLINE {
-      // Two columns at a time: enough to hide a sum's latency, and few enough for the registers.
-      unrolled<kTileColumns / 2>([&](auto pair) MEP_INLINE {
-        const Block a = fetch(tile[2 * pair]);
-        const Block b = fetch(tile[2 * pair + 1]);
-        unrolled<Weights::kRun>([&](auto j) MEP_INLINE {
-          const Floats x = load(x_ + block * kBlock + j * kLanes);
-          totals[2 * pair] = fma(decode<j>(a), x, totals[2 * pair]);
-          totals[2 * pair + 1] = fma(decode<j>(b), x, totals[2 * pair + 1]);
-        });
-      });
-    };
-    Index block = 0;
-    for (; block < whole_blocks_; ++block) {
-      add(block, [&](const Column& column) MEP_INLINE { return whole_block(column, block); });
-    }
-    for (; block * kBlock < padded_; ++block) {
-      add(block, [&](const Column& column) MEP_INLINE { return last_block(column, block); });
-    }
-    store(out, sums(totals));
-  }
-
-  void many_rows(const Column* tile, float* out) const {
-    for (Index start = 0; start < padded_; start += kTileDepth) {
-      const Index depth = std::min(kTileDepth, padded_ - start);
-      for (int c = 0; c < kTileColumns; ++c) {
-        for (Index k = 0; k < depth; k += kBlock) {
-          const Index at = (start + k) / kBlock;
-          const Block block =
-              at < whole_blocks_ ? whole_block(tile[c], at) : last_block(tile[c], at);
-          float* to = tile_ + c * kTileDepth + k;
-          unrolled<Weights::kRun>([&](auto j)
-                                      MEP_INLINE { store(to + j * kLanes, decode<j>(block)); });
-        }
-      }
-      multiply_rows({x_ + start, stride_, count_, tile_, depth, partial_, start > 0,
-                     start + depth == padded_ ? out : nullptr});
-    }
-  }
-
-  const Product& p_;
-  const Index width_, padded_, stride_, row_bytes_, groups_;
-  const int group_shift_;
-  const Index whole_blocks_;
-  const Index prefetch_ = std::max(kPrefetchBytes, row_bytes_ * 2 * kTileColumns);
-  const Words group_of_lane_;
-  float *x_, *plain_, *scales_, *biases_, *tile_, *out_, *partial_;  // Parts of the scratch memory.
-  const Index* rows_ = nullptr;
-  Index count_ = 0;
-};
-
-template <class Weights, bool kSpread>
+template <class Multiplier>
 void product_of(const Product& p, int threads) {
+  constexpr Index kRows = Multiplier::kRows;
   const Index width = p.x.width();
   const Index columns = p.out.width();
-  const Index fitting = std::min(kBatchFloats / width, kMaxBatchRows) / kTileRows * kTileRows;
-  const Index most = std::max(fitting, Index{kTileRows});
-  const Batches batches(p, most);
+  const Index fitting = std::min(kBatchFloats / width, kMaxBatchRows) / kRows * kRows;
+  const Index most = std::max(fitting, kRows);
+  const Batches batches(p, most, kRows);
   const auto count = static_cast<Index>(batches.all.size());
   // Where batches are few, their columns are shared out as well.
   const Index items =
       std::min(threads * kItemsPerThread, p.out.rows() * columns * width / kLeastWork);
-  const Index span = round_up(ceil_div(columns, std::max(items / count, Index{1})), kPanel);
+  const Index span =
+      round_up(ceil_div(columns, std::max(items / count, Index{1})), Multiplier::kColumns);
   const Index spans = ceil_div(columns, span);
   parallel(items > 1 ? threads : 1, count * spans, [&](Items& work) {
-    Multiplier<Weights, kSpread> multiplier(p, std::min(most, p.out.rows()));
+    Multiplier multiplier(p, std::min(most, p.out.rows()));
     for (Index item = 0, taken = -1; work.next(item);) {
       const auto& batch = batches.all[item / spans];
       if (std::exchange(taken, item / spans) != item / spans) {
@@ -304,32 +78,40 @@ void product_of(const Product& p, int threads) {
 template <class Weights>
 void quantized_product(const Product& p, int threads) {
   const bool spread = kLanes * Weights::kRun > p.group_size;
-  (spread ? product_of<Weights, true> : product_of<Weights, false>)(p, threads);
+  (spread ? product_of<FloatMultiplier<Weights, true>>
+          : product_of<FloatMultiplier<Weights, false>>)(p, threads);
+}
+
+// A result in float32 would show the rounding of the activations. One in 16 bits hides it.
+template <int kBits>
+void affine_product(const Product& p, int threads) {
+  const bool precise = p.out.type == Type::f32;
+  (precise ? quantized_product<Affine<kBits>> : product_of<IntegerMultiplier<kBits>>)(p, threads);
 }
 
 inline void product(const Product& p, int threads) {
   const auto choose = [&]() -> void (*)(const Product&, int) {
     if (p.format == Format::dense) {
-      if (p.weights.type == Type::f32) return product_of<Dense<Type::f32>, false>;
-      if (p.weights.type == Type::f16) return product_of<Dense<Type::f16>, false>;
-      return product_of<Dense<Type::bf16>, false>;
+      if (p.weights.type == Type::f32) return product_of<FloatMultiplier<Dense<Type::f32>, false>>;
+      if (p.weights.type == Type::f16) return product_of<FloatMultiplier<Dense<Type::f16>, false>>;
+      return product_of<FloatMultiplier<Dense<Type::bf16>, false>>;
     }
     if (p.format == Format::floating) {
       return p.bits == 4 ? quantized_product<Minifloat<4>> : quantized_product<Minifloat<8>>;
     }
     switch (p.bits) {
       case 2:
-        return quantized_product<Affine<2>>;
+        return affine_product<2>;
       case 3:
-        return quantized_product<Affine<3>>;
+        return affine_product<3>;
       case 4:
-        return quantized_product<Affine<4>>;
+        return affine_product<4>;
       case 5:
-        return quantized_product<Affine<5>>;
+        return affine_product<5>;
       case 6:
-        return quantized_product<Affine<6>>;
+        return affine_product<6>;
       default:
-        return quantized_product<Affine<8>>;
+        return affine_product<8>;
     }
   };
   choose()(p, threads);

@@ -72,16 +72,30 @@ MEP_INLINE inline Vector by_lane(const Value& value) {
   }(std::make_integer_sequence<int, sizeof(Vector) / 4>{});
 }
 
-// Every other item of `a` and then of `b`, starting at item `kFirst`.
-template <int kFirst>
-inline Floats alternate(Floats a, Floats b) {
+// The vector whose lane i holds item `index(i)` of `a` and `b`, laid end to end.
+template <class Vector, class Which>
+MEP_INLINE inline Vector shuffle(Vector a, Vector b, Which /*index*/) {
   return [&]<int... i>(std::integer_sequence<int, i...>) MEP_INLINE {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (2 * i + kFirst)...);
+    return __builtin_shufflevector(a, b, Which{}(i)...);
 #else
-    return __builtin_shuffle(a, b, Ints{(2 * i + kFirst)...});
+    return __builtin_shuffle(a, b, Ints{static_cast<int>(Which{}(i))...});
 #endif
   }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Every other run of `kRun` items of `a` and then of `b`, starting at run `kFirst`.
+template <int kFirst, int kRun = 1, class Vector>
+MEP_INLINE inline Vector alternate(Vector a, Vector b) {
+  return shuffle(a, b, [](int i) { return (i / kRun * 2 + kFirst) * kRun + i % kRun; });
+}
+
+// All of a vector's lanes, combined two at a time. Each lane gets the result.
+template <int kApart = kLanes / 2, class Vector, class Combine>
+MEP_INLINE inline Vector across(Vector v, const Combine& combine) {
+  v = combine(v, shuffle(v, v, [](int i) { return i ^ kApart; }));
+  if constexpr (kApart > 1) return across<kApart / 2>(v, combine);
+  return v;
 }
 
 template <class Vector = Floats>
@@ -98,6 +112,7 @@ inline void store(void* to, Vector v) {
 
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+inline Ints max(Ints a, Ints b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 constexpr Index ceil_div(Index count, Index step) { return (count + step - 1) / step; }
 constexpr Index round_up(Index count, Index step) { return ceil_div(count, step) * step; }
@@ -130,11 +145,11 @@ MEP_INLINE inline Four sums(const Floats* v) {
   return Four{ab[0], ab[2], cd[0], cd[2]} + Four{ab[1], ab[3], cd[1], cd[3]};
 }
 
+constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+
 // e^x as 2^n * e^r with |r| <= ln(2) / 2, where seven terms of the series reach float32's
 // precision. It is exactly zero below the range of normal floats.
 inline Floats exp(Floats x) {
-  constexpr float kRounder =
-      12582912.F;  // 1.5 * 2^23: adding it leaves an integer in the low bits.
   const Floats bounded = min(splat(88.F), max(splat(-87.F), x));
   const Floats shifted = fma(bounded, splat(1.44269504F), splat(kRounder));
   const Floats n = shifted - kRounder;
@@ -248,13 +263,11 @@ constexpr int kTileRows = kLanes == 8 ? 3 : 4;
 constexpr int kTileColumns = 4;
 
 // Calls `body(first, count)` for each tile of `rows`, with `count` as a compile-time constant.
-template <class Body>
+template <int kRows = kTileRows, class Body>
 MEP_INLINE inline void for_row_tiles(Index rows, const Body& body) {
   Index first = 0;
-  for (; first + kTileRows <= rows; first += kTileRows) {
-    body(first, std::integral_constant<int, kTileRows>{});
-  }
-  unrolled<kTileRows - 1>([&](auto less) MEP_INLINE {
+  for (; first + kRows <= rows; first += kRows) body(first, std::integral_constant<int, kRows>{});
+  unrolled<kRows - 1>([&](auto less) MEP_INLINE {
     if (rows - first == less + 1) body(first, std::integral_constant<int, less + 1>{});
   });
 }
