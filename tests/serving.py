@@ -2,12 +2,18 @@
 
 import http.client
 import json
+import subprocess
+import sys
 import threading
 from contextlib import closing, contextmanager
 
-import mlx_expert_pager as mep
-from mlx_expert_pager.server.app import Server
-from mlx_expert_pager.server.listener import listen, make_server
+from waiting import wait_until
+
+from mlx_expert_pager.server.app import MAX_QUEUE, Server
+from mlx_expert_pager.server.discovery import find_running
+from mlx_expert_pager.server.listener import Runner, listen
+from mlx_expert_pager.server.models import Models
+from mlx_expert_pager.settings import ModelSettings
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -26,8 +32,12 @@ def ask(*args, **kwargs):
 
 class Served:
     def __init__(self, app, port):
-        self.app, self.session, self.port = app, app.session, port
+        self.app, self.port = app, port
         self.url = f"http://127.0.0.1:{port}"
+
+    @property
+    def session(self):
+        return self.app.models.loaded.session
 
     def request(self, method, path, body=None, **headers):
         """Its status, its headers and its text."""
@@ -39,29 +49,48 @@ class Served:
 
     def post(self, route, status=200, **body):
         """The answer's JSON, or that of each of its events."""
-        got, _, text = self.request("POST", f"/v1/{route}", body)
+        got, _, text = self.request("POST", route if route[0] == "/" else f"/v1/{route}", body)
         assert got == status, text
         if not text.startswith(("data:", "event:")):
             return json.loads(text)
         return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
 
 
+class Process:
+    """A server in a process of its own, from Python's arguments."""
+
+    def __init__(self, *command, **more):
+        self.process = subprocess.Popen([sys.executable, *map(str, command)], **more)
+
+    def __enter__(self):
+        wait_until(lambda: find_running() or self.process.poll() is not None)
+        self.running = find_running()
+        self.port = int(self.running.url.rpartition(":")[2])
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.communicate()
+
+
+LOADING = {"resident": 1, "learn": False, "speculation": "off", "threads": 1, "context": 4096}
+
+
 @contextmanager
-def serving(folder, loading=(), **settings):
-    loading = {
-        "resident": 1,
-        "learn": False,
-        "speculation": "off",
-        "threads": 1,
-        "context": 4096,
-        **dict(loading),
-    }
-    with listen("127.0.0.1", 0, None) as socket, mep.Session(folder, **loading) as session:
-        server = make_server(app := Server(session, **settings))
-        thread = threading.Thread(target=server.run, args=([socket],))
-        thread.start()
+def serving(folder, loading=(), defaults=(), idle=0, **more):
+    """As `mep serve FOLDER`."""
+    settings = ModelSettings(str(folder), str(folder), LOADING | dict(loading), dict(defaults))
+    with running(Models.only(settings, idle), **more) as served:
+        yield served
+
+
+@contextmanager
+def running(models, access=None, queue=MAX_QUEUE):
+    with listen("127.0.0.1", 0, False) as listener:
+        runner = Runner(app := Server(models, access, queue), listener)
+        (thread := threading.Thread(target=runner.run_until_stopped)).start()
         try:
-            yield Served(app, socket.getsockname()[1])
+            yield Served(app, listener.getsockname()[1])
         finally:
-            server.should_exit = True
+            runner.should_exit = True
             thread.join()

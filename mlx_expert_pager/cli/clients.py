@@ -62,6 +62,8 @@ def _codex(target: Target) -> Settings:
         "base_url": f"{target.url}/v1",
         "wire_api": "responses",
         "stream_idle_timeout_ms": PATIENCE_MS,
+        # Codex always says `store: false`, and its instructions would be read at every launch.
+        "http_headers.x-mep-prompt-cache": "on",
         **({"env_key": KEY} if target.api_key else {}),
     }
     values = {

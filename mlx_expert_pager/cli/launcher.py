@@ -5,53 +5,85 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, urlsplit
 
 from shard_tools import report
 from shard_tools.files import data_home, saving
 
-from ..errors import UsageError
-from .clients import KEY, Settings, Target
+from ..errors import PagerError, UsageError
+from .clients import KEY, PATIENCE_MS, Settings, Target
 from .display import display
+
+if TYPE_CHECKING:
+    from ..server.listener import Runner
 
 HOST = "127.0.0.1"
 # An agent's instructions and tools alone take 10,000 to 20,000 tokens.
 CONTEXTS = (65536, 49152, 32768)
 
 
-def find_server(port: int, api_key: str | None) -> list[Target]:
-    """The models of the mep server on this port: its own, then its adapters. None if none runs."""
+def running_target(address: str, api_key: str | None, model: str | None) -> Target | None:
+    """The model that the mep server at this address has for the agent. None if none runs there."""
 
-    def ask(**headers: str) -> Any:
-        with closing(http.client.HTTPConnection(HOST, port, timeout=10)) as connection:
-            connection.request("GET", "/v1/models", headers=headers)
-            return json.loads(connection.getresponse().read(2**20))
+    def ask(path: str, body: Any = None, timeout: float = 10) -> Any:
+        with closing(http.client.HTTPConnection(urlsplit(address).netloc, timeout=timeout)) as link:
+            link.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+            return json.loads(link.getresponse().read(2**22))
 
     def needs_key(answer: Any) -> bool:
         return answer.get("error", {}).get("code") == "invalid_api_key"
 
+    headers: dict[str, str] = {}
     try:
-        if needs_key(answer := ask()) and api_key:
-            answer = ask(Authorization=f"Bearer {api_key}")
+        if needs_key(answer := ask("/v1/models")) and api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+            answer = ask("/v1/models")
         locked = needs_key(answer)
-        ours = [model for model in answer.get("data", ()) if model["owned_by"] == "mep"]
-        found = [Target(url(port), m["id"], m["context_length"], api_key) for m in ours]
+        entries = [] if locked else [entry for entry in answer["data"] if entry["mep"]]
+        loaded = [each["name"] for each in ask("/api/ps")["models"]] if entries else []
     except TimeoutError:
         raise UsageError(
-            f"Something listens on port {port} and doesn't answer. If it is a server that is "
+            f"Something listens at {address} and doesn't answer. If it is a server that is "
             "still loading, try again when it is ready. Otherwise choose another --port."
         ) from None
     except (OSError, http.client.HTTPException, ValueError, LookupError, AttributeError, TypeError):
-        return []
+        return None
     if locked:
-        raise UsageError(f"The server on port {port} needs its key. Set {KEY}, or give --api-key.")
-    return found
+        raise UsageError(f"The server at {address} needs its key. Set {KEY}, or give --api-key.")
+    name = (entry := _entry_for(model, entries, loaded, address))["id"]
+    if not entry["context_length"]:  # The budget settles it when the model is loaded.
+        report.inform(f"The server is loading {name}.")
+        if error := ask("/api/generate", {"model": name}, PATIENCE_MS / 1000).get("error"):
+            raise PagerError(error)
+        entry = ask(f"/v1/models/{quote(name)}")
+    return Target(address, name, entry["context_length"], api_key)
+
+
+def _entry_for(model: str | None, entries: list[Any], loaded: list[str], address: str) -> Any:
+    """Without a name: the server's only model, or its loaded one, or else the last one used."""
+    from ..settings import Settings, plain, same_source
+    from . import default_model
+
+    if not model and len({entry["mep"]["source"] for entry in entries}) == 1:
+        return entries[0]
+    last = default_model.last()
+    if wanted := model or next(iter(loaded), None) or (last and last.model):
+        source = Settings.read().model(wanted).source
+        named = (e for e in entries if plain(wanted) in map(plain, (e["id"], *e["aliases"])))
+        alike = (e for e in entries if same_source(e["mep"]["source"], source))
+        if found := next(named, None) or next(alike, None):
+            return found
+    names = ", ".join(entry["id"] for entry in entries) or "no model"
+    raise UsageError(
+        f"The server at {address} runs {names}. Name one of its models as MODEL, or get another "
+        "with `mep pull`, or stop the server."
+    )
 
 
 def url(port: int) -> str:
@@ -76,12 +108,10 @@ def agent_context(model: str, options: dict[str, Any]) -> tuple[str, int]:
 
 
 @contextmanager
-def in_background(app: Any, listening: socket.socket) -> Iterator[None]:
+def in_background(runner: "Runner", port: int) -> Iterator[None]:
     """The client owns the terminal meanwhile, so the server's notes go to a file."""
-    from ..server.listener import make_server
-
-    server, path = make_server(app), data_home() / f"launch-{listening.getsockname()[1]}.log"
-    thread = threading.Thread(target=server.run, args=([listening],), name="mep-server")
+    path = data_home() / f"launch-{port}.log"
+    thread = threading.Thread(target=runner.run_until_stopped, name="mep-server")
     with ExitStack() as stack:
         log = stack.enter_context(Path(os.devnull).open("w"))
         with saving("The server's log"):
@@ -93,7 +123,7 @@ def in_background(app: Any, listening: socket.socket) -> Iterator[None]:
         try:
             yield
         finally:
-            server.should_exit = True
+            runner.should_exit = True
             thread.join()
 
 

@@ -1,345 +1,193 @@
-"""The routes, the queue, and a request's life from its body to its last byte."""
+"""The routes, and what every request passes on its way to one."""
 
 import asyncio
-import json
-import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from shard_tools import report
-
-from ..api.session import Session
-from ..api.stream import Stream
-from ..chat.replies import Chunk, Reply
 from ..chat.schemas import Json
-from ..errors import BudgetError, ContextError, PagerError, UsageError
-from ..model.ranks.ring import join
-from . import guard
+from ..errors import PagerError
+from .apis import listings
 from .apis.anthropic import Messages, MessagesCount
-from .apis.openai import ChatCompletion, Completion
-from .apis.protocol import Adapter, Site
-from .apis.responses import Responses, not_kept
+from .apis.completions import Completion
+from .apis.handler import ApiHandler, Caller
+from .apis.ollama import OllamaChat, OllamaGenerate
+from .apis.openai import ChatCompletion
+from .apis.responses import Responses, ResponsesCount, not_kept
 from .apis.store import ResponseStore
-from .guard import Allowed, Refusal
-from .intake import Intake
+from .body import read_body
+from .exchange import Exchange, json_response, refused
+from .guard import Access
 from .journal import Entry
 from .metrics import Metrics
+from .models import Models
+from .refusals import Refusal, refusal_for
 
-KEEP_ALIVE = 5.0
 MAX_QUEUE = 32
-ROUTES = (
-    "POST /v1/chat/completions, /v1/responses, /v1/completions and /v1/messages, and GET /v1/models"
-)
-Endpoint = Callable[[Request], Awaitable[Response]]
+CACHE_HEADER = "x-mep-prompt-cache"  # "on" keeps a request's prompt on disk despite `store: false`.
+HANDLERS: dict[str, type[ApiHandler]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/responses/input_tokens": ResponsesCount,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": MessagesCount,
+    "/api/chat": OllamaChat,
+    "/api/generate": OllamaGenerate,
+}
+NOT_OFFERED = {
+    **dict.fromkeys(
+        ["/v1/embeddings", "/api/embed", "/api/embeddings"],
+        "mep makes no embeddings. An embedding model is small and needs no paging, so run one "
+        "beside mep: with Ollama, with `llama-server --embeddings` or with sentence-transformers.",
+    ),
+    **dict.fromkeys(
+        ["/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"],
+        "A request can't download or change a model. Use `mep pull`, `mep rm` or config.toml.",
+    ),
+}
+_STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
 class Server:
-    """An ASGI application. It owns the count of requests under way, and runs on the event loop.
+    """An ASGI application. It owns the requests under way, and runs on the event loop.
 
-    `defaults` are request options. After `idle` seconds with no request the session rests.
+    `queue` requests may wait, besides those that run together.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        local: bool = True,
-        api_key: str | None = None,
-        queue: int = MAX_QUEUE,
-        defaults: Json | None = None,
-        allowed: Allowed | None = None,
-        idle: float = 0,
-    ):
-        if session.name in session.adapters:
-            raise UsageError(f"An adapter has the model's own name, {session.name}. Rename it.")
-        self.session, self.local, self.api_key, self.queue = session, local, api_key, queue
-        self.allowed, self.idle, self.started = allowed or Allowed(), idle, int(time.time())
-        self.max_body = min(max(32 * session.context, 2**20), 8 * 2**20)
-        self.metrics, self.active = Metrics(), 0
-        self._parallel = session.runtime.plan.options.parallel or 1
-        # Where neither the request nor the model names a temperature, these APIs' own holds.
-        sampling = {"temperature": 1.0} | session.prompts.model_sampling
-        sampling = {} if session.sampling == "greedy" else sampling
-        self._site = Site(session, sampling | (defaults or {}), ResponseStore(session))
+    def __init__(self, models: Models, access: Access | None = None, queue: int = MAX_QUEUE):
+        self.models, self.access, self.queue = models, access or Access(), queue
+        self.metrics, self._store = Metrics(), ResponseStore(models.hold)
+        self._under_way: set[Exchange] = set()
         self._stopping = False
-        self._resting: asyncio.Task[None] | None = None
-        posts = {
-            "/v1/chat/completions": self._answering(ChatCompletion),
-            "/v1/completions": self._answering(Completion),
-            "/v1/responses": self._answering(Responses),
-            "/v1/responses/input_tokens": self._counting(Responses, object="response.input_tokens"),
-            "/v1/messages": self._answering(Messages),
-            "/v1/messages/count_tokens": self._counting(MessagesCount),
-        }
-        self._app = Starlette(
-            routes=[
-                *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
-                Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
-                Route("/v1/models", self._models),
-                Route("/v1/models/{name:path}", self._models),
-                Route("/health", self._health),
-                Route("/metrics", self._metrics),
-            ],
-            exception_handlers={
-                **dict.fromkeys((HTTPException, Refusal, PagerError, ClientDisconnect), _failure),
-                BudgetError: self._out_of_memory,
-            },
+        routes = [
+            *(Route(p, partial(self._answer, h), methods=["POST"]) for p, h in HANDLERS.items()),
+            *(Route(path, _not_offered, methods=["POST", "DELETE"]) for path in NOT_OFFERED),
+            Route("/v1/responses/{id}", self._stored_response, methods=["GET", "DELETE"]),
+            Route("/v1/models", self._listing(listings.openai)),
+            Route("/v1/models/{name:path}", self._listing(listings.openai)),
+            Route("/api/tags", self._listing(listings.tags)),
+            Route("/api/ps", self._listing(listings.running)),
+            Route("/api/version", self._listing(listings.version)),
+            Route("/api/show", self._show, methods=["POST"]),
+            Route("/", self._health),  # Ollama's apps look here to see whether a server runs.
+            Route("/health", self._health),
+            Route("/metrics", self._metrics),
+        ]
+        failures = dict.fromkeys((HTTPException, Refusal, PagerError, ClientDisconnect), _failure)
+        self._routes = Starlette(routes=routes, exception_handlers=dict(failures))
+        self._with_cors = CORSMiddleware(
+            self._guarded,
+            allow_origin_regex=".*",  # Only the origins that `access` shares with get here.
+            allow_methods=["GET", "HEAD", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
         )
-        self._outermost: ASGIApp = self._guarded
-        if self.allowed.origins:
-            self._outermost = CORSMiddleware(
-                self._guarded,
-                allow_origins=sorted(self.allowed.origins),
-                allow_methods=["GET", "POST", "DELETE"],
-                allow_headers=["*"],
-                allow_private_network=True,
-                expose_headers=["Retry-After"],
-            )
+
+    @property
+    def active(self) -> int:
+        return len(self._under_way)
+
+    def stop(self) -> None:
+        """End every reply with an error, so that no client takes a cut one for complete."""
+        self._stopping = True
+        for exchange in self._under_way:
+            exchange.interrupt(Refusal(503, _STOPPING))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-
-        async def counted(message: Message) -> None:
+        async def noted(message: Message) -> None:
             if message["type"] == "http.response.start":
                 entry.status = message["status"]
                 self.metrics.responses[entry.status] += 1
             await send(message)
 
-        Request(scope).state.entry = entry = Entry(scope["method"], scope["path"])
+        request = Request(scope)
+        request.state.entry = entry = Entry(scope["method"], scope["path"])
+        shared = self.access.shares_with(request.headers.get("origin", ""))
         try:
-            await self._outermost(scope, receive, counted)
+            await (self._with_cors if shared else self._guarded)(scope, receive, noted)
         finally:
+            self.metrics.count(entry.replies)
             entry.write()
 
-    def wait_for_idleness(self) -> None:
-        """Starts the idle time anew."""
-        if self._resting:
-            self._resting.cancel()
-        if self.idle and not self.active:
-            self._resting = asyncio.create_task(self._rest())
-
-    def stop(self) -> None:
-        """End every reply with an error, so that no client takes a cut one for complete."""
-        self._stopping = True
-        self.session.cancel()
-
     async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, works = Request(scope), scope["method"] == "POST"
+        request = Request(scope)
         try:
-            key = None if scope["path"] == "/health" else self.api_key
-            guard.check(request.headers, self.local, key, self.allowed)
-            if works and self.active >= self._parallel + self.queue:
-                raise Refusal(429, f"{self.queue} requests are waiting already. Try again shortly.")
+            self.access.check_site(request.headers)
+            if scope["path"] != "/health":
+                request.state.key = self.access.key_of(request.headers)
+            if self._stopping:
+                raise Refusal(503, _STOPPING)
         except Refusal as refusal:
             return await (await _failure(request, refusal))(scope, receive, send)
-        self.active += works
-        request.state.intake = intake = Intake(self.session, self.max_body)
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self.active -= works
-            intake.close()
-            if works:
-                self.wait_for_idleness()
+        await self._routes(scope, receive, send)
 
-    async def _rest(self) -> None:
-        await asyncio.sleep(self.idle)
-        if not (self.active or self._stopping):
-            await asyncio.to_thread(self.session.rest)
-            report.inform(f"Idle for {self.idle:g} s, so the slots' memory is given back.")
+    async def _answer(self, kind: type[ApiHandler], request: Request) -> Response:
+        if self.active >= self.models.parallel + self.queue:
+            raise Refusal(429, f"{self.queue} requests are waiting already. Try again shortly.")
+        caches = request.headers.get(CACHE_HEADER, "").lower() == "on"
+        caller = Caller(request.state.key, caches, self._store)
+        return Exchange(kind, caller, self.models, self._under_way)
 
-    def _answering(self, kind: type[Adapter]) -> Endpoint:
+    def _listing(self, make: Callable[..., Json]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
-            adapter = kind(await request.state.intake.body(request), self._site)
-            try:
-                stream = await asyncio.to_thread(adapter.start)
-            except ContextError as error:
-                if not adapter.streams_refusal(refusal := _refusal(error)):
-                    raise
-                request.state.entry.refusal = refusal
-                events = [*adapter.opening(0), adapter.error_event(refusal)]
-                return Response("".join(events), media_type="text/event-stream")
-            if self._stopping:
-                stream.cancel()
-            entry = request.state.entry
-            return _Answer(adapter, stream, entry, self.metrics, self._check_running, self._refusal)
+            return json_response(await asyncio.to_thread(make, self.models, **request.path_params))
 
         return endpoint
 
-    def _counting(self, kind: type[Adapter], **more: str) -> Endpoint:
-        async def endpoint(request: Request) -> Response:
-            adapter = kind(await request.state.intake.body(request), self._site)
-            count = await asyncio.to_thread(adapter.count_tokens)
-            return JSONResponse({**more, "input_tokens": count})
+    async def _show(self, request: Request) -> Response:
+        async def charge(nbytes: int) -> None:
+            held.callback(await self.models.charge(nbytes))
 
-        return endpoint
-
-    def _check_running(self) -> None:
-        if self._stopping:
-            raise Refusal(
-                503, "The server is shutting down. Send the request again once it is back."
-            )
-
-    def _refusal(self, error: Exception) -> Refusal:
-        """Of a request that is under way."""
-        # One that names no budget is the machine's own shortage, which no request is to blame for.
-        if not (isinstance(error, BudgetError) and error.min_budget_bytes):
-            return _refusal(error)
-        if self.active > 1:
-            return Refusal(
-                429, "Other requests hold the memory that this one needs. Try again shortly."
-            )
-        return Refusal(413, f"This request needs more memory than the server has. {error}")
-
-    async def _out_of_memory(self, request: Request, error: Exception) -> Response:
-        return await _failure(request, self._refusal(error))
+        with ExitStack() as held:
+            body = await read_body(request, charge, None)
+            model, _ = await self.models.find(body.get("model") or body.get("name"))
+        return json_response(await asyncio.to_thread(listings.show, self.models, model))
 
     async def _stored_response(self, request: Request) -> Response:
-        id, store = request.path_params["id"], self._site.store
+        id, store = request.path_params["id"], self._store
 
         def answer() -> Json | None:
             if request.method == "DELETE":
-                return (
-                    {"id": id, "object": "response", "deleted": True} if store.delete(id) else None
-                )
-            with store.opened(id) as entry:
+                deleted = store.delete(request.state.key, id)
+                return {"id": id, "object": "response", "deleted": True} if deleted else None
+            with store.opened(request.state.key, id) as entry:
                 return entry and entry["response"]
 
         if not (found := await asyncio.to_thread(answer)):
             raise not_kept(id, 404)
-        return Response(json.dumps(found), media_type="application/json")
-
-    async def _models(self, request: Request) -> Response:
-        names = [self.session.name, *self.session.adapters]
-        stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.started))
-        common = {"object": "model", "created": self.started, "owned_by": "mep"}
-        common |= {"type": "model", "created_at": stamp}
-        # Clients know it by OpenRouter's name, by vLLM's or by Anthropic's.
-        lengths = ("context_length", "max_model_len", "max_input_tokens")
-        common |= dict.fromkeys(lengths, self.session.context)
-        entries = {name: {"id": name, "display_name": name, **common} for name in names}
-        if (name := request.path_params.get("name")) is None:
-            paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-            return JSONResponse({"object": "list", "data": list(entries.values()), **paging})
-        if name not in entries:
-            raise Refusal(404, f"This server has only {', '.join(names)}.", "model_not_found")
-        return JSONResponse(entries[name])
+        return json_response(found)
 
     async def _health(self, request: Request) -> Response:
-        if self.session.runtime.plan.options.distributed and (lost := join().reason):
-            raise Refusal(503, lost)
-        return JSONResponse({"status": "ok"})
+        if trouble := self.models.trouble():
+            raise Refusal(503, trouble)
+        return json_response({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        text = self.metrics.render(self.session.stats(), self.active)
+        text = self.metrics.render(self.models.stats(), self.active)
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
-class _Answer(Response):
-    """Listens for the client's going away for as long as the reply takes, streamed or not."""
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        stream: Stream,
-        entry: Entry,
-        metrics: Metrics,
-        check_running: Callable[[], None],
-        refusal: Callable[[Exception], Refusal],
-    ):
-        self.adapter, self.stream, self.entry, self.metrics = adapter, stream, entry, metrics
-        self._check_running, self._refusal = check_running, refusal
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self.stream.cancel()
-
-        watcher = asyncio.create_task(watch())
-        try:
-            if self.adapter.streamed:
-                with suppress(OSError):
-                    await self._stream(send)
-            else:
-                await (await self._response())(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self.stream.cancel()
-            self.metrics.count(self.stream.reply)
-            self.entry.reply = self.stream.reply
-
-    async def _finish(self, reply: Reply) -> None:
-        if reply.finish_reason == "cancelled":
-            self._check_running()
-        await asyncio.to_thread(self.adapter.finish, reply)
-
-    async def _response(self) -> Response:
-        try:
-            async for _ in self.stream:
-                pass
-            await self._finish(reply := self.stream.result())
-            body = self.adapter.response(reply)
-        except Exception as error:
-            self.entry.refusal = refusal = self._refusal(error)
-            return _refused(refusal, self.adapter.error(refusal))
-        return Response(json.dumps(body), media_type="application/json")
-
-    async def _stream(self, send: Send) -> None:
-        async def write(events: Iterable[str], more: bool = True) -> None:
-            await send(
-                {"type": "http.response.body", "body": "".join(events).encode(), "more_body": more}
-            )
-
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(self.adapter.opening(self.stream.prompt_tokens))
-        written = time.monotonic()
-        try:
-            async for chunk in self.stream.chunks(KEEP_ALIVE):
-                if chunk.reply:
-                    await self._finish(chunk.reply)
-                silent = chunk == Chunk()
-                events = [] if silent else list(self.adapter.events(chunk))
-                # Reasoning that isn't shown is silence too.
-                if events or silent or time.monotonic() - written > KEEP_ALIVE:
-                    await write(events or [self.adapter.keep_alive])
-                    written = time.monotonic()
-        except Exception as error:
-            self.entry.refusal = refusal = self._refusal(error)
-            await write([self.adapter.error_event(refusal)])
-        await write([], more=False)
-
-
-def _refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, HTTPException):
-        return Refusal(error.status_code, f"{error.detail}. The routes are {ROUTES}.")
-    if isinstance(error, (UsageError, ClientDisconnect)):
-        code = "context_length_exceeded" if isinstance(error, ContextError) else None
-        return Refusal(400, str(error), code, error)
-    report.log.error("A request failed: %s", error, exc_info=not isinstance(error, PagerError))
-    return Refusal(500, str(error) if isinstance(error, PagerError) else "The server failed.")
+async def _not_offered(request: Request) -> Response:
+    raise Refusal(400, NOT_OFFERED[request.scope["path"]])
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    request.state.entry.refusal = refusal = _refusal(error)
+    """In the shape of the API that was asked."""
+    if isinstance(error, HTTPException):
+        routes = f"POST {', '.join(HANDLERS)}, and GET /v1/models and /api/tags"
+        error = Refusal(error.status_code, f"{error.detail}. The routes are {routes}.")
+    request.state.entry.refusal = refusal = refusal_for(error)
     path = request.scope["path"]
-    api: type[Adapter] = Responses if path.startswith("/v1/responses") else Completion
     if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
-        api = Messages
-    return _refused(refusal, api.error(refusal))
-
-
-def _refused(refusal: Refusal, body: Json) -> Response:
-    headers = {"Retry-After": "1"} if refusal.status == 429 else None
-    return Response(json.dumps(body), refusal.status, headers, "application/json")
+        return refused(Messages, refusal)
+    return refused(OllamaChat if path.startswith("/api/") else Completion, refusal)

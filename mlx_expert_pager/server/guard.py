@@ -8,29 +8,62 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from ..chat.prompt import PromptTooLong
 from ..errors import UsageError
+from .refusals import Refusal
+
+# No web page can have one of these as its origin. A page opened from a file has "null".
+DESKTOP_APPS = ("app://", "file://", "tauri://", "vscode-file://", "vscode-webview://")
 
 
-class Refusal(Exception):
-    """`cause` is the error that it stands for, if any."""
+class Access:
+    """`local` says that the server listens on loopback only. `hosts` and `origins` may be used
+    besides loopback. With no `keys`, none is needed."""
 
     def __init__(
-        self, status: int, message: str, code: str | None = None, cause: Exception | None = None
+        self,
+        local: bool = True,
+        keys: Iterable[str] = (),
+        hosts: Iterable[str] = (),
+        origins: Iterable[str] = (),
     ):
-        super().__init__(message)
-        self.status, self.code = status, code
-        self.too_long = cause if isinstance(cause, PromptTooLong) else None
-        # A template's or a schema compiler's own words may quote the request.
-        quotes = re.match(r"(.*? (?:refuses these messages|can't be used)): ", message)
-        self.for_log = f"{quotes[1]}." if quotes else message
-
-
-class Allowed:
-    """The hosts and origins that may be used besides loopback."""
-
-    def __init__(self, hosts: Iterable[str] = (), origins: Iterable[str] = ()):
+        self.local, self.keys = local, list(keys)
         self.hosts, self.origins = set(map(_named_host, hosts)), set(map(_named_origin, origins))
+
+    def shares_with(self, origin: str) -> bool:
+        """Whether this origin gets CORS headers, with which it can read the answers."""
+        return origin in self.origins or origin.startswith(DESKTOP_APPS)
+
+    def check_site(self, headers: Headers) -> None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        name = _hostname(f"//{host}")
+        if self.local and not (is_loopback(name) or name in self.hosts):
+            raise Refusal(
+                403,
+                f"This server answers only to localhost, and not to {name!s:.100}. Use that as "
+                "the host, or start the server with --allow-host.",
+            )
+        if origin is not None and not (
+            is_loopback(_hostname(origin))
+            or origin.endswith(f"://{host}")
+            or self.shares_with(origin)
+        ):
+            raise Refusal(
+                403,
+                f"Requests from other sites' pages are refused. To accept those from "
+                f"{origin:.100}, start the server with --allow-origin.",
+            )
+
+    def key_of(self, headers: Headers) -> str | None:
+        """The caller's key. Callers with different keys share nothing, even if none is needed."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        for key in filter(None, offered):
+            known = (hmac.compare_digest(key.encode(), ours.encode()) for ours in self.keys)
+            if not self.keys or any(known):
+                return key
+        if self.keys:
+            raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
+        return None
 
 
 def is_loopback(host: str | None) -> bool:
@@ -38,31 +71,6 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
-
-
-def check(headers: Headers, local: bool, api_key: str | None, allowed: Allowed) -> None:
-    """`local` says that the server listens on loopback only."""
-    host, origin = headers.get("host", ""), headers.get("origin")
-    name = _hostname(f"//{host}")
-    if local and not (is_loopback(name) or name in allowed.hosts):
-        raise Refusal(
-            403,
-            f"This server answers only to localhost, and not to {name!s:.100}. Use that as the "
-            "host, or start the server with --allow-host.",
-        )
-    if origin is not None and not (
-        is_loopback(_hostname(origin)) or origin.endswith(f"://{host}") or origin in allowed.origins
-    ):
-        raise Refusal(
-            403,
-            f"Requests from other sites' pages are refused. To accept those from {origin:.100}, "
-            "start the server with --allow-origin.",
-        )
-    if api_key:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(key.encode(), api_key.encode()) for key in offered):
-            raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
 
 
 def _hostname(url: str) -> str | None:

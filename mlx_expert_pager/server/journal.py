@@ -1,16 +1,24 @@
-"""One line for each request. It never holds a prompt or a reply."""
+"""The server's log: a line for each request, with no prompt or reply, that nothing waits for."""
 
+import io
+import logging
+import os
+import queue
 import re
-import select
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from typing import Any
 
 from shard_tools import report
 
 from ..chat.replies import Reply
-from .guard import Refusal
+from .refusals import Refusal
 
-_POLLED = ("/health", "/metrics")  # Worth a line only when they are refused.
+_POLLED = ("/health", "/metrics", "/api/ps")  # Worth a line only when they are refused.
+MAX_UNWRITTEN = MAX_WARNINGS = 1000
 
 
 class Entry:
@@ -19,29 +27,90 @@ class Entry:
     def __init__(self, method: str, path: str):
         self._method, self._path, self._began = method, path, time.monotonic()
         self.status = 0
-        self.reply: Reply | None = None
+        self.replies: list[Reply] = []
         self.refusal: Refusal | None = None
 
     def write(self) -> None:
-        if (self._path in _POLLED and not self.refusal) or _stderr_is_full():
+        if self._path in _POLLED and not self.refusal:
             return
         head = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {self._method} {self._path[:100]}"
         parts = [f"{head} {self.status or '-'}", f"{time.monotonic() - self._began:.1f} s"]
-        if self.reply:
-            stats = self.reply.stats
+        for reply in self.replies[:1]:
+            stats = reply.stats
             parts += [
                 f"prompt {stats.prompt_tokens} ({stats.cached_tokens} reused)",
                 f"reply {stats.generated_tokens} at {stats.decode_tps:.1f} tokens/s",
-                self.reply.finish_reason,
+                reply.finish_reason,
             ]
+        if len(self.replies) > 1:
+            parts.append(f"and {len(self.replies) - 1} more")
         if self.refusal:
             parts.append(f"refused: {self.refusal.for_log[:300]}")
         report.inform(re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", " · ".join(parts)))
 
 
-def _stderr_is_full() -> bool:
-    """A pipe that nobody reads, or a terminal that is paused, must not stop the server."""
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Clients send the same request for hours, and its warning would fill the log."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        new = record.getMessage() not in said and len(said) < MAX_WARNINGS
+        if new:
+            said.add(record.getMessage())
+        return new
+
+    report.log.addFilter(is_new)
     try:
-        return not select.select([], [sys.stderr], [], 0)[1]
-    except (OSError, ValueError, TypeError):  # It is no file.
-        return False
+        yield
+    finally:
+        report.log.removeFilter(is_new)
+
+
+@contextmanager
+def stderr_never_blocks() -> Iterator[None]:
+    """A pipe that nobody reads, or a terminal that is paused, must not stop the server."""
+    with ExitStack() as stack:
+        with suppress(io.UnsupportedOperation):  # It is no file, so it can't be full.
+            writer = _BackgroundWriter(sys.stderr.fileno())
+            text = io.TextIOWrapper(writer, sys.stderr.encoding, "replace", write_through=True)
+            stack.callback(writer.drain, 1.0)
+            stack.enter_context(redirect_stderr(text))
+        yield
+
+
+class _BackgroundWriter(io.RawIOBase):
+    """Its own thread does the writing, and holds no lock meanwhile. When too much is waiting for
+    that thread, the rest is dropped."""
+
+    name = "<stderr>"
+
+    def __init__(self, fd: int):
+        self._fd, self._waiting = fd, queue.SimpleQueue[bytes | threading.Event]()
+        threading.Thread(target=self._run, name="mep-log", daemon=True).start()
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return os.isatty(self._fd)
+
+    def write(self, data: Any) -> int:
+        if self._waiting.qsize() < MAX_UNWRITTEN:
+            self._waiting.put(bytes(data))
+        return len(data)
+
+    def drain(self, seconds: float) -> None:
+        self._waiting.put(written := threading.Event())
+        written.wait(seconds)
+
+    def _run(self) -> None:
+        while True:
+            if isinstance(item := self._waiting.get(), threading.Event):
+                item.set()
+                continue
+            with suppress(OSError):
+                while item:
+                    item = item[os.write(self._fd, item) :]

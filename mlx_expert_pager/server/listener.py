@@ -1,69 +1,77 @@
-"""Listening."""
+"""Running the application under uvicorn, from binding the port to the process's exit."""
 
 import asyncio
+import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from starlette.types import Receive, Scope, Send
+
+from shard_tools import report
 
 from ..errors import UsageError
+from . import connections
 from .app import Server
+from .connections import Listener
 from .guard import is_loopback
+from .journal import warning_once
 
 MAX_CONNECTIONS = 192  # Of macOS's 256 open files.
-MAX_IDLE, IDLE_SECONDS = 48, 10.0  # Connections with no request under way; the oldest go first.
+CLOSING_SECONDS = 30  # For saving the prompt cache and the profile, once told to stop.
 
 
-def listen(host: str, port: int, api_key: str | None) -> socket.socket:
+def listen(host: str, port: int, has_key: bool) -> Listener:
     """Before the model loads, so that a port in use costs no wait."""
-    if not is_loopback(host) and not api_key:
+    if not is_loopback(host) and not has_key:
         raise UsageError(f"Anyone who can reach {host} could use this server. Add --api-key.")
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return Listener(socket.create_server((host, port), family=family))
     except OSError as error:
         raise UsageError(
             f"Can't listen on {host}:{port} ({error.strerror}). Choose another --port or --host."
         ) from error
 
 
-class _Connection(H11Protocol):
-    """uvicorn times a connection out only after a response, and only if it sends nothing."""
+class Runner(uvicorn.Server):
+    """`run_until_stopped` ends at a signal, or when `should_exit` is set."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._idle_since = self.loop.time()
-        self._watch()
-        if len(self.connections) > MAX_IDLE:
-            idle = [c for c in self.connections if isinstance(c, _Connection) and c._is_idle()]
-            if len(idle) > MAX_IDLE:
-                min(idle, key=lambda connection: connection._idle_since).transport.close()
+    def __init__(self, app: Server, listener: Listener):
+        async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
+            with listener.in_use(scope["client"]):
+                await app(scope, receive, send)
 
-    def _is_idle(self) -> bool:
-        return (
-            self.cycle is None or self.cycle.response_complete
-        ) and not self.transport.is_closing()
+        self._app, self._listener, self._closed = app, listener, threading.Event()
+        config = uvicorn.Config(
+            tracked,
+            loop="asyncio",  # uvloop would not call the listener's `accept`.
+            ws="none",
+            lifespan="off",
+            log_level="error",
+            proxy_headers=False,
+            limit_concurrency=MAX_CONNECTIONS,
+            # uvicorn's own 5 s is also httpx's, which could then send on a closing connection.
+            timeout_keep_alive=int(connections.IDLE_SECONDS),
+            timeout_graceful_shutdown=10,
+        )
+        super().__init__(config)
 
-    def _watch(self) -> None:
-        if not self._is_idle():
-            self._idle_since = self.loop.time()
-        elif self.loop.time() - self._idle_since >= IDLE_SECONDS:
-            self.transport.close()
-        if not self.transport.is_closing():
-            self.loop.call_later(IDLE_SECONDS / 4, self._watch)
+    def run_until_stopped(self) -> None:
+        """It closes the application's model before it returns."""
+        try:
+            with warning_once():
+                self.run([self._listener])
+        finally:
+            try:
+                self._app.models.close()
+            finally:
+                self._closed.set()
 
-    def on_response_complete(self) -> None:
-        self._idle_since = self.loop.time()
-        super().on_response_complete()
-
-
-class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """A closed terminal's too, unless it is ignored, as under nohup."""
@@ -74,21 +82,32 @@ class _Uvicorn(uvicorn.Server):
                 stack.callback(signal.signal, signal.SIGHUP, before)
             yield
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        assert isinstance(self.config.app, Server)
-        self.config.app.wait_for_idleness()
-        await super().startup(sockets)
+    async def main_loop(self) -> None:
+        async def close_idle_connections() -> None:
+            while True:
+                await asyncio.sleep(1)
+                self._listener.close_idle()
+
+        chores = map(asyncio.create_task, (close_idle_connections(), self._app.models.maintain()))
+        with ExitStack() as stack:
+            for chore in chores:
+                stack.callback(chore.cancel)
+            await super().main_loop()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        assert isinstance(self.config.app, Server)
-        self.config.app.stop()
+        self._app.stop()
+        threading.Thread(target=self._exit_if_stuck, name="mep-watchdog", daemon=True).start()
         await super().shutdown(sockets)
 
-
-def make_server(app: Server) -> uvicorn.Server:
-    limits: dict[str, Any] = {"timeout_graceful_shutdown": 10, "limit_concurrency": MAX_CONNECTIONS}
-    # uvicorn's own 5 s is also httpx's, which could then send on a connection that is closing.
-    limits["timeout_keep_alive"] = IDLE_SECONDS
-    return _Uvicorn(
-        uvicorn.Config(app, http=_Connection, log_level="error", lifespan="off", **limits)
-    )
+    def _exit_if_stuck(self) -> None:
+        """A thread that waits for a dead disk can't be stopped, and closing would wait for it."""
+        trouble = None
+        for _ in range(CLOSING_SECONDS):
+            if self._closed.wait(1):
+                return
+            if trouble := self._app.models.trouble():
+                break
+        cause = trouble or f"The model has not closed in {CLOSING_SECONDS} s."
+        report.warn(f"{cause} The server exits without waiting for it.")
+        time.sleep(0.2)  # For the log's thread.
+        os._exit(1)

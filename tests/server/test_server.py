@@ -9,6 +9,7 @@ import sys
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anthropic
 import openai
@@ -18,7 +19,7 @@ from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager import backends
-from mlx_expert_pager.server import app, listener
+from mlx_expert_pager.server import connections, exchange
 
 BUDGET = 330 * 10**6 + backends.choose("mlx").driver_bytes * 2
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
@@ -169,9 +170,10 @@ def test_errors_follow_each_api(gpt, claude, served):
 
 
 def test_no_field_of_any_type_breaks_the_server(served):
-    base = {"messages": HI, "prompt": "Hi", "max_tokens": 1}
     fields = [
-        *base,
+        "messages",
+        "prompt",
+        "max_tokens",
         "stream",
         "stop",
         "tools",
@@ -194,6 +196,7 @@ def test_no_field_of_any_type_breaks_the_server(served):
     odd.append([{"role": "assistant", "tool_calls": [3]}, {"role": [], "function": {"name": 1}}])
     odd.append([{"role": "assistant", "tool_calls": 3, "name": "\ud800"}])
     for path in ("chat/completions", "completions", "messages", "messages/count_tokens"):
+        base = {"max_tokens": 1} | ({"prompt": "Hi"} if path == "completions" else {"messages": HI})
         for body in [base | {field: value} for field in fields for value in odd]:
             assert ask(served, body, f"/v1/{path}")[0] in (200, 400), (path, body)
 
@@ -213,10 +216,10 @@ def test_sampling_differs_between_requests_unless_seeded(gpt):
 def test_a_disconnect_cancels_and_the_queue_is_bounded(streamed, served):
     served.app.queue, endless = 1, {"messages": HI, "temperature": 0, "stream": streamed}
     served.session.engine.tokenizer.eos_token_ids = []
-    connections = [send(served, endless) for _ in range(2)]
+    links = [send(served, endless) for _ in range(2)]
     wait_until(lambda: served.app.active == 2)
     assert ask(served, endless)[0] == 429
-    for connection in connections:
+    for connection in links:
         connection.sock.shutdown(socket.SHUT_RDWR)
     wait_until(lambda: served.app.active == 0)
     assert ask(served, {"messages": HI, "max_tokens": 2})[0] == 200
@@ -224,7 +227,7 @@ def test_a_disconnect_cancels_and_the_queue_is_bounded(streamed, served):
 
 
 def test_keep_alives_cover_a_wait(served, monkeypatch):
-    monkeypatch.setattr(app, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(exchange, "KEEP_ALIVE", 0.01)
     with occupied(served.session):
         response = send(
             served, {"messages": HI, "max_tokens": 1, "stream": True}, "/v1/messages"
@@ -243,7 +246,7 @@ def test_who_may_call(served, cli, stock):
         ("http://localhost:3000", 200),
     ):
         assert ask(served, path=path, Origin=origin)[0] == status
-    served.app.api_key = "secret"
+    served.app.access.keys = ["secret"]
     assert ask(served, path=path)[0] == ask(served, path=path, Authorization="Bearer é")[0] == 401
     assert ask(served, path=path, Authorization="Bearer secret")[0] == 200
     assert (
@@ -342,46 +345,14 @@ def test_a_reply_that_memory_cannot_hold_is_no_failure_of_the_server(served, mon
         status, text = ask(served, body | more)
         assert status == wanted and "9GB" in text and "server_error" not in text
         wait_until(lambda: not served.app.active)
-    served.app.active += 1
-    response = send(served, body).getresponse()
+    with closing(send(served, b"{", **{"Content-Length": "2"})):  # Another request is under way.
+        wait_until(lambda: served.app.active)
+        response = send(served, body).getresponse()
     assert (response.status, response.getheader("Retry-After")) == (429, "1")
 
 
-def test_stopping_the_server_ends_replies_with_an_error(stock):
-    with subprocess.Popen(
-        [
-            sys.executable,
-            "-m",
-            "mlx_expert_pager",
-            "serve",
-            stock,
-            "--port",
-            "0",
-            "--resident",
-            "0.25",
-        ],
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as process:
-        port = next(found for line in process.stderr if (found := re.search(r"0\.1:(\d+)", line)))
-        server, endless = (
-            types.SimpleNamespace(port=int(port[1])),
-            {"messages": HI, "temperature": 0},
-        )
-        streamed = send(server, endless | {"stream": True}).getresponse()
-        streamed.readline()
-        waiting = send(server, endless)
-        wait_until(lambda: "mep_active_requests 2" in ask(server, path="/metrics")[1])
-        process.terminate()
-        last = streamed.read().decode().strip().splitlines()[-1]
-        answer = waiting.getresponse()
-        assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
-        assert answer.status == 503 and "shutting down" in answer.read().decode()
-        assert process.wait(60) == 0 and "Traceback" not in process.stderr.read()
-
-
 def test_idle_connections_make_way_and_time_out(served, monkeypatch):
-    monkeypatch.setattr(listener, "IDLE_SECONDS", 2)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 2)
     idle = [socket.create_connection(("127.0.0.1", served.port), 60) for _ in range(195)]
     idle[-1].send(b"GET /hea")
     assert ask(served, path="/health")[0] == 200

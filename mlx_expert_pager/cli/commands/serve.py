@@ -1,12 +1,12 @@
-"""serve and launch."""
+"""serve."""
 
-import shlex
-import shutil
+import secrets
 import signal
 import sys
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,34 +14,45 @@ from shard_tools import report
 
 from ...errors import UsageError
 from .. import flags, sampling
-from ..clients import CLIENTS, Target
-from ..command import Command, command
+from ..command import command
 
-LOADING: dict[str, Any] = {"prompt_cache": "10GB", "parallel": 4, "sampling": "model"}
-_serving = flags.together(
+if TYPE_CHECKING:
+    from ...server.models import Models
+    from ...settings import ModelSettings
+
+LOADING: dict[str, Any] = {"prompt_cache": "10GB", "parallel": 4}
+# These describe one model, so without MODEL they belong in its table of the settings file.
+_OF_ONE_MODEL = ("adapters", "bits", "revision", "draft_model", "trace", "on_demand", "disk_budget")
+serving = flags.together(
     click.option(
-        "--api-key", envvar="MEP_API_KEY", help="What clients must send. Also MEP_API_KEY."
+        "--api-key",
+        multiple=True,
+        envvar="MEP_API_KEY",
+        help="What clients must send. Also MEP_API_KEY. May be repeated: clients with different "
+        "keys share no cached prompt.",
     ),
     click.option(
         "--idle",
         type=click.FloatRange(0, 10**7),
         metavar="SECONDS",
         default=900,
-        help="Give the slots' memory back after so long with no request. 0 keeps it.",
+        help="Give the model's memory back after so long with no request. 0 keeps it.",
     ),
     flags.generating,
     sampling.defaults,
-    click.option(
+    flags.switch(
         "--break-loops",
-        is_flag=True,
-        default=None,
         help="Overrule a forced tool call that has had the same result three times.",
     ),
 )
 
 
-@command(resolves=False)
-@click.argument("model")
+@command(
+    resolves=False,
+    first=("budget", "port", "idle"),
+    sections={"Other clients": ("host", "api_key", "allow_host", "allow_origin", "max_queue")},
+)
+@click.argument("model", required=False)
 @click.option("--host", default="127.0.0.1", help="Any other than loopback needs --api-key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free one.")
 @click.option(
@@ -57,186 +68,87 @@ _serving = flags.together(
     "--allow-origin",
     multiple=True,
     metavar="URL",
-    help="Let this site's pages call the server, with CORS. May be repeated.",
+    help="Let this site's pages call the server. May be repeated.",
 )
-@_serving
+@serving
 def serve(
-    model: str,
+    model: str | None,
     host: str,
     port: int,
-    api_key: str | None,
+    api_key: tuple[str, ...],
     max_queue: int,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
     idle: float,
     **options: Any,
 ) -> None:
-    """Serve the OpenAI and Anthropic APIs.
+    """Serve the OpenAI, Anthropic and Ollama APIs.
 
-    The flags for sampling and reasoning are defaults, which a request may override.
+    Without MODEL it serves every model on this machine, and loads each when it is asked for. The
+    flags for the reply are defaults, which a request may override.
     """
-    from ...api.session import Session
+    from ...server import discovery, journal
     from ...server.app import Server
-    from ...server.guard import Allowed, is_loopback
-    from ...server.listener import listen, make_server
+    from ...server.guard import Access, is_loopback
+    from ...server.listener import Runner, listen
+    from ...server.models import Models
+    from ...settings import Settings
 
-    defaults, allowed = sampling.take(options), Allowed(allow_host, allow_origin)
-    options = LOADING | flags.given(options)
+    options = flags.given(options)
+    sampling.take(dict(options))
+    keys, own_key = accepted_keys(api_key)
+    access = Access(is_loopback(host), keys, allow_host, allow_origin)
     # uvicorn raises the signal again once it has stopped; this way the profile is still saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with listen(host, port, api_key) as socket, Session(model, **options) as session:
-        app = Server(session, is_loopback(host), api_key, max_queue, defaults, allowed, idle)
-        address = f"http://{f'[{host}]' if ':' in host else host}:{socket.getsockname()[1]}"
-        report.inform(f"Serving {session.name} at {address}, with a context of {session.context}.")
-        make_server(app).run([socket])
-
-
-class _Launch(Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """click would take the first word after `--` for a MODEL that was left out."""
-        at = args.index("--") if "--" in args else len(args)
-        rest = super().parse_args(ctx, args[:at])
-        if ctx.params.get("distributed"):
-            raise UsageError(
-                "launch can't be one of several ranks. Start `mep serve --distributed` with "
-                "mlx.launch, and then launch the agent against it."
-            )
-        ctx.params["arguments"] = tuple(args[at + 1 :])
-        return rest
-
-
-@command(cls=_Launch, resolves=False)
-@click.argument("client", type=click.Choice(list(CLIENTS), case_sensitive=False))
-@click.argument("model", required=False)
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=8080, help="Where a server runs, or is to."
-)
-@click.option("--print", "only_print", is_flag=True, help="Show the settings, and start nothing.")
-@_serving
-def launch(
-    client: str,
-    model: str | None,
-    port: int,
-    only_print: bool,
-    api_key: str | None,
-    idle: float,
-    arguments: tuple[str, ...],
-    **options: Any,
-) -> None:
-    """Start a coding agent, and a server for it unless one is running.
-
-    Whatever follows -- goes to the agent. Without MODEL it gets the running server's model, or
-    else the last one used. A server that this starts stops when the agent does.
-    """
-    from .. import launcher
-
-    if not (program := shutil.which(client)) and not only_print:
-        raise UsageError(
-            f"{client} is not on the PATH. Install it: npm install -g {CLIENTS[client].package}"
-        )
-    defaults, options = sampling.take(options), flags.given(options)
     with ExitStack() as stack:
-        if running := launcher.find_server(port, api_key) if port else []:
-            target = _among(running, model, port)
-        elif only_print:
-            model, options, name = _settle(model, options)
-            target = Target(launcher.url(port), name, options["context"], api_key, defaults)
-            click.echo(f"# First: {_serve_command(model, port, target.context)}")
+        listener = stack.enter_context(listen(host, port, bool(keys)))
+        address = discovery.url(host, port := listener.getsockname()[1])
+        stack.enter_context(discovery.announced(host, port, own_key))
+        stack.enter_context(journal.stderr_never_blocks())
+        if model:
+            models = Models.only(for_serving(Settings.read().model(model, **options)), idle)
+            name = models.catalog()[0].name
+            report.inform(f"Serving {name} at {address}, with a context of {models.context}.")
         else:
-            target = _start(stack, model, port, api_key, idle, defaults, options)
-        settings = CLIENTS[client].settings(target)
-        if only_print:
-            return click.echo(launcher.as_shell(client, settings, arguments, api_key))
-        assert program
-        status = launcher.run_client(program, settings, arguments)
-    click.get_current_context().exit(status)
+            models = stack.enter_context(_every_local_model(options, idle))
+            names = ", ".join(each.name for each in models.catalog())
+            report.inform(f"Serving at {address}: {names or 'no model yet. `mep pull` gets one'}.")
+        Runner(Server(models, access, max_queue), listener).run_until_stopped()
 
 
-def _given_flags() -> list[str]:
-    """Those of `launch` that were typed, and are for the server that it starts."""
-    ctx = click.get_current_context()
-    typed = click.core.ParameterSource.COMMANDLINE
-    own = ("client", "model", "port", "only_print", "api_key")
-    return [
-        (p.secondary_opts if ctx.params[p.name or ""] is False else p.opts)[0]
-        for p in ctx.command.params
-        if p.name not in own and ctx.get_parameter_source(p.name or "") == typed
-    ]
+def for_serving(settings: "ModelSettings") -> "ModelSettings":
+    return replace(settings, load=LOADING | settings.load)
 
 
-def _serve_command(model: str, port: int, context: int) -> str:
-    others = [flag for flag in _given_flags() if flag != "--context"]
-    command = shlex.join(["mep", "serve", model, "--port", str(port), "--context", str(context)])
-    return command + (f", with your {', '.join(others)}" if others else "")
+def accepted_keys(given: tuple[str, ...]) -> tuple[list[str], str]:
+    """The keys that a server asks for, and the one that this user's other commands will send."""
+    keys, own = list(filter(None, given)), secrets.token_urlsafe(24)
+    return [*keys, own] if keys else [], own
 
 
-def _among(running: list[Target], model: str | None, port: int) -> Target:
-    from shard_tools.sources.hub import open_source
+@contextmanager
+def _every_local_model(options: dict[str, Any], idle: float) -> Iterator["Models"]:
+    from huggingface_hub import constants
 
-    by_name, target = {target.model: target for target in running}, running[0]
-    named = not model or {model, Path(model).resolve().name} & by_name.keys()
-    if model and not named and open_source(model).short_name != target.model:
+    from ...local_models import LocalModel, local_models
+    from ...options import Options
+    from ...server.models import Models
+    from ...settings import LOAD, Settings, settings_path
+
+    def catalog() -> list[LocalModel]:
+        found = local_models(Settings.read(), **options)
+        return [replace(model, settings=for_serving(model.settings)) for model in found]
+
+    for name in options.keys() & set(_OF_ONE_MODEL):
+        flag = "adapter" if name == "adapters" else name.replace("_", "-")
         raise UsageError(
-            f"The server on port {port} runs {target.model}. Leave out MODEL to use that, or "
-            "stop it, or choose another --port."
+            f"--{flag} is for one model. Name MODEL, or put `{name}` in that model's table in "
+            f"{settings_path()}."
         )
-    target = by_name.get(model or "", target)
-    report.inform(f"Using the server at {target.url}, which runs {target.model}.")
-    if unused := _given_flags():
-        report.warn(f"It keeps its own settings, so {', '.join(unused)} can't apply.")
-    _check_context(target.context)
-    return target
-
-
-def _settle(model: str | None, options: dict[str, Any]) -> tuple[str, dict[str, Any], str]:
-    """The model to load, its options with the context among them, and the name to ask for."""
-    from .. import default_model, launcher
-
-    if model is None:
-        model, options = default_model.choose(options)
-    adapter = sampling.only_adapter(options)
-    name, context = launcher.agent_context(model, options := LOADING | options)
-    _check_context(context)
-    return model, options | {"context": context}, adapter or name
-
-
-def _start(
-    stack: ExitStack,
-    model: str | None,
-    port: int,
-    api_key: str | None,
-    idle: float,
-    defaults: dict[str, Any],
-    options: dict[str, Any],
-) -> Target:
-    from ...api.session import Session
-    from ...server.app import Server
-    from ...server.listener import listen
-    from .. import default_model, launcher
-
+    Options.of(**{name: value for name, value in options.items() if name in LOAD})
+    # So that no request can start a download, not even of a model's newer revision.
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
     try:
-        socket = stack.enter_context(listen(launcher.HOST, port, api_key))
-    except UsageError:
-        ctx = click.get_current_context()
-        if ctx.get_parameter_source("port") != click.core.ParameterSource.DEFAULT:
-            raise
-        socket = stack.enter_context(listen(launcher.HOST, 0, api_key))  # Another program has it.
-    model, options, name = _settle(model, options)
-    session = stack.enter_context(Session(model, **options))
-    default_model.remember(model, options)
-    url = launcher.url(socket.getsockname()[1])
-    target = Target(url, name, session.context, api_key, defaults)
-    report.inform(f"Serving {target.model} at {target.url}, with a context of {target.context}.")
-    app = Server(session, api_key=api_key, defaults=defaults, idle=idle)
-    stack.enter_context(launcher.in_background(app, socket))
-    return target
-
-
-def _check_context(context: int) -> None:
-    from ..launcher import CONTEXTS
-
-    if context < CONTEXTS[-1]:
-        report.warn(
-            f"A context of {context} tokens is short for an agent. Serve with --context "
-            f"{CONTEXTS[0]} if the model and the budget allow."
-        )
+        yield Models(catalog, idle)
+    finally:
+        constants.HF_HUB_OFFLINE = before

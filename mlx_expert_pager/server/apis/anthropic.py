@@ -1,18 +1,17 @@
 """Anthropic's messages."""
 
-import json
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from ...chat.messages import Message, call_entry, joined, text_of
+from ...chat.messages import Message, text_of
 from ...chat.replies import Chunk, Reply
 from ...chat.schemas import Json
-from ...chat.tools import schema_of
 from ...errors import UsageError
-from ..guard import Refusal
-from .bodies import Block, CountBody, Document, MessagesBody, Thinking, ToolUse, Turn
-from .protocol import Adapter, event, sealed, unsealed, without_hosted
+from ..refusals import Refusal
+from .blocks import Transcript
+from .bodies import CountBody, MessagesBody
+from .handler import ApiHandler, TokenCount, event, sealed
 
 _ERRORS = {
     401: "authentication_error",
@@ -21,25 +20,23 @@ _ERRORS = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
-_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset")
 _ALL = ("all", {"type": "all"})
 # How templates are told to keep the reasoning of earlier turns: Qwen's, GLM's and Nemotron's.
 _KEEPING = {"preserve_thinking": True, "clear_thinking": False, "truncate_history_thinking": False}
 
 
-class Messages(Adapter):
-    keep_alive = event({"type": "ping"}, "ping")
+class Messages(ApiHandler):
+    body_class: type[CountBody] = MessagesBody
     body: CountBody
     _index, _open, _thought = -1, "", ""  # Of the block that is being streamed.
 
-    def parse(self, body: Json) -> CountBody:
-        return MessagesBody.of(body)
-
     def conversation(self) -> tuple[list[Message], Json]:
-        body, tools = self.body, self._tools()
+        body, transcript = self.body, Transcript(self.body.tools or [])
         system = text_of(body.system)
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [message for turn in body.messages for message in _translate(turn, tools)]
+        messages += transcript.messages(body.messages)
+        configs = (turn.output_config for turn in (*reversed(body.messages), body))
+        effort = next((config.effort for config in configs if config and config.effort), None)
         shape = (body.output_config and body.output_config.format) or body.output_format
         if shape and shape.value is None and shape.type:
             raise UsageError("`output_config.format.schema` is required.")
@@ -51,12 +48,12 @@ class Messages(Adapter):
             "max_tokens": body.max_tokens,
             "continue_last": True,
             "stop": body.stop_sequences,
-            "tools": tools,
+            "tools": transcript.tools,
             "tool_choice": choice and choices.get(choice.type or "", choice.type),
             "parallel_tool_calls": not (choice and choice.disable_parallel_tool_use),
             "thinking": self._thinks(),
             "reasoning_budget": thinking and thinking.budget_tokens,
-            "reasoning_effort": body.output_config and body.output_config.effort,
+            "reasoning_effort": effort,
             "schema": shape and shape.value,
         }
         edits = body.context_management.edits if body.context_management else []
@@ -64,7 +61,8 @@ class Messages(Adapter):
             options["chat_template_kwargs"] = _KEEPING | body.options()["chat_template_kwargs"]
         return messages, options
 
-    def response(self, reply: Reply) -> Json:
+    def response(self) -> Json:
+        (reply,) = self.replies
         content: list[Json] = []
         if reply.reasoning:
             shown = reply.reasoning if self._shows_thinking else ""
@@ -106,6 +104,9 @@ class Messages(Adapter):
             yield _event("message_delta", delta=self._ending(reply), usage=_usage(reply))
             yield _event("message_stop")
 
+    def keep_alive(self) -> str:
+        return _event("ping")
+
     @staticmethod
     def error(refusal: Refusal) -> Json:
         default = "api_error" if refusal.status >= 500 else "invalid_request_error"
@@ -119,21 +120,13 @@ class Messages(Adapter):
     def error_event(self, refusal: Refusal) -> str:
         return event(self.error(refusal), "error")
 
-    def _tools(self) -> list[Any]:
-        given = self.body.tools or []
-        tools = without_hosted(given, lambda kind: kind.startswith(_HOSTED))
-        if len(tools) == len(given):
-            return tools
-        # Anthropic's own search may have been the only way to find those that are deferred.
-        return [t | {"defer_loading": False} if isinstance(t, dict) else t for t in tools]
-
     def _thinks(self) -> bool | None:
         """In this API it is off unless somebody asks for it."""
         if self.body.thinking and self.body.thinking.type:
             return self.body.thinking.type != "disabled"
         if (asked := self.body.options()["thinking"]) is not None:
             return asked
-        defaults = self.site.defaults
+        defaults = self.settings.reply
         return defaults.get("thinking", defaults.get("reasoning_effort", "none") != "none")
 
     @property
@@ -174,55 +167,12 @@ class Messages(Adapter):
         self._open = self._thought = ""
 
 
-class MessagesCount(Messages):
-    def parse(self, body: Json) -> CountBody:
-        return CountBody.of(body)
+class MessagesCount(TokenCount, Messages):
+    body_class = CountBody
 
 
 def _event(name: str, **data: Any) -> str:
     return event({"type": name, **data}, name)
-
-
-def _translate(turn: Turn, tools: list[Any]) -> Iterator[Message]:
-    """Tool results are blocks of a user's turn there, and messages of their own here."""
-    if not isinstance(turn.content, list):
-        yield {"role": turn.role, "content": turn.content}
-        return
-    message: Message = {"role": turn.role, "content": []}
-    for block in turn.content:
-        kind = Block.of(block).type
-        if kind == "tool_result":
-            content = block.get("content")
-            content = [_part(p, tools) for p in content] if isinstance(content, list) else content
-            result = {"tool_call_id": block.get("tool_use_id"), "is_error": block.get("is_error")}
-            yield {"role": "tool", "content": content, **result}
-        elif kind == "tool_use":
-            use = ToolUse.of(block)
-            message.setdefault("tool_calls", []).append(call_entry(use.id, use.name, use.input))
-        elif kind == "thinking":
-            thought = Thinking.of(block)
-            text = thought.thinking or unsealed(thought.signature)
-            message["reasoning_content"] = joined(message.get("reasoning_content"), text)
-        elif kind != "redacted_thinking":
-            message["content"].append(_part(block, tools))
-    if message["content"] or "tool_calls" in message or message.get("reasoning_content"):
-        yield message
-
-
-def _part(block: Any, tools: list[Any]) -> Any:
-    """As a text part, if it is text in another shape."""
-    kind = Block.of(block).type
-    if kind == "tool_reference":
-        # A deferred tool is described here, so that the list at the prompt's start stays the same.
-        functions = (schema_of(tool)["function"] for tool in tools)
-        name = block.get("tool_name")
-        described = next((f for f in functions if f["name"] == name), {"name": name})
-        return {"text": f"You can now call this tool: {json.dumps(described, ensure_ascii=False)}"}
-    if kind in ("document", "search_result"):
-        document = Document.of(block)
-        if (text := document.text()) is not None:
-            return {"text": joined(document.title, document.context, text_of(text))}
-    return block
 
 
 def _usage(reply: Reply) -> Json:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import UsageError
+from .fields import refuse_unhonoured
 
 
 class Model(BaseModel):
@@ -27,12 +28,7 @@ class Model(BaseModel):
             raise UsageError(f"`{name or 'body'}` {problem}.") from None
 
 
-class Body(Model):
-    """What every API takes."""
-
-    model: Any = None
-    adapter: str | None = None
-    stream: bool | None = None
+class Sampling(Model):
     temperature: Any = None
     top_p: Any = None
     top_k: Any = None
@@ -43,21 +39,36 @@ class Body(Model):
     seed: Any = None
     task: Any = None
     reasoning_budget: Any = None
+
+
+class Body(Sampling):
+    """What every API takes."""
+
+    model: Any = None
+    adapter: str | None = None
+    stream: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    store: bool | None = None
+    prompt_cache_retention: str | None = None
+    cache_salt: str | None = None
+
+    @classmethod
+    def of_request(cls, body: dict[str, Any]) -> Self:
+        """Each field that could change the answer is honoured or refused."""
+        refuse_unhonoured(body, _fields_of(cls), _ALL_FIELDS)
+        return cls.of(body)
+
+    @property
+    def may_be_stored(self) -> bool:
+        return self.store is not False and self.prompt_cache_retention != "in_memory"
 
     def options(self) -> dict[str, Any]:
         """Those that have the same name in a Session's request."""
-        names = Body.model_fields.keys() - {"model", "stream"}
         arguments = dict(self.chat_template_kwargs or {})
         if not isinstance(thinking := arguments.pop("enable_thinking", None), bool | None):
             raise UsageError("`chat_template_kwargs.enable_thinking` must be true or false.")
-        given = {name: getattr(self, name) for name in names}
+        given = {name: getattr(self, name) for name in Sampling.model_fields}
         return given | {"chat_template_kwargs": arguments, "thinking": thinking}
-
-    def refuse(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name):
-                raise UsageError(f"`{name}` is not supported. Leave it out.")
 
 
 # OpenAI's.
@@ -69,22 +80,6 @@ def flat_name(name: str | None, namespace: str | None) -> str:
 
 class StreamOptions(Model):
     include_usage: bool | None = None
-
-
-class OpenAiBody(Body):
-    max_tokens: Any = None
-    max_completion_tokens: Any = None
-    stop: Any = None
-    stream_options: StreamOptions | None = None
-    n: Any = None
-    logprobs: Any = None
-    logit_bias: Any = None
-    echo: Any = None
-    suffix: Any = None
-
-
-class CompletionBody(OpenAiBody):
-    prompt: Any = None
 
 
 class Named(Model):
@@ -119,6 +114,36 @@ class ResponseFormat(JsonSchema):
     json_schema: JsonSchema | None = None
 
 
+class OpenAiBody(Body):
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    stop: Any = None
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    logit_bias: Any = None
+    response_format: ResponseFormat | None = None
+
+
+class CompletionBody(OpenAiBody):
+    prompt: Any = None
+    logprobs: int | None = None
+    echo: bool | None = None
+
+
+class Reasoning(Model):
+    effort: str | None = None
+    summary: str | None = None
+    generate_summary: str | None = None
+    enabled: bool | None = None  # This and the next are OpenRouter's.
+    max_tokens: int | None = None
+
+
+class ThinkingOptions(Model):
+    type: str | None = None
+    budget_tokens: int | None = None
+    display: str | None = None
+
+
 class ChatBody(OpenAiBody):
     messages: list[Any]
     tools: list[Any] | None = None
@@ -126,17 +151,31 @@ class ChatBody(OpenAiBody):
     parallel_tool_calls: bool | None = None
     functions: list[Any] | None = None
     function_call: ToolChoice | str | None = None
-    response_format: ResponseFormat | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    prefill_only: bool | None = None
     reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+    thinking: ThinkingOptions | bool | None = None
 
-
-class Reasoning(Model):
-    effort: str | None = None
-    summary: str | None = None
+    def reasoning_options(self) -> dict[str, Any]:
+        """Clients spell these in three ways."""
+        asked, thinks = self.reasoning or Reasoning(), self.thinking
+        budget = asked.max_tokens
+        if isinstance(thinks, ThinkingOptions):
+            thinks, budget = thinks.type != "disabled", thinks.budget_tokens or budget
+        return {
+            "thinking": asked.enabled if thinks is None else thinks,
+            "reasoning_effort": self.reasoning_effort or asked.effort,
+            "reasoning_budget": budget,
+        }
 
 
 class TextOptions(Model):
     format: ResponseFormat | None = None
+    verbosity: Literal["medium"] | None = None
 
 
 class InputFormat(Model):
@@ -174,7 +213,6 @@ class ResponsesBody(Body):
     input: str | list[Any] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
-    store: bool | None = None
     include: list[str] | None = None
     max_output_tokens: Any = None
     tools: list[Any] | None = None
@@ -182,12 +220,7 @@ class ResponsesBody(Body):
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     text: TextOptions | None = None
-    truncation: str | None = None
-    background: Any = None
-    context_management: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    top_logprobs: Any = None
+    top_logprobs: int | None = None
 
 
 # Anthropic's.
@@ -195,6 +228,10 @@ class ResponsesBody(Body):
 
 class Block(Model):
     type: str
+
+
+class ImageBlock(Model):
+    source: dict[str, Any]
 
 
 class ToolUse(Model):
@@ -223,9 +260,12 @@ class Document(Model):
         return self.source.get("data" if self.source.get("type") == "text" else "content")
 
 
-class Turn(Model):
-    role: str
-    content: Any = None
+class ToolChange(Model):
+    """The `tool` of a block that adds or removes one."""
+
+    type: str
+    name: str | None = None
+    definition: dict[str, Any] | None = None
 
 
 class Choice(Model):
@@ -234,15 +274,16 @@ class Choice(Model):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingOptions(Model):
-    type: str | None = None
-    budget_tokens: int | None = None
-    display: str | None = None
-
-
 class OutputConfig(Model):
     format: JsonSchema | None = None
     effort: str | None = None
+
+
+class Turn(Model):
+    role: str
+    content: Any = None
+    clear_at: str | None = None  # This and the next are for system messages.
+    output_config: OutputConfig | None = None
 
 
 class ContextEdit(Model):
@@ -269,3 +310,50 @@ class CountBody(Body):
 
 class MessagesBody(CountBody):
     max_tokens: int
+
+
+# Ollama's.
+
+
+class OllamaBody(Body):
+    format: str | dict[str, Any] | None = None
+    settings: dict[str, Any] | None = Field(None, alias="options")
+    think: bool | str | None = None
+    keep_alive: float | str | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    truncate: bool | None = None  # These two allow a prompt to be cut, which mep never does.
+    shift: bool | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        raise NotImplementedError
+
+
+class OllamaChatBody(OllamaBody):
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.messages
+
+
+class OllamaGenerateBody(OllamaBody):
+    prompt: str | None = None
+    system: str | None = None
+    images: list[Any] | None = None
+    raw: bool | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.prompt or self.images)
+
+
+def _fields_of(*bodies: type[Body]) -> set[str]:
+    return {field.alias or name for body in bodies for name, field in body.model_fields.items()}
+
+
+_ALL_FIELDS = _fields_of(
+    CompletionBody, ChatBody, ResponsesBody, MessagesBody, OllamaChatBody, OllamaGenerateBody
+)

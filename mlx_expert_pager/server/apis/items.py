@@ -8,7 +8,7 @@ from ...chat.messages import Message, call_entry, joined, text_of
 from ...chat.schemas import Json
 from ...errors import UsageError
 from .bodies import Item, ResponsesTool, flat_name
-from .protocol import unsealed, without_hosted
+from .handler import unsealed, without_hosted
 
 CUSTOM_INPUT = "input"  # A custom tool is shown to the model as a function of this one string.
 _OURS = ("function", "custom", "namespace")
@@ -47,7 +47,7 @@ def messages_of(items: Iterable[Any], look_up: Callable[[str], Json]) -> Iterato
         if kind == "item_reference":
             yield from messages_of([look_up(item.id or "")], look_up)
         elif kind == "message":
-            yield {"role": item.role, "content": item.content}
+            yield {"role": item.role, "content": _parts(item.content)}
         elif kind == "reasoning":
             text = unsealed(item.encrypted_content) or text_of(item.content or item.summary)
             if text:
@@ -58,9 +58,22 @@ def messages_of(items: Iterable[Any], look_up: Callable[[str], Json]) -> Iterato
             if item.status != "incomplete":
                 yield {"role": "assistant", "content": "", "tool_calls": [call]}
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            yield {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
+            yield {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)}
         else:
             raise UsageError(
                 f"An input item of type {kind!r:.60} is not supported. Send messages, reasoning, "
                 "and the calls and outputs of function and custom tools."
             )
+
+
+def _parts(content: Any) -> Any:
+    """With its pictures as chat completions write them. One that is a file's id has no URL, and is
+    refused when it is decoded."""
+    if not isinstance(content, list):
+        return content
+    return [
+        {"type": "image_url", "image_url": str(part.get("image_url") or "-")}
+        if isinstance(part, dict) and part.get("type") == "input_image"
+        else part
+        for part in content
+    ]

@@ -1,72 +1,78 @@
-"""OpenAI's chat completions and completions."""
+"""OpenAI's chat completions, and what its other APIs share with them."""
 
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from ...api.stream import Stream
 from ...chat.messages import Message, call_entry
 from ...chat.replies import Chunk, Reply
 from ...chat.schemas import Json
 from ...chat.tools import schema_of
 from ...errors import UsageError
-from ..guard import Refusal
-from .bodies import ChatBody, CompletionBody, OpenAiBody, ResponseFormat, ToolChoice
-from .protocol import Adapter, Site, event
+from ..refusals import Refusal
+from .bodies import ChatBody, OpenAiBody, ResponseFormat, ToolChoice
+from .handler import MAX_REPLIES, ApiHandler, Caller, event, score_entry
 
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Completion(Adapter):
-    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
-    body_class: type[OpenAiBody] = CompletionBody
+class Choices(ApiHandler):
+    """An answer that is a list of choices: `n` for each of its prompts."""
+
+    prefix: str
+    kind: str
+    chunk_kind: str
     body: OpenAiBody
 
-    def __init__(self, body: Json, site: Site):
-        super().__init__(body, site)
+    def __init__(self, body: Json, caller: Caller):
+        super().__init__(body, caller)
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._with_usage = self.body.stream_options and self.body.stream_options.include_usage
+        self.n = 1 if self.body.n is None else self.body.n
+        if not 1 <= self.n <= MAX_REPLIES:
+            raise UsageError(f"`n` must be from 1 to {MAX_REPLIES}.")
 
-    def parse(self, body: Json) -> OpenAiBody:
-        parsed = self.body_class.of(body)
-        if parsed.n not in (None, 1):
-            raise UsageError("`n` must be 1. Send a request for each choice.")
-        parsed.refuse("logprobs", "logit_bias", "echo", "suffix")
-        return parsed
+    def whole(self, index: int, reply: Reply) -> Json:
+        """A choice's own fields."""
+        raise NotImplementedError
+
+    def parts(self, index: int, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
+        """The same for each event that a chunk makes, with the reply if the event ends it."""
+        raise NotImplementedError
 
     def limits(self) -> Json:
         body = self.body
         newer = body.max_completion_tokens
-        return {"stop": body.stop, "max_tokens": body.max_tokens if newer is None else newer}
+        limit = body.max_tokens if newer is None else newer
+        return {"stop": body.stop, "max_tokens": limit, "logit_bias": body.logit_bias}
 
-    def start(self) -> Stream:
-        assert isinstance(self.body, CompletionBody)
-        prompt = self.body.prompt
-        prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
-        if not isinstance(prompt, str):
-            raise UsageError("`prompt` must be one string.")
-        options = {"max_tokens": 16} | self.with_defaults(self.limits())
-        return self.site.session.complete(prompt, **options)
+    def variants(self, options: Json) -> Iterator[Json]:
+        yield options  # Which checks the seed.
+        for offset in range(1, self.n):
+            seed = options.get("seed")
+            yield options | {"seed": seed if seed is None else (seed + offset) % 2**64}
 
-    def response(self, reply: Reply) -> Json:
-        return self.envelope(self.kind, {"text": reply.text}, reply) | {"usage": _usage(reply)}
+    def response(self) -> Json:
+        choices = [self.choice(i, self.whole(i, r), r) for i, r in enumerate(self.replies)]
+        return self.envelope(self.kind, choices) | {"usage": self._usage()}
 
     def events(self, chunk: Chunk) -> Iterator[str]:
-        yield from (event(self.envelope(self.chunk_kind, *part)) for part in self.parts(chunk))
-        if chunk.reply and self._with_usage:
-            usage = {"choices": [], "usage": _usage(chunk.reply)}
-            yield event(self.envelope(self.chunk_kind, {}, None) | usage)
-        if chunk.reply:
+        index = len(self.replies) - bool(chunk.reply)
+        for part in self.parts(index, chunk):
+            yield event(self.envelope(self.chunk_kind, [self.choice(index, *part)]))
+        if chunk.reply and len(self.replies) == len(self.streams):
+            if self.body.stream_options and self.body.stream_options.include_usage:
+                ours = vars(chunk.reply.stats) | {"tokens": chunk.reply.tokens}  # For `mep chat`.
+                totals = {"usage": self._usage(), "mep": ours}
+                yield event(self.envelope(self.chunk_kind, []) | totals)
             yield "data: [DONE]\n\n"
 
-    def parts(self, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
-        yield {"text": chunk.text}, chunk.reply
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {**self._head, "object": kind, "model": self.model, "choices": choices}
 
-    def envelope(self, kind: str, content: Json, reply: Reply | None) -> Json:
+    def choice(self, index: int, fields: Json, reply: Reply | None) -> Json:
         finish = reply and self.finish_reasons().get(reply.finish_reason, reply.finish_reason)
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish}
-        return {**self._head, "object": kind, "model": self.model, "choices": [choice]}
+        return {"index": index, "logprobs": None, **fields, "finish_reason": finish}
 
     def finish_reasons(self) -> dict[str, str]:
         """Those that the API names otherwise."""
@@ -84,12 +90,26 @@ class Completion(Adapter):
             )
         return {"error": {**error, "param": "messages" if long else None, "code": refusal.code}}
 
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        every = [reply.stats for reply in self.replies]
+        prompt = sum(stats.prompt_tokens for stats in every[:: self.n])
+        cached = sum(stats.cached_tokens for stats in every[:: self.n])
+        generated = sum(stats.generated_tokens for stats in every)
+        reasoning = sum(stats.reasoning_tokens for stats in every)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
 
-class ChatCompletion(Completion):
+
+class ChatCompletion(Choices):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     body_class = ChatBody
     body: ChatBody
-    start = Adapter.start
 
     @property
     def _legacy(self) -> bool:
@@ -98,43 +118,71 @@ class ChatCompletion(Completion):
 
     def conversation(self) -> tuple[list[Message], Json]:
         body = self.body
+        if body.top_logprobs and not body.logprobs:
+            raise UsageError("`top_logprobs` needs `logprobs` to be true.")
         options = self.limits() | format_options(
             body.response_format, "response_format.json_schema"
         )
         options |= choice_options(
             body.tools or body.functions, body.tool_choice or body.function_call
         )
-        return body.messages, options | {
+        options |= {
             "parallel_tool_calls": False if self._legacy else body.parallel_tool_calls,
-            "reasoning_effort": body.reasoning_effort,
+            "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
+            "continue_last": self._continues(),
+            "prefill_only": body.prefill_only,
         }
+        return body.messages, options | body.reasoning_options()
 
     def finish_reasons(self) -> dict[str, str]:
         return super().finish_reasons() | ({"tool_calls": "function_call"} if self._legacy else {})
 
-    def response(self, reply: Reply) -> Json:
+    def whole(self, index: int, reply: Reply) -> Json:
         calls = [call_entry(c.id, c.name, c.arguments_json) for c in reply.tool_calls]
         message: Json = {"role": "assistant", "content": reply.text or (None if calls else "")}
         message |= {"refusal": None} | (self._calls(calls) if calls else {})
         message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        return self.envelope(self.kind, {"message": message}, reply) | {"usage": _usage(reply)}
+        return {"message": message, **self._logprobs(self.scores[index])}
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
-        yield event(
-            self.envelope(self.chunk_kind, {"delta": {"role": "assistant", "content": ""}}, None)
-        )
+        for index in range(self.n):
+            choice = self.choice(index, {"delta": {"role": "assistant", "content": ""}}, None)
+            yield event(self.envelope(self.chunk_kind, [choice]))
 
-    def parts(self, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
+    def parts(self, index: int, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
         if chunk.reasoning:
             yield {"delta": {"reasoning_content": chunk.reasoning}}, None
-        if chunk.text:
-            yield {"delta": {"content": chunk.text}}, None
+        if (scores := self.scored(chunk)) or chunk.text:
+            yield {"delta": {"content": chunk.text}, **self._logprobs(scores)}, None
         if call := chunk.call:
             whole = call_entry(call.id, call.name, call.arguments)
             delta = whole if call.first else {"function": {"arguments": call.arguments}}
             yield {"delta": self._calls([{"index": call.index, **delta}])}, None
         if chunk.reply:
             yield {"delta": {}}, chunk.reply
+
+    def _continues(self) -> bool:
+        """vLLM's two fields for going on with the assistant's last message."""
+        body = self.body
+        if not body.continue_final_message:
+            if body.add_generation_prompt is False:
+                raise UsageError(
+                    "`add_generation_prompt` is false only with `continue_final_message`."
+                )
+            return False
+        if body.add_generation_prompt:
+            raise UsageError("`continue_final_message` contradicts `add_generation_prompt`.")
+        last = body.messages[-1] if len(body.messages) > 1 else None
+        if not isinstance(last, dict) or last.get("role") != "assistant" or last.get("tool_calls"):
+            raise UsageError(
+                "`continue_final_message` needs a question, and then an assistant's message "
+                "with no tool calls."
+            )
+        return True
+
+    def _logprobs(self, scores: Any) -> Json:
+        content = {"content": list(map(score_entry, scores)), "refusal": None}
+        return {"logprobs": content if self.body.logprobs else None}
 
     def _calls(self, calls: list[Json]) -> Json:
         return {"function_call": calls[0]["function"]} if self._legacy else {"tool_calls": calls}
@@ -164,14 +212,3 @@ def format_options(wanted: ResponseFormat | None, where: str) -> Json:
     if (shape := wanted.json_schema or wanted).value is None:
         raise UsageError(f"`{where}.schema` is required.")
     return {"schema": shape.value, "strict": shape.strict}
-
-
-def _usage(reply: Reply) -> Json:
-    stats = reply.stats
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.generated_tokens,
-        "total_tokens": stats.prompt_tokens + stats.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
-    }

@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
-from ...api.stream import Stream
+from ...api.session import Session
 from ...chat.messages import Message
 from ...chat.replies import CallDelta, Chunk, Reply
 from ...chat.schemas import Json
 from ...errors import UsageError
-from ..guard import Refusal
+from ..refusals import Refusal
 from .bodies import ResponsesBody
+from .handler import ApiHandler, Caller, TokenCount, event, score_entry, sealed
 from .items import CUSTOM_INPUT, messages_of, offered
-from .openai import Completion, choice_options, format_options
-from .protocol import Adapter, Site, event, sealed
+from .openai import Choices, choice_options, format_options
 from .store import MAX_BYTES, MAX_RESPONSES
 
 _ECHOED = "instructions max_output_tokens previous_response_id reasoning temperature top_p"
@@ -31,21 +31,22 @@ def not_kept(id: str, status: int, code: str | None = None) -> Refusal:
         f"Response {id!r:.80} was not found. This server keeps the last {MAX_RESPONSES} responses, "
         f"up to {MAX_BYTES // 10**6} MB, until it stops. Send the whole conversation as input.",
         code,
+        for_log="A response was not found.",
     )
 
 
-class Responses(Adapter):
+class Responses(ApiHandler):
+    body_class = ResponsesBody
     body: ResponsesBody
 
-    def __init__(self, body: Json, site: Site):
-        super().__init__(body, site)
+    def __init__(self, body: Json, caller: Caller):
+        super().__init__(body, caller)
         self._tools = {tool.function["name"]: tool for tool in offered(self.body.tools or [])}
         self._key, self._numbers = uuid.uuid4().hex, count()
         self._head = {
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": self.model,
             **{name: body.get(name) for name in _ECHOED.split()},
             "metadata": body.get("metadata") or {},
             "parallel_tool_calls": self.body.parallel_tool_calls is not False,
@@ -61,22 +62,12 @@ class Responses(Adapter):
         # The item that is being written, all its text so far, and how much of a call's was sent.
         self._item: Json = {}
         self._text, self._sent = "", 0
+        self._scores: list[Json] = []  # Of that text.
         self._ending: list[str] = []
 
-    def parse(self, body: Json) -> ResponsesBody:
-        parsed = ResponsesBody.of(body)
-        parsed.refuse("background", "conversation", "prompt", "top_logprobs", "context_management")
-        if parsed.truncation == "auto":
-            raise UsageError("`truncation` must be disabled. Shorten the input yourself.")
-        return parsed
-
-    def start(self) -> Stream:
+    def start(self, session: Session) -> None:
         with self._loaded:
-            return super().start()
-
-    def count_tokens(self) -> int:
-        with self._loaded:
-            return super().count_tokens()
+            super().start(session)
 
     def conversation(self) -> tuple[list[Message], Json]:
         body, choice = self.body, self.body.tool_choice
@@ -92,7 +83,9 @@ class Responses(Adapter):
             raise UsageError("`input` is required.")
         options = choice_options([tool.function for tool in self._tools.values()], choice)
         options |= format_options(body.text.format if body.text else None, "text.format")
+        scored = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
         return system + self._history, options | {
+            "logprobs": (body.top_logprobs or 0) if scored else None,
             "max_tokens": body.max_output_tokens,
             "parallel_tool_calls": body.parallel_tool_calls,
             "reasoning_effort": body.reasoning and body.reasoning.effort,
@@ -104,15 +97,17 @@ class Responses(Adapter):
                 CallDelta(index, call.id, call.name, call.arguments_json, True, True)
                 for index, call in enumerate(reply.tool_calls)
             )
-            parts = [Chunk(reasoning=reply.reasoning), Chunk(text=reply.text)]
+            text = Chunk(text=reply.text, logprobs=tuple(self.scores[0]))
+            parts = [Chunk(reasoning=reply.reasoning), text]
             for chunk in (*parts, *(Chunk(call=call) for call in calls)):
                 list(self.events(chunk))
         self._ending = list(self._close("incomplete" if _is_cut(reply) else "completed"))
         if self._head["store"]:
-            entry = {"history": self._history, "response": self.response(reply)}
-            self._head["store"] = self.site.store.put(f"resp_{self._key}", entry)
+            entry = {"history": self._history, "response": self.response()}
+            self._head["store"] = self.caller.store.put(self.caller.key, f"resp_{self._key}", entry)
 
-    def response(self, reply: Reply) -> Json:
+    def response(self) -> Json:
+        (reply,) = self.replies
         stats = reply.stats
         usage = {
             "input_tokens": stats.prompt_tokens,
@@ -130,8 +125,7 @@ class Responses(Adapter):
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response("in_progress"))
 
-    @property
-    def keep_alive(self) -> str:  # type: ignore[override]
+    def keep_alive(self) -> str:
         """An event, because Codex's idle timer takes no notice of a comment."""
         brief = self._response("in_progress", output=[], tools=[], instructions=None)
         return self._event("in_progress", response=brief)
@@ -140,16 +134,16 @@ class Responses(Adapter):
         if chunk.reasoning:
             if self._item.get("type") != "reasoning":
                 yield from self._open({"type": "reasoning", "summary": []})
-            yield self._add_text(chunk.reasoning)
+            yield self._add_text(chunk.reasoning, [])
         if chunk.text:
             if self._item.get("type") != "message":
                 yield from self._open({"type": "message", "role": "assistant", "content": []})
-            yield self._add_text(chunk.text)
+            yield self._add_text(chunk.text, list(map(score_entry, self.scored(chunk))))
         if chunk.call:
             yield from self._call_events(chunk.call)
         if chunk.reply:
             yield from self._ending
-            response = self.response(chunk.reply)
+            response = self.response()
             yield self._event(response["status"], response=response)
 
     def streams_refusal(self, refusal: Refusal) -> bool:
@@ -157,7 +151,7 @@ class Responses(Adapter):
 
     @staticmethod
     def error(refusal: Refusal) -> Json:
-        answer = Completion.error(refusal)
+        answer = Choices.error(refusal)
         if refusal.too_long:
             message = f"Your input exceeds the context window of this model. {refusal}"
             answer["error"] |= {"message": message, "param": "input"}
@@ -173,14 +167,15 @@ class Responses(Adapter):
         return first + self._event("failed", response=self._response("failed", error=brief))
 
     def _stored(self, id: str, code: str | None) -> Json:
-        if (entry := self._loaded.enter_context(self.site.store.opened(id))) is None:
+        opened = self.caller.store.opened(self.caller.key, id)
+        if (entry := self._loaded.enter_context(opened)) is None:
             raise not_kept(id, 400, code)
         return entry
 
     def _look_up(self, id: str) -> Json:
         """An item's id holds that of its response."""
         owner = f"resp_{id.partition('_')[2][:32]}"
-        with self.site.store.opened(owner) as entry:
+        with self.caller.store.opened(self.caller.key, owner) as entry:
             for item in entry["response"]["output"] if entry else ():
                 if item["id"] == id:
                     return item
@@ -188,7 +183,8 @@ class Responses(Adapter):
 
     def _response(self, status: str, **fields: Any) -> Json:
         empty = dict.fromkeys(("error", "incomplete_details", "usage"))
-        return {**self._head, "status": status, "output": self._output, **empty, **fields}
+        head = self._head | {"model": self.model, "status": status, "output": self._output}
+        return head | empty | fields
 
     def _event(self, name: str, /, **data: Any) -> str:
         name = f"response.{name}"
@@ -201,28 +197,33 @@ class Responses(Adapter):
         """For reasoning or a message: its list, its part's type, and the two kinds of event."""
         if self._item["type"] == "message":
             return "content", "output_text", "content_part", "output_text"
-        if self.body.reasoning and self.body.reasoning.summary:  # The whole of it is the summary.
+        asked = self.body.reasoning
+        if asked and (asked.summary or asked.generate_summary):  # The whole of it is the summary.
             return "summary", "summary_text", "reasoning_summary_part", "reasoning_summary_text"
         return "content", "reasoning_text", "content_part", "reasoning_text"
 
     def _part(self) -> Json:
-        extras: Json = {"annotations": [], "logprobs": []} if self._item.get("role") else {}
+        extras: Json = (
+            {"annotations": [], "logprobs": self._scores} if self._item.get("role") else {}
+        )
         return {"type": self._layout()[1], "text": self._text, **extras}
 
-    def _text_event(self, stage: str, **data: Any) -> str:
+    def _text_event(self, stage: str, scores: list[Json] | None = None, **data: Any) -> str:
         field, _, of_parts, of_text = self._layout()
         name = f"{of_parts if 'part' in data else of_text}.{stage}"
-        extras: Json = {"logprobs": []} if name.startswith("output_text") else {}
+        extras: Json = {"logprobs": scores} if name.startswith("output_text") else {}
         return self._item_event(name, **{f"{field}_index": 0}, **data, **extras)
 
-    def _add_text(self, piece: str) -> str:
+    def _add_text(self, piece: str, scores: list[Json]) -> str:
         self._text += piece
-        return self._text_event("delta", delta=piece)
+        self._scores += scores
+        return self._text_event("delta", scores, delta=piece)
 
     def _open(self, item: Json) -> Iterator[str]:
         yield from self._close("completed")
         id = f"{_PREFIXES[item['type']]}_{self._key}{len(self._output):04}"
         self._item, self._text, self._sent = {"id": id, **item, "status": "in_progress"}, "", 0
+        self._scores = []
         if "call_id" not in item:
             self._item[self._layout()[0]] = []
         yield self._event("output_item.added", output_index=len(self._output), item=self._item)
@@ -235,7 +236,7 @@ class Responses(Adapter):
             self._output.append(self._item | {"status": "incomplete"})
             self._item = {}
         elif self._item:
-            yield self._text_event("done", text=self._text)
+            yield self._text_event("done", self._scores, text=self._text)
             yield self._text_event("done", part=self._part())
             self._item[self._layout()[0]] = [self._part()]
             if "summary" in self._item and "reasoning.encrypted_content" in (
@@ -281,6 +282,11 @@ class Responses(Adapter):
         piece, end = json.JSONDecoder().raw_decode(f'"{new}"')
         self._sent = len(self._text) if end == len(new) + 2 else -1
         return piece
+
+
+class ResponsesCount(TokenCount, Responses):
+    def response(self) -> Json:
+        return {"object": "response.input_tokens"} | super().response()
 
 
 def _is_cut(reply: Reply) -> bool:

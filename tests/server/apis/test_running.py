@@ -18,8 +18,8 @@ from waiting import occupied, wait_until
 
 from mlx_expert_pager.cli import display
 from mlx_expert_pager.cli.main import main
-from mlx_expert_pager.server import listener
-from mlx_expert_pager.server.guard import Allowed
+from mlx_expert_pager.server import connections, listener
+from mlx_expert_pager.server.guard import Access
 from shard_tools import report
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -66,17 +66,20 @@ def test_one_line_for_each_request_and_refusal_and_no_prompt(server, say, caplog
 def test_the_flags_of_serve(model, cli, script, monkeypatch):
     seen = []
 
-    def look(app):
-        seen.append((app.session.runtime.plan.options, app._site.defaults, app.allowed, app.idle))
-        return SimpleNamespace(run=lambda sockets: None)
+    def look(runner):
+        app, loaded = runner._app, runner._app.models.loaded
+        options = loaded.session.runtime.plan.options
+        seen.append((options, loaded.model.settings.reply, app.access, app.models.idle))
+        assert loaded.session.sampling == "model"
+        app.models.close()
 
-    monkeypatch.setattr(listener, "make_server", look)
+    monkeypatch.setattr(listener.Runner, "run_until_stopped", look)
     flags = "--temp 0.3 --no-thinking --reasoning-budget 9 --allow-origin HTTPS://Chat.example:443/"
     cli(
         "serve", model("qwen3"), "--port", 0, "--resident", 1, *flags.split(), "--allow-host", "a:1"
     )
     ((options, defaults, allowed, idle),) = seen
-    assert (options.parallel, options.sampling, options.prompt_cache) == (4, "model", "10GB")
+    assert (options.parallel, options.prompt_cache) == (4, "10GB")
     assert defaults == {"temperature": 0.3, "thinking": False, "reasoning_budget": 9}
     assert (allowed.hosts, allowed.origins, idle) == ({"a"}, {"https://chat.example"}, 900)
     cli("serve", model("qwen3"), "--allow-origin", "*", fails="no origin")
@@ -112,8 +115,8 @@ def test_named_hosts_and_origins(model, server):
     asking["Access-Control-Request-Headers"] = "authorization"
     closed = server("qwen3").request("OPTIONS", "/v1/messages", Origin=origin, **asking)
     assert closed[0] == 403 and "Access-Control-Allow-Origin" not in closed[1]
-    allowed = Allowed(["host.docker.internal"], [origin])
-    with serving(model("qwen3"), allowed=allowed, api_key="key") as served:
+    access = Access(keys=["key"], hosts=["host.docker.internal"], origins=[origin])
+    with serving(model("qwen3"), access=access) as served:
 
         def get(**headers):
             status, got, _ = served.request("GET", "/v1/models", **{"x-api-key": "key"} | headers)
@@ -131,16 +134,16 @@ def test_an_idle_server_gives_its_slots_back_and_warms_them_again(roomy):
     with serving(roomy, {"resident": 0.5, "learn": True, "context": 256}) as served:
         stats, body = served.session.stats, {"messages": HI, "max_tokens": 4, "temperature": 0}
         served.request("GET", "/health")  # It has started, so only the next request sets a timer.
-        served.app.idle = 0.01
+        served.app.models.idle = 0.01
         first = served.post("chat/completions", **body)
         wait_until(lambda: stats().resident_fraction < 0.05)
-        served.app.idle, before = 60, stats()
+        served.app.models.idle, before = 60, stats()
         assert served.post("chat/completions", **body)["choices"] == first["choices"]
         assert stats().resident_fraction == 0.5 and stats().prefetched > before.prefetched
 
 
 def test_a_closed_terminal_stops_the_server_as_sigterm_does(server):
-    running, passed_on = listener.make_server(server("qwen3").app), []
+    running, passed_on = listener.Runner(server("qwen3").app, None), []
     before = signal.signal(signal.SIGHUP, lambda *_: passed_on.append(running.should_exit))
     try:
         with running.capture_signals():
@@ -151,7 +154,7 @@ def test_a_closed_terminal_stops_the_server_as_sigterm_does(server):
             assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     finally:
         signal.signal(signal.SIGHUP, before)
-    assert running.config.timeout_keep_alive == listener.IDLE_SECONDS
+    assert running.config.timeout_keep_alive == connections.IDLE_SECONDS
 
 
 @pytest.fixture

@@ -1,0 +1,202 @@
+"""What each API provides, and what they all share."""
+
+import base64
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shard_tools import report
+
+from ...api.session import Session
+from ...api.stream import Stream
+from ...chat.messages import Message
+from ...chat.replies import Chunk, Reply, TokenLogprob
+from ...chat.schemas import Json
+from ...errors import UsageError
+from ...local_models import LocalModel
+from ...settings import layered
+from ..refusals import Refusal
+from .bodies import Body
+from .store import ResponseStore
+
+MAX_REPLIES = 128  # To one request.
+_SEAL = "mep1:"
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who asks. With `always_caches`, their prompts go to disk even if they say `store: false`."""
+
+    key: str | None
+    always_caches: bool
+    store: ResponseStore
+
+
+class ApiHandler:
+    """One request. It turns the body into Streams, and those into the API's shapes.
+
+    `start` and `finish` run on a worker thread, and the rest on the event loop.
+    """
+
+    stream_type = "text/event-stream"
+    body_class: type[Body]
+    keep: float | None = None  # Seconds for which the model should stay loaded afterwards.
+    unloads = False  # It asks only for the model to be unloaded.
+
+    def __init__(self, body: Json, caller: Caller):
+        self.body, self.caller = self.body_class.of_request(body), caller
+        self.streamed = bool(self.body.stream)
+        self.streams: list[Stream] = []
+        self.replies: list[Reply] = []
+        self.scores: list[list[TokenLogprob]] = [[]]  # For each reply, as far as it has come.
+        self._cancelled = False
+
+    def choose(self, model: LocalModel, adapter: str | None) -> None:
+        """With what the request's `model` stands for."""
+        self.settings, self.adapter = model.settings, self.body.adapter or adapter
+        self.model = self.adapter or model.name
+
+    def start(self, session: Session) -> None:
+        try:
+            for stream in self.open(session):
+                self.streams.append(stream)
+        finally:
+            if self._cancelled:
+                self.cancel()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for stream in self.streams:
+            stream.cancel()
+
+    def open(self, session: Session) -> Iterator[Stream]:
+        messages, options = self.prompt(session)
+        for variant in self.variants(options):
+            yield session.stream(messages, **variant)
+
+    def conversation(self) -> tuple[list[Message], Json]:
+        """The messages, and the options of a Session's request."""
+        raise NotImplementedError
+
+    def prompt(self, session: Session) -> tuple[list[Message], Json]:
+        """The conversation, with the server's defaults."""
+        messages, options = self.conversation()
+        roles = [message.get("role") for message in messages[:1] if isinstance(message, dict)]
+        if self.settings.system and roles and roles[0] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self.settings.system}, *messages]
+        return messages, self.with_defaults(session, options)
+
+    def with_defaults(self, session: Session, options: Json) -> Json:
+        body, key = self.body, self.caller.key
+        given = layered(body.options()) | layered(options, {"adapter": self.adapter})
+        if type(given.get("max_tokens")) is int and given["max_tokens"] == 0:
+            given |= {"max_tokens": None, "prefill_only": True}
+        # So that the server's default for one of these can't contradict the request's other.
+        if "reasoning_effort" in given:
+            given.setdefault("thinking", None)
+        elif given.get("thinking") is False:
+            given["reasoning_effort"] = None
+        # Where neither the request nor the model names a temperature, these APIs' own holds.
+        sampling = {"temperature": 1.0} | session.prompts.model_sampling
+        privacy = {
+            "store": body.may_be_stored or self.caller.always_caches,
+            "cache_salt": json.dumps([key, body.cache_salt]) if key or body.cache_salt else None,
+            "coarse_reuse": True,  # Or `cached_tokens` would tell how much of a guess was right.
+        }
+        greedy = session.sampling == "greedy"
+        return ({} if greedy else sampling) | self.settings.reply | given | privacy
+
+    def variants(self, options: Json) -> Iterator[Json]:
+        """The options of each reply that is wanted to one prompt."""
+        yield options
+
+    def take(self, chunk: Chunk) -> None:
+        """Each chunk comes here first, whether it is streamed or not."""
+        self.scores[-1] += self.scored(chunk)
+        if chunk.reply:
+            self.replies.append(chunk.reply)
+            self.scores.append([])
+
+    def scored(self, chunk: Chunk) -> tuple[TokenLogprob, ...]:
+        """Its tokens that are part of the answer's text."""
+        ends = chunk.reply and chunk.reply.finish_reason != "length"
+        return () if chunk.reasoning or chunk.call or ends else chunk.logprobs
+
+    def finish(self, reply: Reply) -> None:
+        """Before the reply's end is sent."""
+
+    def response(self) -> Json:
+        """For a request that is not streamed."""
+        raise NotImplementedError
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        yield from ()
+
+    def events(self, chunk: Chunk) -> Iterator[str]:
+        raise NotImplementedError
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def streams_refusal(self, refusal: Refusal) -> bool:
+        """Whether the API sends it as an event, though it comes before the reply."""
+        return False
+
+    @staticmethod
+    def error(refusal: Refusal) -> Json:
+        raise NotImplementedError
+
+    def error_event(self, refusal: Refusal) -> str:
+        return event(self.error(refusal))
+
+
+class TokenCount(ApiHandler):
+    """In front of an API's handler, it counts the prompt's tokens and starts no reply."""
+
+    def open(self, session: Session) -> Iterator[Stream]:
+        messages, options = self.prompt(session)
+        self._count, self.streamed = session.count_tokens(messages, **options), False
+        yield from ()
+
+    def response(self) -> Json:
+        return {"input_tokens": self._count}
+
+
+def event(data: Json, name: str | None = None) -> str:
+    return (f"event: {name}\n" if name else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def score_entry(score: TokenLogprob, top: bool = True) -> Json:
+    """As chat completions, the Responses API and Ollama all write it."""
+    entry: Json = {"token": score.text, "logprob": finite(score), "bytes": list(score.bytes)}
+    return entry | ({"top_logprobs": [score_entry(t, False) for t in score.top]} if top else {})
+
+
+def finite(score: TokenLogprob) -> float | None:
+    """JSON has no infinity."""
+    return score.logprob and max(score.logprob, -9999.0)
+
+
+def without_hosted(tools: list[Any], is_hosted: Callable[[str], bool]) -> list[Any]:
+    """Clients offer the tools that their maker's servers run, such as web search, unasked."""
+    kinds = (tool.get("type") if isinstance(tool, dict) else None for tool in tools)
+    kept = [t for t, kind in zip(tools, kinds) if not (isinstance(kind, str) and is_hosted(kind))]
+    if len(kept) < len(tools):
+        report.warn("Tools that only their maker's servers run, such as web search, are left out.")
+    return kept
+
+
+def sealed(reasoning: str) -> str:
+    """For the opaque fields in which clients carry reasoning back. It is encoded, and no secret."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unsealed(token: str | None) -> str:
+    """Empty for another server's."""
+    if not token or not token.startswith(_SEAL):
+        return ""
+    try:
+        return base64.b64decode(token.removeprefix(_SEAL)).decode()
+    except ValueError:
+        raise UsageError("A piece of reasoning came back damaged. Leave it out.") from None
