@@ -22,7 +22,8 @@ from .signals import unwinding
 COMMANDS = {
     "Use a model": {
         **dict.fromkeys(("chat", "run", "chats"), "generate"),
-        **dict.fromkeys(("serve", "launch"), "serve"),
+        "serve": "serve",
+        "launch": "launch",
         "service": "service",
     },
     "Manage models": {

@@ -233,7 +233,8 @@ class Models:
             claim.granted.set_result(None)
 
     async def _meet(self, claim: _Claim) -> None:
-        failure, name = None, claim.model.name
+        name = claim.model.name
+        failure: Exception | None = None
         work = self._free if claim.unload else partial(self._swap, claim.model)
         try:
             async with self._steady:

@@ -35,7 +35,7 @@ class Messages(ApiHandler):
         system = text_of(body.system)
         messages = [{"role": "system", "content": system}] if system else []
         messages += transcript.messages(body.messages)
-        configs = (turn.output_config for turn in (*reversed(body.messages), body))
+        configs = [*(turn.output_config for turn in reversed(body.messages)), body.output_config]
         effort = next((config.effort for config in configs if config and config.effort), None)
         shape = (body.output_config and body.output_config.format) or body.output_format
         if shape and shape.value is None and shape.type:

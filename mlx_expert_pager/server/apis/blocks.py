@@ -104,7 +104,7 @@ class Transcript:
         return json.dumps(plain, ensure_ascii=False)
 
     def _change(self, change: ToolChange, added: bool) -> str:
-        name = change.name
+        name = change.name or ""
         if change.type.startswith("mcp_") or (change.definition and not _own([change.definition])):
             return ""  # Only Anthropic's servers could run it.
         if change.definition:
@@ -112,7 +112,7 @@ class Transcript:
             deferred = self._known[name].get("defer_loading") if name in self._known else True
             self._known[name] = change.definition | {"defer_loading": deferred}
         if not added:
-            self._removed.add(str(name))
+            self._removed.add(name)
             return f"You can no longer call the tool {name}."
         if name not in self._known:
             raise UsageError(f"A `tool_addition` names {name!r:.60}, which is not among the tools.")

@@ -165,7 +165,8 @@ class ChatBody(OpenAiBody):
         asked, thinks = self.reasoning or Reasoning(), self.thinking
         budget = asked.max_tokens
         if isinstance(thinks, ThinkingOptions):
-            thinks, budget = thinks.type != "disabled", thinks.budget_tokens or budget
+            budget = thinks.budget_tokens or budget
+            thinks = thinks.type != "disabled"
         return {
             "thinking": asked.enabled if thinks is None else thinks,
             "reasoning_effort": self.reasoning_effort or asked.effort,

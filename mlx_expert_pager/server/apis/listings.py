@@ -21,7 +21,7 @@ _YEARS = 100 * 365 * 86400  # For a model that never expires.
 
 def openai(models: Models, name: str | None = None) -> Json:
     """OpenAI's and Anthropic's fields together. With a `name`, that one entry."""
-    entries = []
+    entries: list[Json] = []
     for each, model in _named(models):
         settings = model.settings
         entry = {"id": each, "object": "model", "created": int(model.modified), "owned_by": "mep"}

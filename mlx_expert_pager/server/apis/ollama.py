@@ -68,7 +68,7 @@ class Ollama(ApiHandler):
         if given.get("repeat_penalty", 1) == 1 or given.get("repeat_last_n") == 64:
             given.pop("repeat_last_n", None)  # It has nothing to act on, or is Ollama's default.
         refuse_unhonoured(given, [*_OPTIONS, *_LOADING], ["max_tokens", "repetition_penalty"])
-        options = {ours: given.get(theirs) for theirs, ours in _OPTIONS.items()}
+        options: Json = {ours: given.get(theirs) for theirs, ours in _OPTIONS.items()}
         for name in ("max_tokens", "seed", "top_k"):  # A negative one means none.
             if type(options[name]) is int and options[name] < 0:
                 options[name] = 0 if name == "top_k" else None
