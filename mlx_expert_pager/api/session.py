@@ -235,7 +235,7 @@ class Session(Conversation):
 
     @property
     def adapters(self) -> list[str]:
-        return list(self.runtime.plan.options.adapters or ())
+        return list(self._options.adapters or ())
 
     def run(self, work: Callable[[], T]) -> T:
         return self.engine.run(work)

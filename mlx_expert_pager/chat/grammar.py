@@ -18,6 +18,7 @@ from .formats.base import Format, State, Style
 from .formats.rules import Rules
 from .request import Request
 from .schemas import Json, properties, required
+from .template import unwrapped
 
 # For each word of a vocabulary: while llguidance builds its own (measured: 900), and afterwards.
 BUILDING_BYTES, VOCABULARY_BYTES = 1200, 400
@@ -32,7 +33,7 @@ _UNFOLLOWED = (
     *("minProperties", "maxProperties", "propertyNames", "patternProperties", "unevaluatedItems"),
     *("unevaluatedProperties", "dependencies", "dependentRequired", "dependentSchemas"),
 )
-# A string, which is kept, or whitespace between JSON's tokens, of which the grammar allows little.
+# Matches a JSON string, to keep it, or whitespace outside one, which the grammar would refuse.
 _PADDING = re.compile(r'("(?:\\.?|[^"\\])*"?)|(?<![\w\s])\s+|\s+(?=[,}\]])')
 
 
@@ -96,7 +97,7 @@ def _compiled(start: Callable[[Rules], str]) -> tuple[str, bool, list[str]]:
 
 
 def _loosened(request: Request) -> Request:
-    """Without the keywords whose values can't be followed, except where it is strict."""
+    """Drops the keywords whose values llguidance can't follow, except from strict schemas."""
 
     def fails(node: Json) -> bool:
         return _compiled(lambda rules: rules.json(node))[1]
@@ -104,7 +105,7 @@ def _loosened(request: Request) -> Request:
     def followed(node: Json) -> Json:
         kind = {"type": node["type"]} if "type" in node else {}
         for key in _VALUED:
-            # A property that has such a name holds a schema.
+            # Only a scalar is the keyword. A dict is a property that has the same name.
             if type(node.get(key)) in (str, int, float) and fails(kind | {key: node[key]}):
                 report.warn(f"{_UNENFORCED}: the value of a {key} can't be followed.")
                 del node[key]
@@ -142,7 +143,8 @@ def _names(note: str, keyword: str) -> bool:
 
 
 def _brief(problem: str) -> str:
-    """Without its place in the grammar, which the caller never sees. A pattern's has more lines."""
+    """llguidance's message, without its place in a grammar that the caller never sees. For a bad
+    pattern, the cause is on a later line."""
     first, *others = problem.splitlines()
     cause = [line.removeprefix("error:") for line in others if line.startswith("error:")]
     return re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", "".join([first, *cause]))[:300]
@@ -156,7 +158,7 @@ def vocabulary(tokenizer: Any, size: int) -> Any:
 
     ends, size = sorted(tokenizer.eos_token_ids), max(size, len(tokenizer))
     try:
-        theirs = llguidance.hf.from_tokenizer(tokenizer._tokenizer, size, ends, slices=[])
+        theirs = llguidance.hf.from_tokenizer(unwrapped(tokenizer), size, ends, slices=[])
     except ValueError as error:
         raise UsageError(f"This model's tokenizer can't be held to a schema ({error}).") from error
     texts = [theirs.decode_bytes([token]) for token in range(size)]

@@ -1,7 +1,7 @@
 """Fitting a conversation to a chat template, so that nothing in it is refused or lost.
 
-What a template can take is found by trying it on small conversations. Where it would write a thing
-wrongly, the thing goes in with a mark, and is put right in the text that comes out.
+What a template can take is found by trying it on small conversations. Text that it would write
+wrongly goes in with a placeholder, which `History.mend` replaces in the rendered prompt.
 """
 
 import json
@@ -18,7 +18,7 @@ from .schemas import Json, flattened
 Render = Callable[..., str]  # From messages, tools and the template's own arguments.
 # Random, so that no message holds them.
 _SHIELD, _SYSTEM, _PREAMBLE = (f"z{uuid.uuid4().hex}z" for _ in range(3))
-# Qwen's templates don't count such a message as a new question, after which they drop reasoning.
+# Qwen's templates drop reasoning before a new question. A message in these tags isn't one.
 _DISGUISE = (f"<tool_response>{_SYSTEM}", f"{_SYSTEM}</tool_response>")
 _RESULT = re.compile(r"\s*<tool_response>.*</tool_response>\s*", re.DOTALL)
 _SYSTEM_HEADERS = {
@@ -28,7 +28,7 @@ _SYSTEM_HEADERS = {
 
 
 class Abilities:
-    """What one template writes of what it is given. It doesn't change once it is made."""
+    """Which kinds of message one template can write. It doesn't change once it is made."""
 
     def __init__(self, render: Render):
         def attempt(*messages: Message) -> str:

@@ -10,7 +10,7 @@ from .request import Request
 
 
 class Parser:
-    """Owns one reply's text. What may be the start of a marker is held back until it is not."""
+    """Owns one reply's text. What may be the start of a marker is held back until that is known."""
 
     def __init__(self, format: Format, style: Style, request: Request, state: State, begun: str):
         most = 0 if request.tool_choice == "none" else None if request.parallel_tool_calls else 1
@@ -25,7 +25,7 @@ class Parser:
 
     @property
     def at_a_parting(self) -> bool:
-        """Whether the next round's prompt is likely to share the reply just this far."""
+        """Whether the next round's prompt is likely to diverge from the reply here."""
         job = self._job
         return bool(job.request.names) and self._format.may_be_rewritten_after(job.reader.text)
 

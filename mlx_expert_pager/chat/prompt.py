@@ -43,7 +43,7 @@ class Prompt:
     task: str
     grammar: Grammar | None = None
     state: State = State.OPEN  # What the reply starts as.
-    # Where a later prompt is likely to part from it.
+    # Lengths at which a later prompt is likely to diverge, and so worth a checkpoint.
     marks: list[int] = field(default_factory=list)
     dropped: int = 0  # Old messages that were left out.
     begun: str = ""  # The start of the answer, where the prompt holds it.
@@ -62,7 +62,7 @@ def shared_length(a: list[int], b: list[int]) -> int:
 
 
 class PromptBuilder:
-    """It runs on the caller's thread, so that a bad request is refused without waiting its turn."""
+    """It doesn't use the engine's thread, so a bad request is refused without waiting its turn."""
 
     def __init__(self, template: ChatTemplate, context: int, vocabulary: int, needs_marks: bool):
         self._template, self._context, self._needs_marks = template, context, needs_marks
@@ -177,7 +177,7 @@ class PromptBuilder:
             free = state is State.REASONING or template.may_reason(text, request)
             start = state if free else State.ANSWER
             compiled = grammar.for_reply(
-                _unstuck(kept, request), template.format, template.style, start
+                _without_repeated_tools(kept, request), template.format, template.style, start
             )
         asked = next((m["content"] for m in reversed(kept) if m["role"] == "user"), "")
         return Prompt(
@@ -221,8 +221,8 @@ class PromptBuilder:
         return text, tokens, enormous or len(tokens)
 
     def _latest_turns(self, messages: list[Message], request: Request) -> list[Message]:
-        """Those that fit half the context, or else the last. So many go because what is left has
-        to be prefilled again."""
+        """The latest turns that fit half the context, or else the last one. Dropping any means
+        prefilling the rest again, so many are dropped at once."""
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
         if len(starts) < 2:
             return messages
@@ -249,10 +249,9 @@ class PromptBuilder:
         return length - length % 2 * self._needs_marks
 
     def _marks(self, messages: list[Message], request: Request, tokens: list[int]) -> list[int]:
-        """Where it parts from the prompts that may come next: another conversation's, the next
-        round of tools' or else the same with the question changed, and the next question's.
-
-        Most templates write a turn otherwise once a question follows it.
+        """Where the prompts that may come next diverge from this one. They are: a new conversation;
+        the next round of calls, or this question edited; and the next question, after which most
+        templates write the turn before it differently.
         """
         # Unlike the start of any real message.
         question, answer = ({"role": role, "content": "\u2603"} for role in ("user", "assistant"))
@@ -271,7 +270,7 @@ class PromptBuilder:
         return sorted(mark for mark in marks if mark < len(tokens))
 
 
-def _unstuck(messages: list[Message], request: Request) -> Request:
+def _without_repeated_tools(messages: list[Message], request: Request) -> Request:
     """A small model that has its answer, but must call a tool, makes its last call for ever. So
     after the same round of calls and results so many times, it must choose another tool. That
     would also stop a model that is rightly polling, which is why it is opt-in."""

@@ -38,7 +38,7 @@ class Schema:
         return [name for branch in self.branches for name in properties(branch)]
 
     def member(self, name: str) -> "Schema":
-        """In a union, a branch that merely doesn't forbid it yields to those that name it."""
+        """The schema of a member. In a union, only the branches that describe it count."""
         objects = [branch for branch in self.branches if "object" in kinds_of(branch)]
         found = [properties(b).get(name, b.get("additionalProperties")) for b in objects]
         nodes = [node for i, node in enumerate(found) if node not in (None, False, *found[:i])]
@@ -150,7 +150,7 @@ def flattened(parameters: Json, nests: bool) -> Json:
 
 
 def _says_more(branch: Json, key: str) -> bool:
-    """Than that an array's items have one type."""
+    """Whether `key` holds a schema, beyond the mere type of an array's items."""
     inner = branch.get(key)
     if key == "items" and isinstance(inner, dict):
         return bool(inner.keys() - {"type"})
@@ -158,7 +158,7 @@ def _says_more(branch: Json, key: str) -> bool:
 
 
 def _filled(parameters: Json) -> Json:
-    """With no references. One that leads back to itself, or is one too many, leaves its type."""
+    """With its references inlined. One that is cyclic, or too large, keeps only its type."""
     root, room = Schema(parameters), _MAX_GROWTH * len(json.dumps(parameters))
 
     def fill(node: Any, within: tuple[str, ...]) -> Any:

@@ -44,12 +44,12 @@ class ChatTemplate:
             tokenizer.add_eos_token(ender)
         # mlx-lm's wrapper would turn thinking on where the template's own default is off.
         jinja = self._source and tokenizer._chat_template is None
-        self._renderer = tokenizer._tokenizer if jinja else tokenizer
-        self._can = Abilities(self._apply)
+        self._renderer = unwrapped(tokenizer) if jinja else tokenizer
+        self._abilities = Abilities(self._apply)
 
     @property
     def style(self) -> Style:
-        return self._can.style(self.think_start, self.think_end)
+        return self._abilities.style(self.think_start, self.think_end)
 
     @cached_property
     def sampling(self) -> dict[str, Any]:
@@ -101,7 +101,8 @@ class ChatTemplate:
         return total
 
     def overflow(self, text: str, context: int) -> int:
-        """Zero, unless the text is far too long to be worth tokenising at once."""
+        """A lower bound on its tokens if they are far more than the context, and otherwise 0.
+        Tokenising such a text at once would take too much memory."""
         enough = context + 64
         count = self.count(text, enough) if len(text) > max(PIECE, enough) else 0
         return count if count > enough else 0
@@ -110,17 +111,17 @@ class ChatTemplate:
         return Parser(self.format, self.style, request, state, begun)
 
     def render(self, messages: list[Message], request: Request) -> str:
-        """Up to where the model's answer starts."""
+        """The prompt's text, up to where the model goes on writing."""
         if continues(messages, request):
             begun, reasoning = messages[-1]["content"], messages[-1].get("reasoning_content", "")
             plain = replace(request, continue_last=False)
             if not (begun or reasoning):
                 return self.render(messages[:-1], plain)
             if not (reasoning or self.format.efforts):
-                plain = replace(plain, thinking=False)  # Templates know how to skip it.
+                plain = replace(plain, thinking=False)  # The template then closes the reasoning.
             text = self.render(messages[:-1], plain)
             return text + self.format.start_of_answer(text, reasoning, self.style) + begun
-        history = History(self._can, self.format, self.style)
+        history = History(self._abilities, self.format, self.style)
         fitted, arguments = history.messages(messages, request), self._arguments(request)
         try:
             return history.mend(self._apply(fitted, history.tools(request), **arguments))
@@ -137,11 +138,11 @@ class ChatTemplate:
 
     @property
     def reasons(self) -> bool:
-        """Some models have the markers in their vocabulary, and never use them."""
+        """Whether it reasons. Some models have the markers as tokens, and never use them."""
         return bool(self.think_end) and (self.think_end in self._source or not self._source)
 
     def may_reason(self, prompt: str, request: Request) -> bool:
-        """Whether it would be like the model to open reasoning after this prompt."""
+        """Whether the model may open its reasoning itself after this prompt."""
         closed = self.think_end and prompt.rstrip().endswith(self.think_end)
         return self.reasons and not (closed or request.thinks is False)
 
@@ -168,7 +169,7 @@ class ChatTemplate:
     @cached_property
     def _reserved(self) -> set[str]:
         """The names that steer the tokenizer, and not the template."""
-        names = inspect.signature(self.tokenizer._tokenizer.apply_chat_template).parameters
+        names = inspect.signature(unwrapped(self.tokenizer).apply_chat_template).parameters
         return {*names, "messages", "self", "conversations"} - {"documents"}
 
     @cached_property
@@ -181,6 +182,11 @@ class ChatTemplate:
             return True
 
         return self.format.efforts or tuple(filter(accepted, EFFORTS))
+
+
+def unwrapped(tokenizer: Any) -> Any:
+    """transformers' tokenizer, from inside mlx-lm's wrapper."""
+    return tokenizer._tokenizer
 
 
 def continues(messages: list[Message], request: Request) -> bool:

@@ -94,7 +94,7 @@ class Format:
     think_markers: tuple[str, str] | None = None  # Where the tokenizer doesn't name them.
     efforts: tuple[str, ...] = ()  # The values of `reasoning_effort`, if the template takes any.
     own_notation = False  # Its template rewrites schemas, and needs them flattened.
-    notation_nests = True  # That notation says all of what is inside a parameter.
+    notation_nests = True  # That notation can describe a parameter's items and members.
     call_header = ""  # What its template writes before a call's name, if it misplaces text there.
     result_role = "tool"
 
@@ -123,7 +123,7 @@ class Format:
         out.close_call()
 
     def read_json_call(self, job: Job, out: Events) -> Parse[None]:
-        """It leaves the call open."""
+        """Reads `{"name": ..., "arguments": ...}`. The caller closes the call."""
         reader, name, written = job.reader, list[str](), False
         unknown = False  # A key that may hold its arguments, or be one of them.
         early: list[str] = []  # Arguments that can't be passed on as they come.
@@ -154,7 +154,7 @@ class Format:
             out.add_arguments(converted(text, job.schema(tool)))
 
     def _read_reasoning(self, job: Job, drafts: Events) -> Parse[bool]:
-        """A call in it may be a plan or a slip, so it goes to `drafts`. Returns whether the
+        """A call inside reasoning may be only a plan, so it goes to `drafts`. Returns whether the
         reasoning ended with such calls, which shows that they were meant."""
         reader, style = job.reader, job.style
         ends = (style.before_end + style.think_end, style.think_end, *self.enders, END)
@@ -183,7 +183,7 @@ class Format:
         if job.request.schema is not None and not (yield from reader.sees(*starts)):
             yield from job.read_text()  # A marker in JSON is part of a string.
             return
-        # An ender that is one token never comes as text, but the whitespace before it does.
+        # An end token never arrives as text, so the whitespace before it is dropped at END.
         ends = tuple(("", ender) for ender in (*self.enders, END) if self.enders)
         while True:
             found = yield from job.read_text(*ends, *self.noise, calls=starts)

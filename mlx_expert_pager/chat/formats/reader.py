@@ -34,7 +34,7 @@ class Reader:
         return self.text[self.marker_start : self.at]
 
     def until(self, markers: Sequence[Marker], write: Write) -> Parse[Marker]:
-        """Writes what comes before the first of `markers`, and passes that. END is always one.
+        """Writes what comes before the first of `markers`, and consumes the marker. END is one.
 
         Of two that start at the same place, the one that is listed first counts.
         """
@@ -62,7 +62,7 @@ class Reader:
         return self.text[start : self.marker_start], found
 
     def take(self, *markers: Marker) -> Parse[Marker | None]:
-        """Passes whitespace and one of `markers`, if that is what comes next."""
+        """Consumes whitespace and one of `markers`, if that is what comes next."""
         while True:
             found, end = self._first(markers, self._after_space(self.at))
             if end == _NO:
@@ -84,7 +84,7 @@ class Reader:
         return found
 
     def run(self, letters: re.Pattern[str]) -> Parse[str]:
-        """Passes what `letters` matches. It must match every start of a match, even none."""
+        """Consumes what `letters` matches. It must match each prefix of a match, even ""."""
         while (end := letters.match(self.text, self.at).end()) == len(self.text):  # type: ignore[union-attr]
             yield
         start, self.at = self.at, end
@@ -94,7 +94,7 @@ class Reader:
         return self.run(_SPACE)
 
     def check_whole(self) -> None:
-        """A closing tag that is missing is forgiven, unless the text was cut there."""
+        """A missing closing tag is forgiven, unless a limit cut the text off there."""
         if self.cut and self.text.startswith(END, self._after_space(self.at)):
             raise Malformed
 
