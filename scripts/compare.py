@@ -55,7 +55,7 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
         )
         run = bench.Bench(args.shards or args.model, options, work)
         if args.learn:
-            run.runtime.learner.use_rates(read(args.trace, args.learn)[1])
+            run.runtime.learner.use_weights(read(args.trace, args.learn)[1])
         with closing(run):
             return run.paged()
     run = bench.Bench(args.model, Options(resident=fraction, kernels=args.kernels), work)

@@ -17,7 +17,9 @@ VITAL = 50  # Times the median output. Ordinary experts stay under 30; the other
 
 def built_in_prompts(each: int, only: str | None = None) -> list[tuple[str | None, str]]:
     tasks = [only] if only else [task for task in TASKS if task != GENERAL]
-    return [(task, prompt) for task in tasks for prompt in examples(task)[:each]]
+    # The tasks take turns, so that the learned score doesn't end up knowing only the last.
+    rounds = zip(*(examples(task)[:each] for task in tasks))
+    return [pair for prompts in rounds for pair in zip(tasks, prompts)]
 
 
 class _EveryLayer(Observer):
@@ -35,6 +37,7 @@ def calibrate(
     # The template's own tokens belong to no task, so they are read once without learning.
     with runtime.learner.paused():
         session.chat([{"role": "user", "content": "?"}], max_tokens=1)
+    runtime.charge("calibration", runtime.statement()["placement"])  # A second set of weights.
     with runtime.learner.calibrating():
         for done, (task, prompt) in enumerate(prompts):
             report.progress("Calibrating", done, count, "prompts")

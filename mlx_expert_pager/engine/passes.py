@@ -155,7 +155,7 @@ class Passes:
         if self._last != (phase, sequences):
             self._last = phase, list(sequences)
             task = sequences[0].prompt.task if len(tasks) == 1 else None
-            runtime.expect(task, all(sequence.fixed_task for sequence in sequences))
+            runtime.expect(task)
 
         def abandoned() -> bool:
             return all(sequence.cancelled.is_set() for sequence in sequences)

@@ -7,32 +7,26 @@ from typing import Any
 import numpy as np
 
 from shard_tools.files import atomic
-from shard_tools.formats.counts import Counts
+from shard_tools.formats.counts import Weights
 
 from ..errors import UsageError
 from ..placement import simulation
 from ..placement.simulation import Outcome, Trace
 from ..storage.traces import load_trace
 
-Rates = dict[str, np.ndarray]
 
-
-def read(turns: Sequence[Path], learn: Sequence[Path] = ()) -> tuple[Trace, Rates]:
-    """The turns as one trace, and a profile for each stem among the files in `learn`."""
+def read(turns: Sequence[Path], learn: Sequence[Path] = ()) -> tuple[Trace, Weights | None]:
+    """The turns as one trace, and the weights that the files in `learn` teach."""
     paths = [*turns, *learn]
     traces = [Trace(*load_trace(path)) for path in paths]
     shapes = [(len(t.experts), t.experts.shape[2], t.num_experts) for t in traces]
     for path, shape in zip(paths, shapes):
         if shape != shapes[0]:
             raise UsageError(f"{path} and {paths[0]} come from different models. Use one's traces.")
-    counts = Counts("")
-    for path, trace in zip(learn, traces[len(turns) :]):
-        counts.uses[path.stem] = counts.uses.get(path.stem, 0) + trace.uses()
-        counts.tokens[path.stem] = counts.tokens.get(path.stem, 0) + trace.tokens
-    return simulation.joined(traces[: len(turns)]), counts.rates()
+    return simulation.joined(traces[: len(turns)]), simulation.learned(traces[len(turns) :])
 
 
-def compare(trace: Trace, rates: Rates, resident: float) -> dict[str, Outcome]:
+def compare(trace: Trace, weights: Weights | None, resident: float) -> dict[str, Outcome]:
     top_k, slots = trace.experts.shape[2], simulation.slots_per_layer(resident, trace.num_experts)
     if slots < top_k:
         raise UsageError(
@@ -40,17 +34,17 @@ def compare(trace: Trace, rates: Rates, resident: float) -> dict[str, Outcome]:
             f"Use at least {top_k / trace.num_experts:g}."
         )
     return {
-        "mep": simulation.mep(trace, resident, rates),
+        "mep": simulation.mep(trace, resident, weights),
         "lru": simulation.lru(trace, resident),
         "optimal": simulation.optimal(trace, resident),
     }
 
 
-def plot(trace: Trace, rates: Rates, path: Path) -> None:
+def plot(trace: Trace, weights: Weights | None, path: Path) -> None:
     figure = new_figure(path)
     least = trace.experts.shape[2] / trace.num_experts
     fractions = np.linspace(max(least, 0.1), max(least, 0.9), 9)
-    results = [compare(trace, rates, fraction) for fraction in fractions]
+    results = [compare(trace, weights, fraction) for fraction in fractions]
     axes = figure.subplots()
     for name in results[0]:
         axes.plot(100 * fractions, [100 * r[name].miss_rate for r in results], "o-", label=name)

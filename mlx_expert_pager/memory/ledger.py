@@ -9,6 +9,7 @@ from shard_tools.formats.catalog import Catalog
 
 from ..errors import BudgetError, UsageError
 from ..options import Options
+from ..placement.policy import policy_bytes
 from ..sizes import spell_up
 from .costs import Costs, request_bytes
 from .lending import Chunk, Loan, lend
@@ -51,6 +52,7 @@ class Ledger:
         self._charges = {
             "interpreter": in_use + SLACK + costs.backend.driver_bytes,
             "trunk": trunk,
+            "placement": policy_bytes(options.policy, *catalog.shape, costs.shape.top_k),
             "buffers": costs.freed_arrays + buffers,
         }
         self._automatic = options.budget_bytes is None

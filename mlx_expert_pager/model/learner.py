@@ -1,4 +1,5 @@
-"""Learning which experts each task uses, from the passes that run."""
+"""Keeping the policy and the model's profile in step: one learns from the passes that run, and the
+other stores it."""
 
 import threading
 from collections.abc import Iterator
@@ -6,71 +7,111 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from shard_tools.formats.counts import Counts
+from shard_tools.formats.counts import Counts, Weights
 
-from ..placement.policy import Lru
+from ..placement.classifier import GENERAL
+from ..placement.policy import LearnedPolicy, Lru
+from ..placement.predictor import BLOCK, Predictor
 from ..storage.profiles import Profiles
 
 SAVE_TOKENS = 2048  # Learned between two saves of the profile.
 
 
 class Learner:
-    """Owns the name of the task being learned, and keeps the policy in step with the profile. Any
-    thread may call it: it changes the policy under `lock`, which is the Runtime's."""
+    """Owns the name of the task being counted. Any thread may call it: it changes the policy under
+    `lock`, which is the Runtime's. With plain LRU it learns nothing."""
 
-    def __init__(self, policy: Lru, profiles: Profiles, lock: "threading.RLock", learning: bool):
-        self._policy, self._profiles, self._lock = policy, profiles, lock
-        self._task, self._learning = "general", learning
+    def __init__(self, policy: Lru, profiles: Profiles, lock: "threading.RLock", saving: bool):
+        """Without `saving`, the score still learns, but the profile is left alone."""
+        self._policy, self.profiles, self._lock = policy, profiles, lock
+        self._learned = policy if isinstance(policy, LearnedPolicy) else None
+        self._saving, self._paused = saving, False
+        self._task: str | None = None
+        self._calibrated: Predictor | None = None  # While calibrating.
+        if self._learned and not profiles.read_weights(self._learned.predictor.weights):
+            self._learned.predictor.reset(profiles.counts.popularity())
         self.use_rates(profiles.rates())
 
-    def expect(self, task: str | None, fixed: bool) -> None:
+    def expect(self, task: str | None) -> None:
         with self._lock:
-            self._task = task or "general"
-            self._policy.expect(task, fixed)
+            if task and task != self._task:
+                self._task = task
+                if self._learned:
+                    self._learned.expect(self._rates.get(task))
+
+    def use_rates(self, rates: dict[str, np.ndarray]) -> None:
+        """Prefetch by these tasks' rates of use, until the profile is next saved."""
+        with self._lock:
+            self._rates = rates
+            if self._learned and rates:
+                mean = sum(rates.values()) / len(rates)
+                self._learned.expect(rates.get(self._task or "", mean))
+
+    def use_weights(self, weights: Weights | None) -> None:
+        """For benchmarks, which learn from traces."""
+        with self._lock:
+            if self._learned and weights:
+                self._learned.predictor.take(weights)
 
     def pass_ended(self, tokens: int) -> None:
         with self._lock:
-            if (uses := self._policy.tick(tokens)) is not None and self._learning:
-                self._profiles.learn(self._task, uses, tokens)
-                if self._profiles.unsaved_tokens >= SAVE_TOKENS:
-                    self.save()
+            keys = self._policy.tick(tokens, learn=not self._paused)
+            if keys is None or self._paused or not (self._learned and self._saving):
+                return
+            uses = np.bincount(keys.ravel(), minlength=self._learned.prior.size)
+            self.profiles.learn(self._task or GENERAL, uses, tokens)
+            if self._calibrated:
+                self._calibrated.study(keys)
+                self._learned.predictor.catch_up()
+
+    def work_while_idle(self) -> bool:
+        """A few milliseconds of learning from what is left of a prompt. False once that is done,
+        and the profile is saved if it is due."""
+        with self._lock:
+            if self._learned and all(self._learned.predictor.train() for _ in range(BLOCK)):
+                return True
+            if self.profiles.unsaved_tokens >= SAVE_TOKENS:
+                self.save()
+            return False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For the passes of every thread, so only one thread at a time may be in here."""
-        learning, self._learning = self._learning, False
+        before, self._paused = self._paused, True
         try:
             yield
         finally:
-            self._learning = learning
+            self._paused = before
 
     @contextmanager
     def calibrating(self) -> Iterator[None]:
-        """What is learned in here is also kept apart, as the profile that ships with shards."""
+        """What is learned in here is also kept apart, as the profile that ships with shards. That
+        one has weights of its own, which no private use has trained."""
         self.save()
-        self._profiles.calibrating = True
+        if self._learned:
+            predictor = self._learned.predictor.untrained()
+            self.profiles.read_calibrated_weights(predictor.weights)
+            self._calibrated = predictor
         try:
             yield
             self.save()
         finally:
-            self._profiles.calibrating = False
+            self._calibrated = None
 
     @property
     def profile(self) -> Counts:
-        return self._profiles.counts
+        return self.profiles.counts
 
     def favourites(self) -> np.ndarray:
         """Whether the task at hand uses each expert more than most. A lone False without one."""
-        rates = self._profiles.rates().get(self._policy.task or "", np.zeros(()))
+        rates = self._rates.get(self._task or "", np.zeros(()))
         return rates > rates.mean()
 
-    def use_rates(self, rates: dict[str, np.ndarray]) -> None:
-        """Place experts by these profiles, until the model's own is next saved."""
-        with self._lock:
-            self._policy.set_profiles(rates)
-
     def save(self, vital: np.ndarray | None = None) -> None:
-        self._profiles.save()
-        if vital is not None:
-            self._profiles.merge(Counts(self.profile.structure, vital=vital))
-        self.use_rates(self._profiles.rates())
+        with self._lock:
+            ours = self._learned.predictor.weights if self._learned else None
+            calibrated = self._calibrated.weights if self._calibrated else None
+            self.profiles.save(ours, calibrated)
+            if vital is not None:
+                self.profiles.merge(Counts(self.profile.structure, vital=vital), ours, calibrated)
+            self._rates = self.profiles.rates()

@@ -135,10 +135,10 @@ def _start_background(runtime: Runtime, store: Store, options: Options) -> None:
     counts, paging = runtime.learner.profile, runtime.stats().resident_fraction < 1
     if paging and options.policy != "lru" and options.learn and not counts.tokens:
         report.inform(
-            "This model has no profile yet, so it evicts by recent use alone, as plain LRU does, "
-            "and learns as you go. `mep calibrate` makes one now."
+            "This model is new here. It gets faster as it learns which experts you use, and "
+            "`mep calibrate` gives it a head start."
         )
-    runtime.expect(options.task, fixed=bool(options.task))
+    runtime.expect(options.task)
     if not store.remote or options.on_demand or options.disk_budget or constants.HF_HUB_OFFLINE:
         return
     popularity = counts.popularity(options.task if options.task in counts.tokens else None)

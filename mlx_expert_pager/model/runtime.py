@@ -24,7 +24,7 @@ from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
 from ..paging.observer import Observer
 from ..paging.pager import Pager, Place
-from ..placement.policy import Lru, TaskPolicy
+from ..placement.policy import new_policy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
 from ..storage.store import Store
@@ -37,7 +37,6 @@ from .tracer import Tracer
 T = TypeVar("T")
 LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
 TINY_EXPERT = 96 * 1024  # Reading one is over sooner than a guess at it.
-LONG_WAIT = 0.01  # Seconds that a pass waits for reads.
 
 
 class Runtime:
@@ -55,10 +54,10 @@ class Runtime:
         modules: list[nn.Module],
         routers: list[Any],
     ):
-        self._ledger, self._system, self._store, self._profiles = ledger, system, store, profiles
+        self._ledger, self._system, self._store = ledger, system, store
         plan, self.backend = ledger.plan, system.backend
         self._lock = threading.RLock()
-        self._policy = (Lru if plan.options.policy == "lru" else TaskPolicy)(*plan.catalog.shape)
+        self._policy = new_policy(plan.options.policy, *plan.catalog.shape, plan.shape.top_k)
         self.learner = Learner(self._policy, profiles, self._lock, plan.options.learn)
         self._limits = MlxLimits(ledger)
         self._mode = mode.choose(plan.options, self.backend)
@@ -116,9 +115,6 @@ class Runtime:
                 self._lookahead.record(tokens, seconds, waited, after.misses - before.misses)
             self._layers.pass_ended()
             self.learner.pass_ended(tokens)
-            # A disk that holds decoding up has no time for reads that may never be needed.
-            if phase is Phase.PREFILL or waited < max(seconds / 2, LONG_WAIT):
-                self._pager.prefetch(idle=False)
             self._housekeeper.pass_ended()
         return logits
 
@@ -249,19 +245,18 @@ class Runtime:
 
     # Prefetching.
 
-    def expect(self, task: str | None, fixed: bool = False) -> None:
+    def expect(self, task: str | None) -> None:
         """What comes next is of this task: learn under its name, and prefetch its experts."""
         with self._lock:
             if self._governor.wake():
                 self.apply_budget()
-            self.learner.expect(task, fixed)
-            if self._policy.task:
-                self._housekeeper.wake()
+            self.learner.expect(task)
+            self._housekeeper.wake()
 
     def finish_prefetching(self) -> None:
         """Return when the slots hold what the policy wants."""
         with self._lock:
-            while self._pager.prefetch(idle=True):
+            while self._pager.prefetch():
                 time.sleep(0.001)
 
     # What can be read.
@@ -334,7 +329,7 @@ class Runtime:
         self._pager.close()
         self._store.close()
         self._limits.release()
-        self._profiles.save()
+        self.learner.save()
         if self._tracer:
             self._tracer.close()
 
@@ -342,7 +337,7 @@ class Runtime:
         resized_from = self._pager.slots
         self.apply_budget()
         wanted = prefetching or self._pager.slots != resized_from
-        return wanted and self._pager.prefetch(idle=True)
+        return (wanted and self._pager.prefetch()) or self.learner.work_while_idle()
 
 
 def _lookahead_mode(plan: Plan, store: Store) -> str:

@@ -70,4 +70,3 @@ class Stretches:
                     self._pager.note(layer, ids)
                 self._layers.pass_ended(heard)
                 self._learner.pass_ended(len(next(iter(routing.values()))))
-            self._pager.refill()

@@ -16,7 +16,6 @@ from ..placement.policy import MAX_PREFETCH, Lru
 from ..placement.slots import EMPTY
 from ..storage.store import Store
 from .experts import Experts
-from .slots.background import Background
 from .slots.core import AHEAD, BACKGROUND, Core, Counters
 from .slots.fallback import PythonCore
 from .slots.gates import Gates
@@ -84,7 +83,6 @@ class Pager:
             for layer in range(len(modules))
         ]
         self._waves = Waves(self._backend)
-        self._background = Background(policy, self._pools, self._pool_of)
         self._unfinished = False  # Set during each change, so still set after one that broke off.
 
     # What a forward pass calls.
@@ -211,37 +209,29 @@ class Pager:
         if for_now:
             self._policy.tick(0)
 
-    def refill(self) -> None:
-        """After a stretch, `prefetch` brings back the best of what made way for its layers."""
-        self._background.refill()
-
     # What the Runtime calls between passes.
 
-    def prefetch(self, idle: bool) -> bool:
-        """Start reading what a resize dropped, or else what the policy wants. False once there is
-        nothing left to do."""
-        if not (idle or self._background.pending):
-            return False
-        if idle:
-            # The last layer's experts are still pinned. Left so, a better expert than they would be
-            # evicted in their place, and prefetched again in the next round.
-            self.reclaim()
+    def prefetch(self) -> bool:
+        """While idle, start reading what the policy wants. False once nothing is left to do."""
+        # The last layer's experts are still pinned. Left so, a better expert than they would be
+        # evicted in their place, and prefetched again in the next round.
+        self.reclaim()
         self._begin()
         for pool in self._pools:
             pool.table.collect_reads()
         reading = sum(pool.table.reading for pool in self._pools)
-        keys = self._background.take(max(0, MAX_PREFETCH - reading), idle)
+        holdings = [(pool.members, pool.table.key_in()) for pool in self._pools]
+        keys = self._policy.wanted(holdings, max(0, MAX_PREFETCH - reading))
         started = self._prefetch(keys, BACKGROUND)
         self._unfinished = False
-        return bool(started or reading or self._background.lost)
+        return bool(started or reading)
 
     def resize(self, pool: int, slots: int, once_freed: Callable[[], None] | None = None) -> None:
         """It empties the pool, and `prefetch` then reads the best of its experts again."""
-        held = self._best(pool, slots)
+        self.quiesce()
         self._unfinished = True
         self._pools[pool].allocate(slots, once_freed)
         self._unfinished = False
-        self._background.lose(held)
 
     def carry(self, pool: int, slots: int) -> None:
         """Resize it by copying the best of its experts. Only for slots that the host can read."""
@@ -261,7 +251,7 @@ class Pager:
         for index, pool in enumerate(self._pools):
             if not pool.whole:
                 self.resize(index, pool.slots)
-        self._background.lost.clear()
+        self._policy.forget()
 
     def quiesce(self) -> None:
         """Leave no read and no kernel running."""

@@ -1,14 +1,15 @@
 """Which task a prompt asks for: ridge regression over its words and their letter sequences.
 
-It is fitted on first use to the model-written prompts in prompts/, so there are no weights to ship
-and it serves every model alike.
+It serves every model alike. scripts/fit_classifier.py fits it to the model-written prompts in
+prompts/, and must be run again when they or `features` change.
 """
 
 import re
 import unicodedata
-from collections import Counter
+import zlib
 from functools import cache
 from importlib.resources import files
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ..errors import UsageError
 
 GENERAL = "general"
 TASKS = ("code", "math", "creative", "knowledge", "multilingual", "tools", GENERAL)
-RIDGE = 0.3
+WEIGHTS = files(__package__) / "classifier.npz"
 SURE = 0.2  # The least score, of about 1 for a textbook case, that counts as a task.
 FOLLOW_UP_WORDS = 12
 _EDGE = 400  # Characters read at each end: the request is seldom in the middle of pasted text.
@@ -25,6 +26,24 @@ _FOLLOW_UP = re.compile(
     r"^(now|and|also|but|then|ok(ay)?|so|why|again|more|shorter|longer|continue|go on|another)\b"
     r"|\b(it|that|this one|them|the same|instead)\b"
 )
+
+
+class Model(NamedTuple):
+    hashes: np.ndarray  # Of the features that it knows, ascending.
+    rarity: np.ndarray  # Each one's value in a text that has it.
+    weights: np.ndarray  # [features, tasks]
+
+    def vector(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The text's known features, by number, and their values. It has a length of one."""
+        hashes = np.array(sorted(map(hashed, features(text))), np.uint32)
+        rows = np.searchsorted(self.hashes, hashes).clip(max=len(self.hashes) - 1)
+        rows = rows[self.hashes[rows] == hashes]
+        values = self.rarity[rows].astype(float)
+        return rows, values / (np.linalg.norm(values) or 1)
+
+    def scores(self, text: str) -> np.ndarray:
+        rows, values = self.vector(text)
+        return values @ self.weights[rows]
 
 
 def check_task(task: str | None) -> str | None:
@@ -62,7 +81,8 @@ def _other_script(text: str) -> bool:
     return len(other) > 1 and len(other) > 0.3 * len(letters)
 
 
-def _features(text: str) -> set[str]:
+def features(text: str) -> set[str]:
+    """Words, which begin with "=", pairs of words, and pieces of words."""
     words = ["0" if word.isdigit() else word for word in _WORD.findall(text)]
     found = {f"={word}" for word in words}
     found.update(f"{a} {b}" for a, b in zip(["^", *words], words))
@@ -74,47 +94,11 @@ def _features(text: str) -> set[str]:
     return found
 
 
-class _Model:
-    def __init__(self) -> None:
-        labelled = [
-            (t, _features(p.lower())) for t, task in enumerate(TASKS) for p in examples(task)
-        ]
-        frequency = Counter(feature for _, features in labelled for feature in features)
-        self._column = {feature: i for i, feature in enumerate(sorted(frequency))}
-        self._rarity = np.log(len(labelled) / np.array([frequency[f] for f in self._column]))
-        self._rarity[[i for f, i in self._column.items() if f[0] == "="]] *= 2
-        vectors = [self._vector(features) for _, features in labelled]
-        rows = np.repeat(np.arange(len(vectors)), [len(columns) for columns, _ in vectors])
-        columns, values = (np.concatenate(part) for part in zip(*vectors))
-        size = len(self._column)
-
-        def spread(dual: np.ndarray) -> np.ndarray:
-            return np.bincount(columns, values * dual[rows], size)
-
-        # Conjugate gradients on the dual problem, which needs no matrix to be held.
-        weights = []
-        for task in range(len(TASKS)):
-            residual = np.array([float(label == task) for label, _ in labelled])
-            dual, direction = np.zeros(len(labelled)), residual.copy()
-            while (error := residual @ residual) > 1e-4:
-                image = np.bincount(rows, values * spread(direction)[columns]) + RIDGE * direction
-                step = error / (direction @ image)
-                dual += step * direction
-                residual -= step * image
-                direction = residual + direction * (residual @ residual) / error
-            weights.append(spread(dual))
-        self._weights = np.array(weights, np.float32).T
-
-    def _vector(self, features: set[str]) -> tuple[np.ndarray, np.ndarray]:
-        columns = np.array(sorted(self._column[f] for f in features if f in self._column), int)
-        values = self._rarity[columns]
-        return columns, values / (np.linalg.norm(values) or 1)
-
-    def scores(self, text: str) -> np.ndarray:
-        columns, values = self._vector(_features(text))
-        return values @ self._weights[columns]
+def hashed(feature: str) -> int:
+    return zlib.crc32(feature.encode(errors="surrogatepass"))
 
 
 @cache
-def _model() -> _Model:
-    return _Model()
+def _model() -> Model:
+    with WEIGHTS.open("rb") as file, np.load(file) as arrays:
+        return Model(**arrays)

@@ -2,13 +2,19 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from shard_tools.formats.counts import Weights
+
 from .groups import LAYERS_PER_POOL, arrange, share
-from .policy import MAX_PREFETCH, Lru, TaskPolicy
+from .policy import LearnedPolicy, Lru
+from .predictor import Predictor
 from .slots import SlotTable
+
+TURN = 128  # Tokens of one trace that are learned from before the next trace has its turn.
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ def replay(trace: Trace, fraction: float, policy: Lru, layers_per_pool: int) -> 
     slots = share(groups, [1] * len(groups), total)
     tables = [SlotTable(group.members, n) for group, n in zip(groups, slots)]
     table_of = {int(key): table for table in tables for key in table.members}
-    misses = prefetched = 0
+    misses = 0
     for token in trace.by_token():
         for keys in token:
             wanted = keys.tolist()
@@ -64,16 +70,29 @@ def replay(trace: Trace, fraction: float, policy: Lru, layers_per_pool: int) -> 
                 table.loading.clear()
                 misses += len(missing)
         policy.tick(1)
-        for key in policy.wanted([(t.members, t.key_in) for t in tables], MAX_PREFETCH):
-            prefetched += len(table_of[key].claim([key], policy.score))
-        for table in tables:
-            table.loading.clear()
-    return Outcome(misses / trace.experts.size, (misses + prefetched) / tokens)
+    # The policies prefetch only while a model is idle, so every read here is a miss.
+    return Outcome(misses / trace.experts.size, misses / tokens)
 
 
-def mep(trace: Trace, fraction: float, rates: dict[str, np.ndarray]) -> Outcome:
-    policy = TaskPolicy(len(trace.experts), trace.num_experts)
-    policy.set_profiles(rates)
+def learned(traces: Sequence[Trace]) -> Weights | None:
+    """The weights that these traces teach. They take turns, as calibration's tasks do, so that the
+    last doesn't push out the others."""
+    if not traces:
+        return None
+    layers, _, top_k = traces[0].experts.shape
+    predictor = Predictor(layers, traces[0].num_experts, top_k)
+    for start in range(0, max(trace.tokens for trace in traces), TURN):
+        for trace in traces:
+            keys = Trace(trace.experts[:, start : start + TURN], trace.num_experts).by_token()
+            predictor.study(keys.reshape(len(keys), layers * top_k))
+    return predictor.weights
+
+
+def mep(trace: Trace, fraction: float, weights: Weights | None = None) -> Outcome:
+    layers, _, top_k = trace.experts.shape
+    policy = LearnedPolicy(layers, trace.num_experts, top_k)
+    if weights:
+        policy.predictor.take(weights)
     return replay(trace, fraction, policy, LAYERS_PER_POOL)
 
 

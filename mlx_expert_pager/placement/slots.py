@@ -19,16 +19,16 @@ class SlotTable:
         # With a slot for everyone, each has its own, and the router's ids can index the pool.
         self.whole = slots == len(members)
 
-    def claim(self, keys: list[int], worth: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
-        """Slots for as many of `keys` as fit, taken from the experts that are worth least.
+    def claim(self, keys: list[int], score: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
+        """Slots for as many of `keys` as fit, taken from the experts with the lowest score.
 
-        `worth` is indexed by key, and ends with the worth of an empty slot. Slots that are
+        `score` is indexed by key, and ends with the score of an empty slot. Slots that are
         loading or in `keep` are never taken. The new slots count as loading.
         """
         if self.whole:
             slots = np.searchsorted(self.members, keys).tolist()
         else:
-            slots = self.victims(len(keys), worth, keep)
+            slots = self.victims(len(keys), score, keep)
         for key, slot in zip(keys, slots):
             self.slot_of.pop(self.key_in[slot], None)
             self.key_in[slot] = key
@@ -42,9 +42,9 @@ class SlotTable:
     def loaded(self, slot: int) -> None:
         self.loading.discard(slot)
 
-    def victims(self, count: int, worth: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
+    def victims(self, count: int, score: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
         """The slots that `claim` would take, cheapest first."""
-        cost = worth[self.key_in]
+        cost = score[self.key_in]
         barred = self.loading.union(keep)
         cost[list(barred)] = np.inf
         count = min(count, self.slots - len(barred))

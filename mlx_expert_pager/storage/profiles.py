@@ -3,6 +3,8 @@
 import os
 import re
 import threading
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from shard_tools import report
 from shard_tools.errors import ShardError
 from shard_tools.files import data_home, fingerprint, saving
 from shard_tools.formats.catalog import Catalog
-from shard_tools.formats.counts import Counts
+from shard_tools.formats.counts import Counts, Weights, read_weights
 from shard_tools.formats.manifest import Manifest
 from shard_tools.sources.folder import PROFILE, Source
 
@@ -40,7 +42,6 @@ class Profiles:
         self.path = data_home() / "profiles" / f"{model_key(source, catalog)}.npz"
         # What calibration alone has taught. It says nothing of private use, so it may be published.
         self.calibration = self.path.with_suffix(".calibration.npz")
-        self.calibrating = False  # Whether what is saved goes there too.
         self._shipped: Path | None = source.folder / PROFILE
         self._structure, self._shape = catalog.structure, catalog.shape
         self._unsaved = Counts(self._structure)
@@ -64,23 +65,47 @@ class Profiles:
         counts = self.counts
         return {t: rate for t, rate in counts.rates().items() if counts.tokens[t] >= MIN_TOKENS}
 
-    def save(self) -> None:
-        """Add what was learned to the file as it is now, which another process may have changed."""
+    def save(self, weights: Weights | None = None, calibrated: Weights | None = None) -> None:
+        """Add the new counts to the file as it is now, which another process may have changed.
+        Weights can't be added up, so these replace the file's. With the weights that calibration
+        alone has trained, the counts go to its file too."""
         with self._lock:
             new, self._unsaved = self._unsaved, Counts(self._structure)
         if new.tokens:
             self.counts = _merged(self.counts, new)  # It stands if the file can't be written.
             with saving("The profile"):
-                self.merge(new)
+                self.merge(new, weights, calibrated)
 
-    def merge(self, new: Counts) -> None:
+    def merge(
+        self, new: Counts, weights: Weights | None = None, calibrated: Weights | None = None
+    ) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.with_suffix(".lock")):
             counts = _merged(self._read(), new)
-            counts.save(self.path)
-            if self.calibrating:
-                _merged(self._read_own(self.calibration), new).save(self.calibration)
+            counts.save(self.path, weights or self._weights_of(self.path))
+            if calibrated:
+                _merged(self._read_own(self.calibration), new).save(self.calibration, calibrated)
         self.counts = counts
+
+    def add_file(self, path: Path) -> None:
+        """Its counts are added to ours. If it has weights, they replace ours."""
+        self.merge(self.load(path), self._weights_of(path))
+
+    def export(self, path: Path) -> None:
+        self.counts.save(path, self._weights_of(self.path, self._shipped))
+
+    def read_weights(self, into: Weights) -> bool:
+        """Those learned here, or else those that came with the shards. False if there are none."""
+        return _read_first([self.path, self._shipped], into)
+
+    def read_calibrated_weights(self, into: Weights) -> bool:
+        self._read_own(self.calibration)  # Sets it aside if it is damaged.
+        return _read_first([self.calibration], into)
+
+    def _weights_of(self, *paths: Path | None) -> Weights | None:
+        shape = self._shape
+        weights = Weights(np.empty((*shape, shape[1]), np.float32), np.empty(shape, np.float32))
+        return weights if _read_first(paths, weights) else None
 
     def load(self, path: Path) -> Counts:
         return Counts.load(path, self._structure, self._shape)
@@ -112,6 +137,15 @@ class Profiles:
                 self._shipped = None
                 report.warn(f"{error} It is ignored.")
         return counts
+
+
+def _read_first(paths: Iterable[Path | None], into: Weights) -> bool:
+    for path in paths:
+        # A damaged file that couldn't be set aside has been reported already.
+        with suppress(ShardError, OSError):
+            if path and read_weights(path, into):
+                return True
+    return False
 
 
 def _merged(old: Counts, new: Counts) -> Counts:

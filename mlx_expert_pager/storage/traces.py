@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from shard_tools.files import atomic
-from shard_tools.formats.counts import read_npz
+from shard_tools.formats.counts import open_npz
 
 from ..errors import PagerError
 
@@ -25,7 +25,8 @@ def save_trace(path: Path, experts: np.ndarray, num_experts: int) -> None:
 
 def load_trace(path: Path) -> tuple[np.ndarray, int]:
     try:
-        data = read_npz(path)
+        with open_npz(path) as arrays:
+            data = dict(arrays)
         if data.get("version", VERSION) > VERSION:
             raise PagerError(f"The trace {path} was made by a newer mep. Upgrade to use it.")
         experts, count = data["experts"], int(data["num_experts"].item())

@@ -252,7 +252,7 @@ def test_a_growth_that_fails_falls_back_and_two_resizes_lose_each_expert_once(ba
         use(paging, 0, [1, 2])
         assert paging.slots == [16]
         paging.resize(0, 16)
-    while paging.prefetch(idle=True):
+    while paging.prefetch():
         paging.check()
     assert paging.counters.prefetched == 2
 

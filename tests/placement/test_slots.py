@@ -23,18 +23,18 @@ def test_no_sequence_of_calls_takes_a_protected_slot(seed):
     members = np.array(sorted(dice.sample(range(60), 20)))
     table = SlotTable(members, dice.randint(1, 20))
     for _ in range(300):
-        worth = np.array([dice.random() for _ in range(60)] + [-1])
+        score = np.array([dice.random() for _ in range(60)] + [-1])
         absent = [key for key in members.tolist() if key not in table.slot_of]
         keys = dice.sample(absent, dice.randint(0, min(5, len(absent))))
         keep = [slot for slot in table.slot_of.values() if dice.random() < 0.3]
         protected, before = table.loading | set(keep), table.key_in.copy()
-        slots = table.claim(keys, worth, keep)
+        slots = table.claim(keys, score, keep)
         assert len(set(slots)) == min(len(keys), table.slots - len(protected))
         assert not protected & set(slots)
         assert [table.slot_of[key] for key in keys[: len(slots)]] == slots
         spared = set(range(table.slots)) - protected - set(slots)
         if slots and spared and not table.whole:
-            assert worth[before[slots]].max() <= worth[before[list(spared)]].min()
+            assert score[before[slots]].max() <= score[before[list(spared)]].min()
         for slot in list(table.loading):
             if (fate := dice.random()) < 0.6:
                 table.loading.discard(slot)

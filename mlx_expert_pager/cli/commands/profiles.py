@@ -69,17 +69,16 @@ def calibrate(
         raise UsageError(f"There are no built-in prompts for {task}. Give some with --prompts.")
     count = sum(1 for _ in prompts())  # This also refuses a bad file before the model loads.
     profiles = ModelSpec(model, Options.of(**flags.given(options))).profiles()
-    counts = profiles.counts
     if incoming:
-        profiles.merge(profiles.load(incoming))
-        counts = profiles.counts
-    if files or task or not (incoming or (export and counts.tokens)):
+        profiles.add_file(incoming)
+    if files or task or not (incoming or (export and profiles.counts.tokens)):
         with Session(model, **flags.given(options)) as session:
             calibration.calibrate(session, prompts(), count, max_tokens)
-            counts = session.runtime.learner.profile
+            profiles = session.runtime.learner.profiles
     if export:
-        counts.save(export)
-    show_table(("task", "tokens"), [(t, round(n)) for t, n in sorted(counts.tokens.items())])
+        profiles.export(export)
+    tokens = profiles.counts.tokens
+    show_table(("task", "tokens"), [(t, round(n)) for t, n in sorted(tokens.items())])
 
 
 @command()
@@ -95,7 +94,7 @@ def calibrate(
     "--learn",
     type=flags.UserPath(exists=True),
     multiple=True,
-    help="A trace of one task, named by the file. May be repeated.",
+    help="A trace to learn from first. May be repeated.",
 )
 @click.option(
     "--plot", type=flags.UserPath(), help="Also plot misses against residency, as .png or .svg."
@@ -111,10 +110,10 @@ def simulate(
     """Replay routing traces through the policies. They are mep's, per-layer LRU and the optimum."""
     from ...measure import simulate as simulating
 
-    trace, rates = simulating.read(turns, learn)
-    outcomes = simulating.compare(trace, rates, resident)
+    trace, weights = simulating.read(turns, learn)
+    outcomes = simulating.compare(trace, weights, resident)
     if plot:
-        simulating.plot(trace, rates, plot)
+        simulating.plot(trace, weights, plot)
     if as_json:
         return show_json({name: vars(outcome) for name, outcome in outcomes.items()})
     rows = [
