@@ -187,8 +187,11 @@ def _toml(text: str) -> Values:
         problem, _, place = str(error).partition(" (at ")
         number = int(found[1]) if (found := re.match(r"line (\d+)", place)) else 0
         # Only the key is shown, since its value may be a secret.
-        key = re.split(r"[=:]", f"{text}\n".split("\n")[number - 1])[0].strip()[:60]
-        if "overwrite" in problem or "twice" in problem:
+        line = f"{text}\n".split("\n")[number - 1]
+        key = re.split(r"[=:]", line)[0].strip()[:60]
+        if "\xa0" in line:
+            way_out = "It has a no-break space, as text from a web page may. Type the line again."
+        elif "overwrite" in problem or "twice" in problem:
             way_out = "It is given twice. Keep one."
         else:
             way_out = (

@@ -79,6 +79,7 @@ def test_as_editors_save_it(write, encoding, newline):
         ("budget = 8", "at budget: .*needs a unit"),
         ("\nbudget = 8GB", "at line 2, 'budget': .*straight quotes"),
         ("api_key = “secret”", "at line 1, 'api_key': .*straight quotes"),
+        ("context =\xa02", "line 1, 'context': It has a no-break space"),
         ("context = 2\ncontext = 3", "line 2, 'context': It is given twice"),
         ('budget = "8GB"\nresident = 0.5', "the top level: .*not both"),
         ("system = 3", "at system: It must be text"),

@@ -9,6 +9,7 @@ from shard_tools import report
 from shard_tools.report import size
 
 from ..chat.request import Request
+from ..errors import PagerError
 from ..options import Options
 from ..settings import ModelSettings, Values, plain, same_source
 from .remote import Json, ServedConversation, Server
@@ -22,6 +23,8 @@ _MUST_MATCH = (
     *("trace", "distributed"),
 )
 _LOSSY = ("bits", "kv_bits", "router_bias")
+_OFF = (None, "off")
+WAITING = "Waiting for the server"
 _BY_REQUEST = ("task", "sampling", "prompt_cache", "trust_remote_code")
 
 
@@ -33,12 +36,10 @@ def opened(
     Request.of(**model.reply)  # A mistake is refused before anything slow happens.
     options = Options.of(**model.load)
     if server and (entry := find_entry(server.models(), model)):
-        theirs = entry["mep"]["options"]
-        asked = {key: model.load[key] for key in _MUST_MATCH if key in model.load}
-        if not (other := _differing(asked, theirs)):
+        if not (obstacle := _obstacle(server, entry, model)):
             yield _served(server, entry, model, options, typed)
             return
-        report.inform(f"The running server has another {other}, so it is not used.")
+        report.inform(f"The running server is not used. {obstacle}")
     if server and (loaded := server.loaded()):
         report.warn(
             f"The server at {server.url} also holds {size(sum(m['size'] for m in loaded))} of "
@@ -61,11 +62,26 @@ def find_entry(entries: list[Json], model: ModelSettings) -> Json | None:
     return next(filter(has_name, entries if is_only_a_name else same), same[0] if same else None)
 
 
+def _obstacle(server: Server, entry: Json, model: ModelSettings) -> str | None:
+    """Why the server can't answer for this model. If it can, it has now loaded it."""
+    asked = {key: model.load[key] for key in _MUST_MATCH if key in model.load}
+    if other := _differing(asked, entry["mep"]["options"]):
+        return f"Its model has another {other}."
+    try:
+        report.progress(WAITING, 0, 1)
+        server.load(entry["id"])
+    except PagerError as error:  # Most likely a part of the model is still to be downloaded.
+        return str(error)
+    finally:
+        report.progress(WAITING, 1, 1)
+    return None
+
+
 def _served(
     server: Server, entry: Json, model: ModelSettings, options: Options, typed: Values
 ) -> ServedConversation:
     theirs = entry["mep"]["options"]
-    lossy = [f"{_flag(key)} {theirs[key]}" for key in _LOSSY if theirs.get(key, "off") not in _OFF]
+    lossy = [f"{_flag(key)} {theirs[key]}" for key in _LOSSY if theirs.get(key) not in _OFF]
     how = f", with {' '.join(lossy)}" if lossy else ""
     report.inform(f"Using the server at {server.url}, which runs {entry['id']}{how}.")
     for_a_load = {k: v for k, v in typed.items() if k in model.load and k not in _BY_REQUEST}
@@ -76,9 +92,6 @@ def _served(
     defaults = {"store": bool(options.prompt_cache_bytes), "task": options.task}
     defaults |= {"temperature": 0} if options.sampling == "greedy" else {}
     return ServedConversation(server, entry, defaults, model.system)
-
-
-_OFF = (None, "off")
 
 
 def _differing(ours: Values, theirs: Values) -> str:

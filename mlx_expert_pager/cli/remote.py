@@ -45,6 +45,9 @@ class Server:
     def loaded(self) -> list[Json]:
         return self._ask("/api/ps")["models"]
 
+    def load(self, name: str) -> None:
+        self._ask("/api/generate", {"model": name, "stream": False})
+
     def unload(self, name: str) -> None:
         self._ask("/api/generate", {"model": name, "keep_alive": 0, "stream": False})
 
@@ -110,6 +113,7 @@ class ServedConversation:
         given = {key: value for key, value in options.items() if value is not None}
         body = {"model": self.name, "messages": [*map(_for_the_api, messages)], "stream": True}
         body |= {"stream_options": {"include_usage": True}, "task": self.task}
+        body |= {"server_defaults": False}  # The settings file has been applied here.
         return self.server.send("/v1/chat/completions", self._defaults | given | body)
 
 

@@ -194,31 +194,40 @@ def test_later_loads_use_what_was_tuned_unless_told_otherwise(stock):
         assert runtime_of(mep.load(stock, readers=asked)[0]).plan.options.readers == used
 
 
-@pytest.mark.parametrize(
-    ("flag", "value", "label"),
-    [
-        ("--budget", "700MB", size(700 * 10**6)),
-        ("--budget", "1GB", size(10**9)),
-        ("--budget", "5GB", size(5 * 10**9)),
-        ("--resident", 0.5, "none"),
-    ],
-)
-def test_plan_has_one_row_for_what_was_asked(flag, value, label, cli, stock, steady):
+def least_budget(model, **options):
+    """A GPU's driver alone takes more than these models do on the CPU."""
+    return ModelSpec(model, Options(**options)).ledger().smallest_budget
+
+
+@pytest.mark.parametrize("asked", ["below the usual", "a usual one", "between two", "a share"])
+def test_plan_has_one_row_for_what_was_asked(asked, cli, stock, steady):
+    least = least_budget(stock)
+    usual = next(each * 10**9 for each in forecast.BUDGETS if each * 10**9 > least)
+    budget = {"below the usual": least, "a usual one": usual, "between two": 5 * 10**9}.get(asked)
+    flag, value = ("--budget", f"{budget}B") if budget else ("--resident", 0.5)
+    label = size(budget) if budget else "none"
     lines = cli("plan", stock, flag, value, "--read-rate", "1GB").stdout.splitlines()
     rows = [line.strip() for line in lines if line.strip().startswith(label)]
     assert len(rows) == 1 and rows[0].startswith(f"{label} (asked)")
 
 
 def test_plan_says_which_context_the_smallest_budget_is_for(cli, roomy, steady):
-    arguments = "plan", roomy, "--budget", "1500MB", "--read-rate", "1GB"
+    arguments = (
+        "plan",
+        roomy,
+        "--budget",
+        f"{least_budget(roomy) + 12 * 10**8}B",
+        "--read-rate",
+        "1GB",
+    )
     first = cli(*arguments).stdout.splitlines()[0]
-    assert first.endswith("MB, for a context of 1024.") and first.count("1024") == 1
-    assert cli(*arguments, "--context", 4096).stdout.splitlines()[0].endswith("MB.")
+    assert first.endswith("B, for a context of 1024.") and first.count("1024") == 1
+    assert cli(*arguments, "--context", 4096).stdout.splitlines()[0].endswith(("MB.", "GB."))
 
 
 def test_plan_warns_where_a_long_prompt_rereads_the_experts(cli, roomy, steady):
-    least = ModelSpec(roomy, Options("1GB", context=8192)).ledger().smallest_budget
+    least = least_budget(roomy, context=8192)
     arguments = "plan", roomy, "--context", 8192, "--read-rate", "1GB", "--budget"
     last = cli(*arguments, f"{least}B").stdout.splitlines()[-1]
     assert last.startswith("A prompt of 8,191 tokens") and "Raise --budget" in last
-    assert "times over" not in cli(*arguments, "1GB").stdout
+    assert "times over" not in cli(*arguments, f"{least + 6 * 10**8}B").stdout

@@ -100,4 +100,4 @@ def test_a_trace_that_cannot_be_written_is_said_once(stock, tmp_path):
     (tmp_path / "trace").mkdir()
     with pytest.raises(mep.PagerError):
         session.close()
-    assert not session._finalizer.alive, "it would raise again at exit"
+    assert not any(each.alive for each in session._finalizers), "it would raise again at exit"

@@ -17,7 +17,6 @@ from rich.console import Console
 from mlx_expert_pager.cli import display, markdown
 from mlx_expert_pager.cli.interactive import keyboard
 from mlx_expert_pager.cli.interactive.attachments import take_pictures
-from mlx_expert_pager.cli.main import main
 from mlx_expert_pager.settings import Settings
 from mlx_expert_pager.storage.chats import KeptChat, kept_chats
 
@@ -124,14 +123,14 @@ def test_a_plain_chat_is_as_last_time_until_the_settings_change(model, cli, scri
         return re.search(r"Budget: (\S+)", result.stdout)[1], "[system]" in script.prompt
 
     folder, short = model("qwen3"), ("--max-tokens", 1)
-    assert chat(folder, "--budget", "2GB", "--system", "[system]", *short) == ("2.00", True)
+    assert chat(folder, "--budget", "4GB", "--system", "[system]", *short) == ("4.00", True)
     cli("run", folder, "Hi", "--max-tokens", 2, "--system", "[other]")
-    assert chat() == ("2.00", True) and script.turns[-1].sequence.request.max_tokens == 1
+    assert chat() == ("4.00", True) and script.turns[-1].sequence.request.max_tokens == 1
     assert chat("--resident", 1) == ("none.", True)
     assert all(path.stat().st_mode & 0o077 == 0 for path in home.glob("data/last.json"))
-    (home / "config.toml").write_text('budget = "3GB"')
-    assert chat() == ("3.00", True)
-    assert chat(folder, *short) == ("3.00", False)
+    (home / "config.toml").write_text('budget = "5GB"')
+    assert chat() == ("5.00", True)
+    assert chat(folder, *short) == ("5.00", False)
 
 
 def test_the_options_that_were_remembered_move_to_the_settings_file(model, cli, home):
@@ -155,32 +154,18 @@ def test_save_leaves_other_files_alone_and_is_private(chat, tmp_path):
     )
 
 
-@pytest.fixture
-def at_a_terminal(model):
-    """Types these keys into a chat in this process."""
+def test_clear_leaves_nothing_of_what_was_typed(at_a_terminal, model, home):
+    def chat(keys, *more):
+        flags = ("--resident", 1, "--max-tokens", 1, *more)
+        at_a_terminal(lambda press: press(keys), model("qwen3"), *flags)
 
-    def run(keys, *args):
-        with (
-            create_pipe_input() as typing,
-            create_app_session(typing, DummyOutput()),
-            pytest.MonkeyPatch.context() as patch,
-        ):
-            patch.setattr(keyboard, "at_a_terminal", lambda: True)
-            typing.send_text(keys + "/bye\r")
-            flags = ["--resident", "1", "--max-tokens", "1", *args]
-            main(["chat", str(model("qwen3")), *flags], standalone_mode=False)
-
-    return run
-
-
-def test_clear_leaves_nothing_of_what_was_typed(at_a_terminal, home):
     def stored():
         return b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
 
-    at_a_terminal("[kept]\r")
-    at_a_terminal('"""[secret]\rtwo"""\r/nope [secret]\r')
+    chat("[kept]\r")
+    chat('"""[secret]\rtwo"""\r/nope [secret]\r')
     assert b"[secret]" in (home / "data/history").read_bytes()
-    at_a_terminal("[secret] three\r/clear\r", "--continue")
+    chat("[secret] three\r/clear\r", "--continue")
     assert b"[secret]" not in stored()
     assert "[kept]" in keyboard.History().load_history_strings()
     assert (home / "data/history").stat().st_mode & 0o077 == 0
