@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_expert_pager.backends import MetalBackend
 from mlx_expert_pager.measure.shapes import SHAPES
-from mlx_expert_pager.memory.costs import CACHE_STEP, Costs
+from mlx_expert_pager.memory.costs import CACHE_STEP, Costs, checkpoints
 from mlx_expert_pager.memory.governor import Governor
 from mlx_expert_pager.memory.ledger import Ledger
 from mlx_expert_pager.memory.system import MacSystem, Pressure
@@ -108,13 +108,13 @@ class Chat:
     def __init__(self, mac, model, budget):
         catalog, figures = model
         costs = Costs(figures, mac.backend, (catalog.layers[0].layout,))
-        self.mac, self.tokens, self.resizes = mac, 0, []
+        self.mac, self.tokens, self.reserved, self.resizes = mac, 0, 0, []
         self.ledger = Ledger(
             catalog, costs, Options(budget), mac, mac.footprint(), catalog.trunk_bytes
         )
         self.ledger.require_fit()
         self.slots = self.ledger.slots()
-        self.first_slots, self.cache = sum(self.slots), 0
+        self.first_slots, self.cache, self.keys = sum(self.slots), 0, 0
         mac.allocate(catalog.trunk_bytes + self.ledger.plan.slot_bytes(self.slots))
         # After the load come the classifier, threads, the driver's pipelines and MLX's cache.
         mac.process += mac.dice.randrange(60 * MB, 130 * MB)
@@ -152,22 +152,28 @@ class Chat:
             work = plan.costs.work(count, self.tokens + count) // 2
             self.take(count, work, seconds=0.5 + count / 300)
             prompt -= count
+        # Steps keep their old state until they are checked, and then MLX keeps it for the next.
+        mac.sleep(0.5)
+        mac.allocate(old := mac.backend.steps_in_flight * plan.shape.state_bytes)
         for _ in range(reply):
             self.make_room(1)
             self.take(1, 0, seconds=mac.dice.uniform(0.04, 0.12))
+        mac.free(old)
 
     def make_room(self, tokens):
-        self.ledger.hold_kv(self.ledger.plan.conversation(self.tokens + tokens + CACHE_STEP // 2))
+        if not self.tokens + tokens <= self.reserved <= self.tokens + tokens + CACHE_STEP // 2:
+            self.reserved = self.tokens + tokens + CACHE_STEP // 2
+            self.ledger.hold_kv(self.ledger.plan.conversation(self.reserved))
         self.governor.check()
 
     def take(self, tokens, work, seconds):
         mac, figures = self.mac, self.ledger.plan.shape
         self.tokens += tokens
         # The cache grows in steps, by copying, and recurrent state has its checkpoints.
-        state = sum(layer.size(0, 0) for layer in figures.cache if not layer.rewinds)
-        grown = figures.cache_bytes(self.tokens // CACHE_STEP * CACHE_STEP) + 4 * state
+        keys = figures.cache_bytes(self.tokens // CACHE_STEP * CACHE_STEP) - figures.state_bytes
+        grown = keys + (1 + checkpoints(self.reserved)) * figures.state_bytes
         if grown != self.cache:
-            copied = max(0, self.cache - 5 * state)
+            copied, self.keys = self.keys, keys
             mac.allocate(copied)
             mac.allocate(max(0, grown - self.cache))
             mac.free(copied + max(0, self.cache - grown))

@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,7 +25,6 @@ from ..engine.engine import Engine
 from ..engine.prefixes.saved import Saved
 from ..engine.sequence import Sequence
 from ..errors import BudgetError, Cancelled, PagerError, UsageError, translated
-from ..memory.admission import Admission
 from ..model.adapters import check_adapter
 from ..model.finalizer import close_with
 from ..model.runtime import Runtime
@@ -79,7 +77,6 @@ class Session(Conversation):
         self._closed, self._replies = False, ReplyLoop()
         # They also run at exit: MLX may not be left computing while the interpreter goes down.
         self._finalizers = [close_with(self, self._replies.close)]
-        self._admission = Admission(partial(Session._charge_requests, weakref.proxy(self)))
         if not sys._getframe(1).f_code.co_flags & _ASYNC:
             self._loaded()
 
@@ -246,17 +243,13 @@ class Session(Conversation):
     def admit(self, nbytes: int, wait: bool = True) -> bool:
         """Take memory for a request, until `release`. Without `wait`, only if that is quick."""
         if not wait:
-            return self._admission.try_take(nbytes)
-        self._admission.take(nbytes)
+            return self.runtime.ledger.try_admit(nbytes)
+        self.runtime.ledger.admit(nbytes, self.engine.charge)
         return True
 
     def release(self, nbytes: int) -> None:
-        if self._admission.give_back(nbytes):
-            with suppress(PagerError):  # It is closed.
-                self.engine.call_soon(self._admission.shrink)
-
-    def _charge_requests(self, nbytes: int) -> None:
-        self.engine.charge("requests", nbytes)
+        if model := self._model:  # Unless it has been closed.
+            model.engine.runtime.ledger.release(nbytes)
 
     def request(self, options: dict[str, Any]) -> Request:
         """What it leaves unsaid comes from the settings file, and then from the model."""

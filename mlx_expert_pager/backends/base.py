@@ -1,7 +1,7 @@
 """What the rest of mep asks of a backend. The defaults are a GPU's."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from typing import Any
 
@@ -31,10 +31,13 @@ class Backend:
 
     # For the budget.
     driver_bytes = 0  # What the driver comes to take, beyond what is measured at load.
-    cache_bytes = 64 * MB  # Of freed arrays that MLX may keep for reuse, unless a step frees more.
+    cache_bytes = 64 * MB  # Of freed arrays that MLX keeps for reuse, beside a step's own room.
+    cache_evicts = True  # That cache drops its oldest arrays at its limit, and at the memory limit.
+    steps_in_flight = 2  # Decode steps that may have to be taken back.
     expert_copies = 0.2  # A wave's activations, as a share of its experts' bytes.
     fuses_attention = False  # If not, the scores of a whole chunk are held at once.
     fuses_quantized_attention = False
+    fused_head_dims: Container[int] = ()  # For which MLX itself fuses a chunk's 16-bit attention.
     fuses_gated_delta = False
     unrolls_scans = True  # Without a kernel, several steps of a recurrence are in flight at once.
     scan_copies = 6  # Of its states for all tokens, that a recurrence in a Python loop holds.

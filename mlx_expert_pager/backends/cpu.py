@@ -18,7 +18,7 @@ FULL = 0.85  # Of the cache. The rest is too little for a chunk's arrays.
 class CpuBackend(Backend):
     name = "cpu"
     suits_large_models = False
-    cache_bytes = 24 * MB
+    cache_bytes, cache_evicts = 24 * MB, False
     maps_lazily = True
     paged_share = 0.8
     computes_while_reading = True

@@ -35,6 +35,10 @@ class CudaBackend(Backend):
     tile_rows = 16  # MLX's kernel has tiles of this height, and would give each row one of its own.
     joined_waves = 8  # Each wave costs the host an upload and a wait.
 
+    def __init__(self) -> None:
+        if mx.device_info().get("compute_capability_major", 0) >= 8:  # cuDNN's kernel needs Ampere.
+            self.fused_head_dims = range(8, 129, 8)
+
     def device_limit(self) -> int | None:
         return mx.device_info().get("total_memory")
 

@@ -22,6 +22,8 @@ class MetalBackend(Backend):
     name = "metal"
     driver_bytes = 100 * MB  # An allowance for pipelines that are compiled later; not measured.
     expert_copies = 1.0  # See `prefers_copy`.
+    cache_bytes = 24 * MB
+    fused_head_dims = (64, 72, 80, 96, 128)
     fuses_gated_delta = True
     unrolls_scans = False
     copies_broadcasts = False
@@ -29,7 +31,7 @@ class MetalBackend(Backend):
     refuses_allocations = True
     # A resize here also has to wait for the freed pool to leave, so they are made rarer.
     opening_tokens = 1024
-    resize_step = 0.07
+    resize_step = 0.04
 
     def warm_up(self) -> None:
         x = mx.ones((64, 64), mx.float16)

@@ -7,11 +7,10 @@ from typing import Any
 import mlx.core as mx
 
 from ..chat.prompt import shared_length
-from ..memory.costs import checkpoints
+from ..memory.costs import SPACING as SPACING
 from ..model import kvcache
 from ..model.kvcache import slices
 
-SPACING = 512  # Tokens between checkpoints, and so the most that a prompt loses of what it shares.
 SHORT = 32  # Tokens that cost less to read again than a pass or a file of their own does.
 Snapshot = dict[int, Any]  # The state of each layer that can't be rewound.
 
@@ -71,7 +70,7 @@ class PromptCache:
         self.settled, self.stored = min(self.settled, length), min(self.stored, length)
         self._checkpoints = {n: s for n, s in self._checkpoints.items() if n <= length}
 
-    def checkpoint(self, marks: Sequence[int] = (), extra: int = 0) -> None:
+    def checkpoint(self, marks: Sequence[int] = (), most: int = 2) -> None:
         """Settle all the tokens, and make this a place that it can go back to."""
         self.settled = len(self.tokens)
         if self.rewinds or not self.tokens:
@@ -81,15 +80,21 @@ class PromptCache:
             slices.trim_window(layer)
         self._checkpoints[len(self.tokens)] = snapshot = self.snapshot()
         mx.eval(kvcache.arrays_in(snapshot))
-        self.thin(marks, extra)
+        self.thin(marks, most)
 
-    def thin(self, marks: Sequence[int] = (), extra: int = 0) -> None:
-        """Keep the checkpoints that the plan has room for, and so many `extra`.
+    def thin(self, marks: Sequence[int], most: int) -> None:
+        """Keep at most so many checkpoints.
 
         Those go whose loss would cost the fewest tokens, if the next prompt is as likely to part at
-        each of `marks` as anywhere else at all. That spreads them out. The newest always stays.
+        each of `marks` as anywhere else at all. That spreads them out. The newest stays, unless
+        only one does: that is the one for the last mark.
         """
-        while len(self._checkpoints) > 1 + checkpoints(len(self.tokens)) + extra:
+        if most == 1 and len(self._checkpoints) > 2:
+            kept = max(n for n in self._checkpoints if n <= max(marks, default=0))
+            self._checkpoints = {
+                n: self._checkpoints[n] for n in (0, kept or max(self._checkpoints))
+            }
+        while len(self._checkpoints) > 1 + most:
             at, costs = sorted(self._checkpoints), {}
             for before, this, after in zip(at, at[1:], at[2:]):
                 chance = (after - this) / at[-1] + sum(this <= mark < after for mark in marks)
@@ -145,6 +150,6 @@ class PromptCache:
         for layer, saved in zip(self._leaves, state["layers"], strict=True):
             kvcache.set_state(layer, kvcache.migrated(layer, saved))
         self.tokens, self.adapter, self.resumed = list(state["tokens"]), state.get("adapter"), True
-        self.salt = state.get("salt")
+        self.salt, self.prompt_length = state.get("salt"), len(self.tokens)
         for length, pairs in state["checkpoints"]:
             self._checkpoints[length] = {i: kvcache.migrated(self._leaves[i], s) for i, s in pairs}

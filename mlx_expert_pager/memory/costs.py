@@ -9,7 +9,8 @@ from ..backends import Backend
 CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
 WAVE = 16  # Experts that prefill computes together, while twice as many load.
 PART_ROWS = 2048  # Uses of experts that are computed at once, where many chunks go together.
-SHORT_CONVERSATION = 384  # Tokens that are cheap to read again, and so get few checkpoints.
+SPACING = 512  # Tokens between checkpoints, and so the most that a prompt loses of what it shares.
+FEW_QUERIES = 8  # For so few tokens, MLX may compute attention without its fused kernel.
 # Logits, their float32 copies, and the sorted values and indices of top-p: about ten arrays of two
 # to eight bytes an item.
 SAMPLING_BYTES = 64
@@ -21,15 +22,20 @@ PROMPT_TOKEN_BYTES = 900  # What the server and the prompt builder ask for ordin
 LAYER_GRAPH_BYTES, SCAN_GRAPH_BYTES = 180_000, 24_000
 
 
+def request_charge(nbytes: int) -> int:
+    """What the budget is charged for requests that hold so much."""
+    return -(-max(0, nbytes - FREE_REQUEST_BYTES) // REQUEST_STEP) * REQUEST_STEP
+
+
 def request_bytes(context: int) -> int:
     """The most that is charged for one request whose text fills the context."""
-    beyond = max(0, PROMPT_TOKEN_BYTES * context - FREE_REQUEST_BYTES)
-    return -(-beyond // REQUEST_STEP) * REQUEST_STEP
+    return request_charge(PROMPT_TOKEN_BYTES * context)
 
 
 def checkpoints(tokens: int) -> int:
-    """How many earlier positions are kept of a cache that can't be rewound."""
-    return 2 if tokens <= SHORT_CONVERSATION else 4
+    """How many earlier positions have room, in a cache that can't be rewound. Each takes memory
+    from the slots, so a conversation that is cheap to read again keeps only the likeliest."""
+    return 1 if tokens <= 2048 else 2 if tokens <= 4096 else 4
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Shape:
     cache: tuple[CacheLayer, ...]
     kv_quantization: tuple[int, int] | None  # Group size and bits.
     plain_attention: bool  # All of it is MLX's one attention call, which a backend may fuse.
+    head_dims: frozenset[int]  # Of that call's queries, or 0 where its values have another size.
     gated_delta: bool  # Its recurrent layers, if any, follow the gated delta rule.
     loops: bool  # They follow another, whose graph has nodes for each token.
     # Where latent attention caches only its latent: that, and the key and value that a chunk makes
@@ -80,6 +87,11 @@ class Shape:
         """What each token adds to the layers that keep them all."""
         return sum(layer.token_bytes for layer in self.cache if layer.rewinds)
 
+    @property
+    def state_bytes(self) -> int:
+        """Of its recurrent layers, which every step replaces whole."""
+        return sum(layer.token_bytes for layer in self.cache if layer.window == 1)
+
     def cache_bytes(self, tokens: int, chunk: int = CACHE_STEP) -> int:
         return sum(layer.size(tokens, chunk) for layer in self.cache)
 
@@ -90,6 +102,7 @@ class Costs:
     backend: Backend
     layouts: tuple[Layout, ...]
     draft_token_bytes: int = 0  # Of a draft model's cache.
+    downloads: bool = False  # Experts may have to come from the hub.
 
     @property
     def largest_expert(self) -> int:
@@ -97,25 +110,37 @@ class Costs:
 
     @property
     def freed_arrays(self) -> int:
-        """The limit of MLX's cache of freed arrays. It holds all that a decode step frees, which
-        includes the old recurrent state, so that the next step makes no buffer anew."""
-        s = self.shape
-        state = sum(layer.token_bytes for layer in s.cache if layer.window == 1)
+        """The limit of MLX's cache of freed arrays. On a GPU it covers all that a decode step
+        frees, so that the next step makes no buffer anew. Only `backend.cache_bytes` is charged
+        for it. The rest is the step's own room, and a GPU's cache gives way at the memory limit."""
+        s, backend = self.shape, self.backend
         layer = self._activations(1) + self.experts_work(1)
-        step = state + len(s.cache) * layer + SAMPLING_BYTES * s.vocabulary
-        return max(self.backend.cache_bytes, step if state else 0)
+        step = s.state_bytes + len(s.cache) * layer + SAMPLING_BYTES * s.vocabulary
+        return max(backend.cache_bytes, step if backend.cache_evicts else 0)
 
     def kv(self, tokens: int, chunk: int) -> int:
         """One cache of so many tokens, at the moment when it grows."""
-        sizes = [layer.size(tokens, CACHE_STEP) for layer in self.shape.cache]
+        sizes = [layer.size(tokens, CACHE_STEP) for layer in self.shape.cache if layer.window != 1]
         # A layer is copied to grow. Where the old copies linger, all layers' do at once.
         growing = 2 * max(sizes, default=0) + (sum(sizes) if self.backend.frees_late else 0)
         draft = self.draft_token_bytes * (tokens + CACHE_STEP)
         return self.shape.cache_bytes(tokens, chunk) + growing + draft
 
     def conversation(self, tokens: int, chunk: int) -> int:
-        """The same with its checkpoints, and one more for a draft that may be taken back."""
-        return self.kv(tokens, chunk) + (checkpoints(tokens) + 1) * self.snapshot(tokens, chunk)
+        """The same with its checkpoints."""
+        return self.kv(tokens, chunk) + checkpoints(tokens) * self.snapshot(tokens, chunk)
+
+    def decoding(self, rows: int, context: int) -> int:
+        """What decoding holds beside its cache: the old state that lets it take steps back. That
+        is one state for each step in flight, or a whole snapshot for a draft of so many tokens."""
+        ahead = self.backend.steps_in_flight * self.shape.state_bytes + self.work(1, context)
+        return max(ahead, self.snapshot(context, rows) + self.work(rows, context))
+
+    def further_reply(self, tokens: int) -> int:
+        """What `decoding` grows by, for each reply in a batch but the first."""
+        s = self.shape
+        old = max(self.backend.steps_in_flight * s.state_bytes, self.snapshot(tokens, 0))
+        return old + SAMPLING_BYTES * s.vocabulary
 
     def snapshot(self, tokens: int, chunk: int) -> int:
         """Of the layers that can't be rewound."""
@@ -155,10 +180,7 @@ class Costs:
     def work(self, tokens: int, position: int) -> int:
         """What a forward pass of `tokens`, ending at `position`, holds at once."""
         s, backend = self.shape, self.backend
-        # Scores, masked scores and their softmax for each head, and two boolean masks.
-        fuses = backend.fuses_quantized_attention if s.kv_quantization else backend.fuses_attention
-        scores = 0 if fuses and s.plain_attention else 3 * s.heads * s.itemsize
-        need = tokens * position * (scores + 2)
+        need = self._attention(tokens, position)
         if tokens > 1:
             width = s.expanded_width + 2 * s.latent_width * backend.copies_broadcasts
             need += position * s.heads * width * s.itemsize * backend.layers_in_flight
@@ -167,9 +189,25 @@ class Costs:
             need += tokens * 16 * s.hidden
         need += self._recurrence(tokens) + backend.scratch_bytes(position)
         # A 16-bit expert and its float32 copy, for the two waves that may be in flight.
-        copies = 3 if any(map(backend.widens, self.layouts)) else backend.expert_copies
+        copies = (
+            3 if any(map(backend.widens, self.layouts)) else backend.expert_copies * (tokens > 1)
+        )
         need += int(2 * WAVE * self.largest_expert * copies) + SAMPLING_BYTES * s.vocabulary
         return need * (2 if backend.frees_late else 1)
+
+    def _attention(self, tokens: int, position: int) -> int:
+        """Two boolean masks. Unless a kernel fuses them, also each head's scores, masked scores and
+        softmax."""
+        s, backend = self.shape, self.backend
+        scores = 3 * s.heads * s.itemsize
+        fuses = backend.fuses_quantized_attention if s.kv_quantization else backend.fuses_attention
+        if s.plain_attention and fuses:
+            return tokens * position * 2
+        plain = s.plain_attention and not s.kv_quantization and s.itemsize == 2
+        if plain and s.head_dims and all(size in backend.fused_head_dims for size in s.head_dims):
+            # MLX's own kernel may want the mask as numbers.
+            return position * (tokens * (2 + s.itemsize) + min(tokens, FEW_QUERIES) * scores)
+        return tokens * position * (2 + scores)
 
     def _activations(self, tokens: int) -> int:
         """Of one layer, counted from mlx-lm's blocks: queries, keys, values, their rotated copies,

@@ -23,6 +23,8 @@ CALM_SECONDS = 300.0
 # otherwise be taken from the slots for good.
 TRIM_BYTES = 256 * 10**6
 UNEVEN = 0.3  # How far a pool may stray from its share, so that fewer pools are emptied.
+# A resize may have to read its pool again. After so many within so long, small gains must wait.
+FEW_RESIZES, CHURN_SECONDS = 5, 600.0
 
 
 class Pools(Protocol):
@@ -49,6 +51,7 @@ class Governor:
         self._samples: deque[tuple[float, int]] = deque()  # When, and the bytes outside arrays.
         self._trimmed = self._outside_arrays()  # The least such bytes since the heap was trimmed.
         self._changes, self._plan = ledger.changes, ledger.plan
+        self._resized: deque[float] = deque(maxlen=FEW_RESIZES)  # When the last ones were.
         self._resting = self._rested = False  # Asked for, and done.
 
     def rest(self) -> None:
@@ -128,17 +131,18 @@ class Governor:
 
     def _fit(self, eager: bool = False) -> None:
         """A resize copies or empties its pool, so it overshoots by a step; small gains wait."""
-        plan = self._ledger.plan
+        plan, now = self._ledger.plan, self._system.now()
         everything = plan.catalog.expert_bytes
         room = int(min(self._ledger.room(), everything, self._cap))
         held = plan.slot_bytes(self._pools.slots)
         step = max(int(held * plan.costs.backend.resize_step), *plan.slot_costs)
+        calm = len(self._resized) < FEW_RESIZES or now - self._resized[0] > CHURN_SECONDS
         if room == everything > held:
             self._move(room, room)
         elif held > room:
             # The extra step leaves room for the KV cache to grow. Under a cap it has that already.
             self._move(room if room + 1 > self._cap else room - step, room)
-        elif room - held > (1 if eager else 3) * step:
+        elif room - held > (1 if eager else 1.5 if calm else 3) * step:
             self._move(room - step // 2, room - step)
 
     def _move(self, goal: int, enough: int) -> None:
@@ -171,6 +175,7 @@ class Governor:
         """Without room to copy it, the new pool is allocated only once the old one has left the
         footprint."""
         system, cost = self._system, self._ledger.plan.slot_costs[pool]
+        self._resized.append(system.now())
         goal = system.footprint() - 0.9 * self._pools.slots[pool] * cost
         if self._can_copy(pool, slots):
             self._pools.carry(pool, slots)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 from shard_tools import report
@@ -11,7 +12,7 @@ from ..errors import BudgetError, UsageError
 from ..options import Options
 from ..placement.policy import policy_bytes
 from ..sizes import spell_up
-from .costs import Costs, request_bytes
+from .costs import FREE_REQUEST_BYTES, Costs, request_bytes, request_charge
 from .lending import Chunk, Loan, lend
 from .plan import CONTEXTS, MB, Plan, make_plan, replan
 from .system import System
@@ -22,10 +23,13 @@ SLACK = 70 * MB
 HEADROOM = 24 * MB  # Kept above a process that has outgrown that, for its growth between checks.
 JITTER = 12 * MB  # The interpreter's size differs by a few megabytes from one run to the next.
 OTHER_READERS = 7  # Threads besides the readers that may each hold an expert, as downloads do.
+# Of what the budget has to spare. Replies that took more would lose in misses what they gain by
+# being decoded together. A long prompt may borrow half, and the workspace has a twentieth at most.
+BATCH_SHARE = 0.4
 
 
 class OnLoan(BudgetError):
-    """A charge that would fit, but for what a stretch of a prompt has borrowed."""
+    """A charge that would fit, but for what a prompt has borrowed."""
 
 
 class Ledger:
@@ -48,21 +52,27 @@ class Ledger:
         """`in_use` is the process without the model, and `before_loading` the splitter's peak. A
         `hypothetical` ledger takes its budget as given, whatever this machine has."""
         self._system, self._lock = system, threading.RLock()
-        buffers = (options.setting("readers") + OTHER_READERS) * costs.largest_expert
+        direct = costs.backend.copies_slots and not costs.downloads  # From a file into its slot.
+        buffers = (
+            1 if direct else options.setting("readers") + OTHER_READERS
+        ) * costs.largest_expert
         self._charges = {
             "interpreter": in_use + SLACK + costs.backend.driver_bytes,
             "trunk": trunk,
             "placement": policy_bytes(options.policy, *catalog.shape, costs.shape.top_k),
-            "buffers": costs.freed_arrays + buffers,
+            "buffers": costs.backend.cache_bytes + buffers,
         }
         self._automatic = options.budget_bytes is None
         budget = options.budget_bytes
         if options.resident is None and not hypothetical:
             budget = self._allowed(budget)
         self._before_loading = before_loading
-        self._lent = 0  # To a stretch of a prompt, in place of the workspace.
+        self._lent = 0  # To a prompt that is read layer by layer, in place of the workspace.
         self.lent_from_context = 0  # The part of that which KV caches must do without meanwhile.
         self._outgrown = 0  # By how much the process is larger than its charges say.
+        self._requests = 0  # What requests hold, from their first byte until their reply ends.
+        self._room_for_requests = 0  # The part of their charge that slots have made room for.
+        self._admitting = threading.Lock()
         self.changes = 0  # Counts whatever may have changed the room for slots.
         self._make_plan(catalog, costs, options, budget)
 
@@ -102,12 +112,79 @@ class Ledger:
                 self.plan, self._charges = new, charges
                 self.changes += 1
 
-    def hold_kv(self, nbytes: int) -> None:
-        """The KV caches' share for now. The plan has room for one full context, less what is
-        `lent_from_context`."""
+    # Requests.
+
+    def try_admit(self, nbytes: int) -> bool:
+        """Take memory for a request, until `release`. False if slots would first have to shrink."""
         with self._lock:
-            self.changes += nbytes != self._kv
-            self._kv = nbytes
+            fits = self._requests + nbytes <= FREE_REQUEST_BYTES + self._room_for_requests
+            self._requests += nbytes if fits else 0
+            return fits
+
+    def admit(self, nbytes: int, charge: Callable[[str, int], None]) -> None:
+        """The same, however long it takes. `charge` is this ledger's, but returns only when slots
+        have made room. It raises BudgetError if they can't."""
+        while not self.try_admit(nbytes):
+            with self._admitting:
+                wanted = request_charge(self._requests + nbytes)
+                charge("requests", max(wanted, self._room_for_requests))
+                with self._lock:
+                    self._room_for_requests = self._charges["requests"]
+
+    def release(self, nbytes: int) -> None:
+        """It never waits. Slots take the memory back at the Governor's next check."""
+        with self._lock:
+            self._requests -= nbytes
+            if self._requests <= FREE_REQUEST_BYTES and self._room_for_requests:
+                self._room_for_requests = 0
+                self.charge("requests", 0)
+
+    # KV caches.
+
+    @property
+    def kv_planned(self) -> int:
+        """The plan's room for one full context, less what a prompt has borrowed of it."""
+        plan = self.plan
+        if plan.budget is None:  # Checkpoints then cost no slots.
+            return plan.conversation(plan.context) + 2 * plan.costs.snapshot(
+                plan.context, plan.chunk
+            )
+        return plan.conversation(plan.context) - self.lent_from_context
+
+    @property
+    def kv_beyond(self) -> int:
+        """What replies that run together are charged on top of that."""
+        return self._charges.get("replies", 0)
+
+    @property
+    def kv_held(self) -> int:
+        return self._kv + self.kv_beyond
+
+    def kv_limit(self, replies: int) -> float:
+        """The most that the caches of so many running replies may have."""
+        with self._lock:
+            plan = self.plan
+            if replies < 2:
+                return self.kv_planned
+            if plan.budget is None:
+                return math.inf
+            free = plan.budget - plan.min_budget
+            most = BATCH_SHARE * (free + self.kv_beyond)
+            # Other charges may have cut what is free since a prompt borrowed its half.
+            if (lent := self._lent - self.lent_from_context) > plan.workspace:
+                most = min(most, self.kv_beyond + max(0, free - lent))
+            return self.kv_planned + most
+
+    def hold_kv(self, nbytes: int, least_beyond: int = 0) -> None:
+        """The KV caches' share for now. Raises BudgetError if what passes the plan doesn't fit."""
+        with self._lock:
+            planned = self.kv_planned
+            if (beyond := max(least_beyond, nbytes - planned)) != self.kv_beyond:
+                self.charge("replies", beyond)
+            self.changes += min(nbytes, planned) != self._kv
+            self._kv = min(nbytes, planned)
+
+    # Prompts, the process, and what is left for slots.
 
     def lend(self, position: int, chunks: list[Chunk], ahead: int = 0) -> Loan | None:
         """Room to read the first of these chunks layer by layer. It replaces the last loan. Of the

@@ -16,6 +16,7 @@ from .costs import Costs, Shape, request_bytes
 
 MB = 10**6
 MIN_CHUNK = 16
+SHORT_TURN = 96  # Tokens that are read in one pass, with no loan from the slots.
 MAX_ROWS = 32767  # One gather may not have more on the M5.
 MAX_ARRAY = 2 * 2**30  # Half of the smallest Mac's largest buffer.
 CONTEXTS = (1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072)
@@ -26,7 +27,7 @@ class Plan:
     budget: int | None  # None with a fixed resident fraction.
     context: int
     chunk: int  # The most tokens in a pass.
-    workspace: int  # What a pass may hold.
+    workspace: int  # What a pass may hold without a loan. It is never given to slots.
     min_budget: int  # With this context, the smallest chunks and one step's slots.
     groups: tuple[Group, ...]
     catalog: Catalog
@@ -41,12 +42,22 @@ class Plan:
     def fits(self) -> bool:
         return self.budget is None or self.min_budget <= self.budget
 
+    @property
+    def pages(self) -> bool:
+        """Whether every byte that is held for something else may cost experts their slots."""
+        return self.budget is not None and self.budget - self.min_budget < self.catalog.expert_bytes
+
     def kv(self, tokens: int) -> int:
         return self.costs.kv(tokens, self.chunk)
 
     def conversation(self, tokens: int) -> int:
         tokens = min(max(tokens, self.costs.backend.opening_tokens), self.context)
         return self.costs.conversation(tokens, self.chunk)
+
+    def replies(self, lengths: list[int]) -> int:
+        """The KV caches' share, for replies of so many tokens that run together."""
+        further = sum(map(self.costs.further_reply, sorted(lengths)[1:]))
+        return sum(map(self.conversation, lengths)) + further
 
     def next_chunk(self, position: int, remaining: int, batch: int = 1) -> int:
         """How many tokens the next forward pass may take."""
@@ -115,7 +126,7 @@ def _max_chunk(plan: Plan) -> int:
 def _narrowest(plan: Plan, fixed: int) -> Plan:
     """With the smallest chunks, and the budget that they need once the context is full."""
     chunk = min(MIN_CHUNK, _max_chunk(plan))
-    plan = replace(plan, chunk=chunk, workspace=plan.costs.work(chunk, plan.context))
+    plan = replace(plan, chunk=chunk, workspace=plan.costs.decoding(chunk, plan.context))
     slots = plan.slot_bytes([group.least for group in plan.groups])
     growing = plan.conversation(plan.context) + request_bytes(plan.context)
     return replace(plan, min_budget=fixed + slots + growing + plan.workspace)
@@ -140,7 +151,8 @@ def _longest_context(shortest: Plan, fixed: int) -> Plan:
 def _widen_chunks(narrowest: Plan) -> Plan:
     """Larger chunks read each expert less often, but every byte for them is taken from slots.
 
-    So they get a twentieth of what is spare, or whatever is left once every expert has a slot.
+    So a chunk may take a twentieth of what is spare, or whatever is left once every expert has a
+    slot. While experts are paged, the workspace holds only a short turn, and longer prompts borrow.
     """
     work, context, most = narrowest.costs.work, narrowest.context, _max_chunk(narrowest)
     if narrowest.budget is None:
@@ -155,7 +167,11 @@ def _widen_chunks(narrowest: Plan) -> Plan:
         if left < 0 or work(wider.chunk, wider.chunk) > narrowest.workspace + left:
             break
         plan = replace(wider, workspace=narrowest.workspace + left)
-    return replace(plan, workspace=min(plan.workspace, work(plan.chunk, context)))
+    most = work(plan.chunk, context)
+    if not plan.options.distributed:  # Several ranks can't borrow.
+        idle = narrowest.workspace + spare - plan.catalog.expert_bytes
+        most = min(most, max(work(SHORT_TURN, min(CONTEXTS[0], context)), idle))
+    return replace(plan, workspace=max(narrowest.workspace, min(plan.workspace, most)))
 
 
 def _asked_slots(catalog: Catalog, options: Options) -> int:

@@ -212,6 +212,11 @@ class Runtime:
     def plan(self) -> Plan:
         return self._ledger.plan
 
+    @property
+    def ledger(self) -> Ledger:
+        """What is charged there takes effect at the next pass or `apply_budget`."""
+        return self._ledger
+
     def charge(self, name: str, nbytes: int) -> None:
         """Slots have made room when this returns. Raises BudgetError if they can't."""
         self._ledger.charge(name, nbytes)

@@ -2,6 +2,7 @@
 
 import io
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ import mlx.nn as nn
 from shard_tools import mlxlm
 from shard_tools.routers import replace_module
 
+from ..backends import stand_ins
 from ..errors import PagerError, UsageError
 from ..memory.costs import Shape
 from . import kvcache
@@ -34,8 +36,15 @@ def measure(
     seen: list[tuple[mx.array, mx.array]] = []
     for path, module in modules:
         replace_module(model, path, _Spy(module, seen))
+    head_dims: set[int] = set()
+
+    def attention(queries: mx.array, keys: mx.array, values: mx.array, **_: Any) -> None:
+        head_dims.add(queries.shape[-1] if queries.shape[-1] == values.shape[-1] else 0)
+
     try:
-        logits, cache, quantized = _trace(model, config["model_type"], kv_bits)
+        logits, cache, quantized = stand_ins.run(
+            SimpleNamespace(attention=attention), _trace, model, config["model_type"], kv_bits
+        )
     finally:
         for path, module in modules:
             replace_module(model, path, module)
@@ -69,6 +78,7 @@ def measure(
         # Latent attention passes a part of its scores as a mask, which is then as large as they.
         plain_attention=not merged.get("kv_lora_rank")
         and _imports(model, "scaled_dot_product_attention"),
+        head_dims=frozenset(head_dims),
         gated_delta=gated_delta,
         loops=recurrent and not gated_delta and _graph_lines(model, 4) > _graph_lines(model, 3),
         latent_width=expands * largest("kv_lora_rank"),

@@ -175,7 +175,8 @@ class ModelSpec:
         layouts = dict.fromkeys(x for layer in self.catalog.layers for x in layer.layouts if x)
         backend.warm_up()
         self.system.return_freed_memory()
-        costs = Costs(figures, backend, tuple(layouts), draft_token_bytes)
+        downloads = self.checkpoint.is_remote and not self.pending
+        costs = Costs(figures, backend, tuple(layouts), draft_token_bytes, downloads)
         return costs, table, self.system.footprint(), weights
 
     def download_bytes(self) -> int:

@@ -21,12 +21,14 @@ from mlx_expert_pager.engine import batch_trial, prefill, turns
 from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.engine import Engine
 from mlx_expert_pager.engine.passes import Passes
-from mlx_expert_pager.engine.prefixes import cache, room
+from mlx_expert_pager.engine.prefixes import cache
 from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.sampler import Sampler
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.errors import GateGaveUp
 from mlx_expert_pager.measure import shapes, synthetic
+from mlx_expert_pager.memory import costs
+from mlx_expert_pager.memory.ledger import Ledger
 from mlx_expert_pager.memory.lending import Chunk
 from mlx_expert_pager.model.kvcache import rows
 from mlx_expert_pager.model.layerwise import Layerwise
@@ -298,7 +300,7 @@ def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, wi
 
     def limit(self, replies):
         """Two fit at first, but not once both have grown."""
-        return self.needed([440, 440]) if replies > 1 else self.planned
+        return self.plan.replies([440, 440]) if replies > 1 else self.kv_planned
 
     def watched(self, sequence):
         paused.append(len(sequence.history))
@@ -306,7 +308,7 @@ def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, wi
         pause(self, sequence)
 
     monkeypatch.setattr(cache, "CACHE_STEP", 64)  # So that they outgrow their first room soon.
-    monkeypatch.setattr(room.Room, "limit", limit)
+    monkeypatch.setattr(Ledger, "kv_limit", limit)
     monkeypatch.setattr(Batch, "_pause", watched)
     with session_on(folder, budget="1GB", resident=None, context=512) as session:
         assert together(session, requests) == wanted
@@ -338,7 +340,7 @@ def test_the_charge_for_replies_follows_the_chunk_that_it_leaves(windowed, stead
             for running in caches:
                 assert prefixes.reserve(running, 1500)
                 parts = runtime.statement()
-                needed = prefixes._room.needed([prefixes._with_spare(1500)] * len(caches))
+                needed = runtime.plan.replies([prefixes._with_spare(1500)] * len(caches))
                 assert needed <= parts["kv_cache"] + parts.get("replies", 0)
                 assert sum(parts.values()) <= runtime.plan.budget
             narrowed += runtime.plan.chunk < chunk
@@ -352,11 +354,12 @@ def test_the_charge_for_replies_follows_the_chunk_that_it_leaves(windowed, stead
 
 def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
     with session_on(roomy, budget="1GB", resident=None, context=8192) as session:
-        runtime, ours = session.runtime, session.engine._prefixes._room
+        runtime, ledger = session.runtime, session.runtime.ledger
         session.set_budget(runtime.plan.min_budget + 10**8)
         lent = runtime.stretches.lend(0, [Chunk(runtime.plan.chunk)] * 200).nbytes
         session.engine.charge("schemas", 10**8 - lent - 10**6)
-        assert session.run(lambda: ours.hold(int(ours.limit(2))))
+        ledger.hold_kv(limit := int(ledger.kv_limit(2)))
+        assert ledger.kv_held == limit
 
 
 def test_a_conversations_turns_stay_in_order(stock):
@@ -489,7 +492,7 @@ def test_the_first_schema_waits_for_memory_that_other_replies_hold(stock, steady
     requests.append(("C", {"schema": {"type": "boolean"}}))
     wanted = alone(stock, requests)
     monkeypatch.setattr(grammar, "BUILDING_BYTES", 95 * 10**6 // tiny.VOCABULARY)
-    monkeypatch.setattr(room, "SAMPLING_BYTES", 15 * 10**6 // tiny.VOCABULARY)
+    monkeypatch.setattr(costs, "SAMPLING_BYTES", 15 * 10**6 // tiny.VOCABULARY)
     with session_on(stock, budget="1GB", resident=None, context=64) as session:
         session.set_budget(session.runtime.plan.min_budget + 10**8)
         assert together(session, requests) == wanted

@@ -16,9 +16,10 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.engine.prefixes import disk, kvfile, room
+from mlx_expert_pager.engine.prefixes import cache, disk, kvfile
 from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.prompt_cache import SPACING
+from mlx_expert_pager.memory.plan import Plan
 from mlx_expert_pager.storage import lru, prompts
 
 KINDS = ["stock", "hybrid", "windowed"]
@@ -53,7 +54,7 @@ def size():
 @pytest.fixture
 def few_checkpoints(monkeypatch):
     """As with a real model, whose checkpoints are tens of megabytes each."""
-    monkeypatch.setattr(room, "EXTRA_CHECKPOINT_BYTES", 0)
+    monkeypatch.setattr(cache, "EXTRA_CHECKPOINT_BYTES", 0)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -116,12 +117,12 @@ def test_a_resumed_conversation_keeps_no_other_from_the_disk(stock, tmp_path):
 
 def test_the_copy_of_an_earlier_prompts_segment_is_charged(stock, monkeypatch):
     """A short request runs while a long one's segments are still being written."""
-    wanted, for_writing = [], room.Room.for_writing
+    wanted, for_writing = [], PrefixCache._for_writing
     monkeypatch.setattr(PrefixCache, "write_behind", lambda self: False)
     with session_on(stock) as session:
         answer(session, TEXT[:600], max_tokens=1)
         monkeypatch.setattr(
-            room.Room, "for_writing", lambda *a: wanted.append(a[1]) or for_writing(*a)
+            PrefixCache, "_for_writing", lambda *a: wanted.append(a[1]) or for_writing(*a)
         )
         answer(session, "X", max_tokens=1)
     assert min(wanted) >= SPACING
@@ -369,3 +370,20 @@ def test_a_size_that_can_hold_nothing_is_said_once(stock, caplog):
     with session_on(stock, "10kB") as session:
         assert [len(answer(session, letter + TEXT[:100]).tokens) for letter in "AB"] == [4, 4]
     assert caplog.text.count("Make it larger") == 1 and not files()
+
+
+def test_a_chat_that_pages_holds_one_cache_and_the_checkpoint_that_it_needs(
+    hybrid, few_checkpoints, monkeypatch
+):
+    """As with a template that drops the reasoning from a reply once a question follows it."""
+    monkeypatch.setattr(Plan, "pages", True)
+    with session_on(hybrid, "off") as session:
+        messages, before = [{"role": "system", "content": TEXT[:100]}], 0
+        for turn in range(3):
+            messages.append({"role": "user", "content": TEXT[turn : turn + 50]})
+            stats = session.chat(messages, max_tokens=70).stats
+            assert stats.cached_tokens >= before - 1
+            messages.append({"role": "assistant", "content": "Rewritten"})
+            before = stats.prompt_tokens
+        (idle,) = session.engine._prefixes._idle
+        assert len(idle._checkpoints.keys() - {0}) == 1

@@ -13,6 +13,7 @@ import mlx_expert_pager as mep
 from mlx_expert_pager.backends import Backend, CpuBackend
 from mlx_expert_pager.backends.slot_memory import SlotMemory
 from mlx_expert_pager.memory import governor
+from mlx_expert_pager.memory.ledger import JITTER
 from mlx_expert_pager.memory.system import Pressure, parse_rusage
 from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
@@ -65,7 +66,8 @@ def test_the_smallest_budget_named_does_and_holds_with_a_full_context(roomy):
     assert result.returncode == 0, result.stderr
     reply = json.loads(result.stdout)
     assert reply["peak_memory_bytes"] <= parse_size(least)
-    assert reply["resident_fraction"] < 0.25
+    # Above a gigabyte, as on a GPU, the budget that is named is rounded up by as much as 10 MB.
+    assert reply["resident_fraction"] < 0.25 + (0 if tiny.ON_CPU else (10**7 + JITTER) / 113e6)
 
 
 def test_plan_says_what_a_load_does(roomy):
@@ -76,7 +78,9 @@ def test_plan_says_what_a_load_does(roomy):
         run("run", roomy, "hi", "--budget", budget, "--max-tokens", 2, "--json").stdout
     )
     assert plan["fits"] and not least["fits"] and 0.3 < plan["resident_fraction"] < 0.95
-    assert reply["resident_fraction"] == pytest.approx(plan["resident_fraction"], rel=0.05)
+    # A GPU's driver takes a few megabytes more or less from one process to the next.
+    jitter = 0 if tiny.ON_CPU else JITTER / plan["expert_bytes"]
+    assert reply["resident_fraction"] == pytest.approx(plan["resident_fraction"], 0.05, jitter)
     assert sum(plan["memory_bytes"].values()) <= plan["budget_bytes"]
 
 
@@ -195,13 +199,13 @@ import sys, threading, time
 import mlx_expert_pager as mep
 from shard_tools.formats import arrays, tensorfile
 
-model, _ = mep.load(sys.argv[1], "2GB")
+model, _ = mep.load(sys.argv[1])
 reading = threading.Event()
 args = tensorfile.Spec("x", "F32", (8,)), lambda view: (reading.set(), time.sleep(0.5))
 threading.Thread(target=arrays.filled, args=args).start()
 reading.wait()
 runtime = mep.model.forward.runtime_of(model)
-runtime.set_budget("1.9GB")
+runtime.set_budget(runtime.plan.budget - 10**6)
 runtime.apply_budget()
 """
 
@@ -223,7 +227,7 @@ def test_the_budget_can_change_while_running(roomy):
         session.set_budget(small)
         assert stream.result().tokens == wanted
         assert session.run(session.stats).resident_fraction < start / 3
-        session.set_budget("4GB")
+        session.set_budget(small + 10**9)
         assert session.stats().resident_fraction == 1
 
 
@@ -269,5 +273,8 @@ def test_what_a_schema_needs_is_refused_if_it_does_not_fit(stock, monkeypatch):
     from mlx_expert_pager.chat import grammar
 
     monkeypatch.setattr(grammar, "BUILDING_BYTES", 10**7)
-    with mep.Session(stock, "3GB") as session, pytest.raises(mep.BudgetError, match="schemas"):
+    with (
+        mep.Session(stock, tight(stock, 10)) as session,
+        pytest.raises(mep.BudgetError, match="schemas"),
+    ):
         session.chat("Hi", schema={"type": "boolean"})

@@ -124,6 +124,24 @@ def test_each_backend_is_charged_for_what_it_uses(qwen):
     assert unrolled.work(512, 512) > fused / 2
 
 
+@pytest.mark.parametrize(("name", "fused"), [("qwen3-30b-a3b", True), ("qwen3.6-35b-a3b", False)])
+def test_scores_are_charged_only_where_metal_computes_them(name, fused, qwen):
+    """Its fused kernel takes heads of 128, and not of 256."""
+    costs = Chat(Mac(16), mac.true_shape(name) if fused else qwen, "8GB").ledger.plan.costs
+    scores = 256 * 8000 * costs.shape.heads * costs.shape.itemsize
+    assert (costs.work(256, 8256) - costs.work(256, 256) < scores) == fused
+
+
+def test_slots_that_a_short_prompt_borrowed_come_back_without_churn(qwen):
+    chat, returns = Chat(Mac(16), qwen, "8GB"), []
+    for _ in range(20):
+        for nbytes in (300 * mac.MB, 0):
+            chat.ledger.charge("loan", nbytes)
+            chat.wait(15)
+        returns.append(sum(chat.slots) > 0.955 * chat.first_slots)
+    assert returns[0] and most_in_ten_minutes(chat) < 10
+
+
 def test_the_process_is_measured_after_a_kernel_has_run(stock, steady, monkeypatch):
     def interpreter():
         return ModelSpec(stock, Options(kernels="mlx")).ledger().statement()["interpreter"]
@@ -159,11 +177,12 @@ def test_wiring_is_opt_in_and_needs_macos_15(version, switch, wired, monkeypatch
 
 def test_mlx_may_keep_all_that_a_step_frees(qwen):
     ledger = Chat(Mac(16), qwen, "8GB").ledger
-    state = sum(layer.token_bytes for layer in ledger.plan.shape.cache if layer.window == 1)
+    state = ledger.plan.shape.state_bytes
     (ours := MlxLimits(ledger)).follow(ledger.slots())
     mx.set_cache_limit(limit := mx.set_cache_limit(0))
     ours.release()
-    assert 64e6 < state < 0.8 * limit and limit <= ledger.statement()["buffers"]
+    parts = ledger.statement()
+    assert 64e6 < state < 0.8 * limit and limit <= parts["buffers"] + parts["prefill"]
 
 
 def test_a_function_that_mlx_lm_renames_stops_no_backend(monkeypatch):

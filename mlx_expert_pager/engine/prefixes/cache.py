@@ -2,23 +2,24 @@
 
 import hashlib
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.nn as nn
 
 from ...chat.prompt import shared_length
 from ...chat.request import Request
+from ...errors import BudgetError
 from ...memory.costs import CACHE_STEP, checkpoints
 from ...model import kvcache
 from ...model.runtime import Runtime
 from ..prompt_cache import SPACING, PromptCache
 from ..speculation import MAX_DRAFT
 from .disk import DiskPrefixes
-from .room import Room
 
 MAX_IDLE = 8
-WORTH_KEEPING = 64  # Tokens. A shorter tail is overwritten, not kept beside the new one.
+EXTRA_CHECKPOINT_BYTES = 64 * 10**6  # For each running cache, beyond the checkpoints of the plan.
+WORTH_KEEPING = 64  # Tokens of a prompt. A shorter end is overwritten, and not kept beside the new.
 # With `coarse_reuse`, a prompt reuses whole messages or whole blocks of so many tokens. Otherwise a
 # caller could guess another's prompt token by token, and read each hit from `cached_tokens`.
 BLOCK = 64
@@ -29,8 +30,14 @@ class _Lease:
     """What a running cache has room for."""
 
     tokens: int
-    extra_checkpoints: int = 0
-    marks: Sequence[int] = field(default_factory=list)
+    checkpoints: int = 1
+    marks: Sequence[int] = ()
+    next_turn: int = 0  # Where its conversation's next prompt is likeliest to part from it.
+
+    @property
+    def favoured(self) -> Sequence[int]:
+        """The places whose checkpoints are most worth keeping."""
+        return self.marks if self.checkpoints > 1 else [self.next_turn]
 
 
 class PrefixCache:
@@ -46,7 +53,7 @@ class PrefixCache:
     ):
         """`end_tokens` are those that end a message."""
         self._end_tokens = end_tokens
-        self._model, self._runtime, self._disk, self._room = model, runtime, disk, Room(runtime)
+        self._model, self._runtime, self._disk, self._ledger = model, runtime, disk, runtime.ledger
         self._running: dict[PromptCache, _Lease] = {}
         self._idle: list[PromptCache] = []  # Least recently used first.
         self._unsaved: dict[PromptCache, None] = {}  # Those that the disk may lack, in order.
@@ -57,14 +64,18 @@ class PrefixCache:
     def has_room(self, length: int) -> bool:
         """For one more running cache. The first always has."""
         lengths = [*(lease.tokens for lease in self._running.values()), self._with_spare(length)]
-        return not self._running or self._room.needed(lengths) <= self._room.limit(len(lengths))
+        needed = self._ledger.plan.replies(lengths)
+        return not self._running or needed <= self._ledger.kv_limit(len(lengths))
 
     def take(
         self, prompt: list[int], marks: Sequence[int], adapter: str | None, request: Request
     ) -> PromptCache:
         """A cache with as much of `prompt` as is known, until `release`. `marks` are where the next
         prompt is likely to part from this one."""
-        lease = _Lease(self._with_spare(len(prompt)), marks=marks)
+        # If a whole message follows the last mark, the next turn will keep all of this prompt.
+        at_mark = marks and not any(token in self._end_tokens for token in prompt[marks[-1] :])
+        next_turn = marks[-1] if at_mark else len(prompt)
+        lease = _Lease(self._with_spare(len(prompt)), marks=marks, next_turn=next_turn)
         cache = self._from_memory(prompt, adapter, request, lease)
         cache.stored, cache.store, cache.prompt_length = 0, request.store, len(prompt)
         self._running[cache] = lease
@@ -96,7 +107,7 @@ class PrefixCache:
         prompt is likely to part here."""
         lease = self._running[cache]
         lease.marks = [*lease.marks, len(cache.tokens)] if marked else lease.marks
-        cache.checkpoint(lease.marks, lease.extra_checkpoints)
+        cache.checkpoint(lease.favoured, lease.checkpoints)
         if self._disk and cache.goes_to_disk:
             self._disk.write_state(cache)
             self._unsaved[cache] = None
@@ -106,7 +117,7 @@ class PrefixCache:
         lease = self._running[cache]
         if self._disk and cache.goes_to_disk:
             return None
-        return checkpoints(lease.tokens) + lease.extra_checkpoints
+        return lease.checkpoints
 
     def release(self, cache: PromptCache) -> None:
         del self._running[cache]
@@ -115,7 +126,7 @@ class PrefixCache:
         if self._disk and cache.goes_to_disk:
             self._unsaved[cache] = None
         # Otherwise its room stays held, since the next request is likely to want as much.
-        if self._running or self._room.charged:
+        if self._running or self._ledger.kv_beyond:
             self._fit()
 
     # The disk.
@@ -213,13 +224,13 @@ class PrefixCache:
             return PromptCache(kvcache.make(self._model), adapter, salt)
         if best not in self._running:
             self._idle.remove(best)
-            tail = len(best.tokens) - shared_length(best.tokens, prompt)
+            plan, shared = self._ledger.plan, shared_length(best.tokens, prompt)
             lengths = [other.tokens for other in (*self._running.values(), lease)]
-            if (
-                tail < WORTH_KEEPING
-                or best.nbytes + self._room.needed(lengths) > self._room.planned
-            ):
+            # Templates rewrite a reply for the next turn, so a reply alone is not worth keeping.
+            goes_on = min(best.prompt_length, len(best.tokens)) - shared < WORTH_KEEPING
+            if goes_on or best.nbytes + plan.replies(lengths) > self._ledger.kv_planned:
                 self._save(best)
+                tail = len(best.tokens) - reused
                 best.rewind(reused)
                 if tail >= WORTH_KEEPING:
                     best.shrink()
@@ -227,47 +238,71 @@ class PrefixCache:
             self._idle.append(best)
         twin = best.fork(reused)  # First, because making room may drop the checkpoint it needs.
         self._fit(lease)
-        twin.thin(lease.marks, lease.extra_checkpoints)
+        twin.thin(lease.favoured, lease.checkpoints)
         twin.shrink()
         return twin
 
     def _with_spare(self, length: int) -> int:
         return min(length + CACHE_STEP // 2, self._runtime.plan.context)
 
-    def _fit(self, *coming: _Lease, least_charge: int = 0) -> bool:
+    def _fit(self, *coming: _Lease, least_beyond: int = 0) -> bool:
         """Share out the room: to running caches, then to the copy that lets a write go on in the
         background, to further checkpoints, and to idle caches. False if the first don't fit."""
-        room, leases = self._room, [*self._running.values(), *coming]
-        lengths, limit = [lease.tokens for lease in leases], room.limit(len(leases))
-        chunk, self._chunk = self._runtime.plan.chunk, 0  # Until it fits, every step tries again.
-        if (total := room.needed(lengths)) > limit:
+        ledger, leases = self._ledger, [*self._running.values(), *coming]
+        plan, lengths = ledger.plan, [lease.tokens for lease in leases]
+        self._chunk = 0  # Until it fits, every step tries again.
+        if (total := plan.replies(lengths)) > (limit := ledger.kv_limit(len(leases))):
             return False
         unsaved = [len(cache.tokens) for cache in self._unsaved]
-        copy = room.for_writing(max(lengths + unsaved)) if self._disk and lengths else 0
+        copy = self._for_writing(max(lengths + unsaved)) if self._disk and lengths else 0
         in_background = 0 < copy <= limit - total
         total += copy if in_background else 0
         if self._disk and not (in_background and self._disk.in_background):
             self._disk.wait()
             self._disk.in_background = False  # Until its room is held.
         for lease in leases:
-            lease.extra_checkpoints = room.extra_checkpoints(lease.tokens, room.planned - total)
-            total += lease.extra_checkpoints * room.checkpoint_bytes(lease.tokens)
+            size = plan.costs.snapshot(lease.tokens, 0)
+            extra = self._extra_checkpoints(lease.tokens, size, ledger.kv_planned - total)
+            lease.checkpoints, total = checkpoints(lease.tokens) + extra, total + extra * size
         for cache, lease in self._running.items():
-            cache.thin(lease.marks, lease.extra_checkpoints)
-        sizes = [cache.nbytes for cache in self._idle]
-        while sizes and (total + sum(sizes) > room.planned or len(sizes) > MAX_IDLE):
-            self._save(self._idle[0])
-            del self._idle[0], sizes[0]
-        if not room.hold(total + sum(sizes), least_charge):
+            cache.thin(lease.favoured, lease.checkpoints)
+        try:
+            ledger.hold_kv(total + self._keep_idle(total), least_beyond)
+        except BudgetError:
             return False
-        if self._runtime.plan.chunk != chunk:
+        self._runtime.apply_budget()
+        if ledger.plan.chunk != plan.chunk:
             # The charge has changed the chunk, and so what windows hold. If it could fall again,
             # the two might swing for ever.
-            return self._fit(*coming, least_charge=room.charged)
-        self._chunk = chunk
+            return self._fit(*coming, least_beyond=ledger.kv_beyond)
+        self._chunk = plan.chunk
         if self._disk:
             self._disk.in_background = in_background
         return True
+
+    def _for_writing(self, length: int) -> int:
+        """A copy of a segment or of a state, on its way to the disk."""
+        plan = self._ledger.plan
+        return max(min(length, SPACING) * plan.shape.token_bytes, plan.costs.snapshot(length, 0))
+
+    def _extra_checkpoints(self, length: int, size: int, free: int) -> int:
+        """How many more than the plan's a cache has use for, and so many free bytes can hold."""
+        wanted = length // SPACING + 4 - checkpoints(length)  # And at three marks, and the end.
+        most = max(EXTRA_CHECKPOINT_BYTES, 0 if self._ledger.plan.pages else 3 * size)
+        return max(0, min(wanted, min(free, most) // size)) if size else 0
+
+    def _keep_idle(self, taken: int) -> int:
+        """Drop the idle caches that don't fit beside so much, and return what the rest take. Slots
+        don't shrink for one that the disk has."""
+        ledger, sizes = self._ledger, {cache: cache.nbytes for cache in self._idle}
+        for cache in list(sizes):
+            on_disk = self._disk and cache.goes_to_disk and cache not in self._unsaved
+            most = ledger.kv_held if on_disk and ledger.plan.pages else ledger.kv_planned
+            if taken + sum(sizes.values()) > min(most, ledger.kv_planned) or len(sizes) > MAX_IDLE:
+                self._save(cache)
+                self._idle.remove(cache)
+                del sizes[cache]
+        return sum(sizes.values())
 
 
 def _digest(salt: str | None) -> str | None:
