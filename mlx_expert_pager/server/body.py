@@ -27,12 +27,17 @@ async def read_body(
     """`charge` takes memory from the budget. `context` is the model's, if that is known."""
     data, declared = bytearray(), int(request.headers.get("content-length", 0))
     _check_length(declared)
+    clock = asyncio.get_running_loop().time
     try:
-        async with asyncio.timeout(MAX_SECONDS):
+        async with asyncio.timeout(MAX_SECONDS) as deadline:
             async for piece in request.stream():
                 _check_length(len(data) + len(piece))
-                await charge(2 * len(piece))
                 data += piece
+                # Charging may wait for a model to load, which is no fault of the client's.
+                left = (deadline.when() or 0) - clock()
+                deadline.reschedule(None)
+                await charge(2 * len(piece))
+                deadline.reschedule(clock() + left)
         marks = sum(map(data.count, b"{[,:"))
         await charge(BYTES_PER_MARK * marks + (BYTES_PER_BYTE - 2) * len(data))
     except TimeoutError:

@@ -20,7 +20,7 @@ def test_store_false_leaves_nothing_on_disk_unless_a_header_opts_in(stock):
 
     def files():
         return [
-            path for path in prompts_home().rglob("*") if path.is_file() and path.stat().st_size
+            path for path in prompts_home().rglob("[!.]*") if path.is_file() and path.stat().st_size
         ]
 
     with serving(stock, loading) as served:

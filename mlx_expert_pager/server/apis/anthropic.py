@@ -4,13 +4,14 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from ...api.session import Session
 from ...chat.messages import Message, text_of
 from ...chat.replies import Chunk, Reply
 from ...chat.schemas import Json
 from ...errors import UsageError
 from ..refusals import Refusal
 from .blocks import Transcript
-from .bodies import CountBody, MessagesBody
+from .bodies import ContextEdit, CountBody, MessagesBody, Trigger
 from .handler import ApiHandler, TokenCount, event, sealed
 
 _ERRORS = {
@@ -29,6 +30,17 @@ class Messages(ApiHandler):
     body_class: type[CountBody] = MessagesBody
     body: CountBody
     _index, _open, _thought = -1, "", ""  # Of the block that is being streamed.
+
+    def prompt(self, session: Session) -> tuple[list[Message], Json]:
+        for edit in self._edits:
+            trigger = edit.trigger or Trigger()
+            never = trigger.type == "input_tokens" and trigger.value >= session.context
+            if not (edit.type.startswith("clear_thinking") or never):
+                raise UsageError(
+                    "`context_management` can't clear or compact a history here. Leave it out, "
+                    "and shorten the history yourself."
+                )
+        return super().prompt(session)
 
     def conversation(self) -> tuple[list[Message], Json]:
         body, transcript = self.body, Transcript(self.body.tools or [])
@@ -56,8 +68,7 @@ class Messages(ApiHandler):
             "reasoning_effort": effort,
             "schema": shape and shape.value,
         }
-        edits = body.context_management.edits if body.context_management else []
-        if any(e.type.startswith("clear_thinking") and e.keep in _ALL for e in edits):
+        if any(e.type.startswith("clear_thinking") and e.keep in _ALL for e in self._edits):
             options["chat_template_kwargs"] = _KEEPING | body.options()["chat_template_kwargs"]
         return messages, options
 
@@ -119,6 +130,10 @@ class Messages(ApiHandler):
 
     def error_event(self, refusal: Refusal) -> str:
         return event(self.error(refusal), "error")
+
+    @property
+    def _edits(self) -> list[ContextEdit]:
+        return self.body.context_management.edits if self.body.context_management else []
 
     def _thinks(self) -> bool | None:
         """In this API it is off unless somebody asks for it."""

@@ -278,6 +278,7 @@ class Choice(Model):
 class OutputConfig(Model):
     format: JsonSchema | None = None
     effort: str | None = None
+    task_budget: None = None
 
 
 class Turn(Model):
@@ -287,8 +288,14 @@ class Turn(Model):
     output_config: OutputConfig | None = None
 
 
+class Trigger(Model):
+    type: str = "input_tokens"
+    value: int = 100_000
+
+
 class ContextEdit(Model):
     type: str
+    trigger: Trigger | None = None
     keep: Any = None
 
 

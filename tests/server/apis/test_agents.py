@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import dialects
+import mlx.core as mx
 import pytest
+import tiny
 from huggingface_hub import hf_hub_download
 from serving import serving
 
@@ -116,3 +118,75 @@ def test_a_library_with_real_granite(library):
     looping = {"break_loops": library == "pydantic_ai"}
     with serving(shards or dialects.GRANITE, loading, defaults=looping) as served:
         follow_recipe(library, served)
+
+
+def run_client(program, *arguments, **more):
+    """In the Python that has the libraries, with a home of its own and nothing to phone."""
+    python = os.environ.get("MEP_CLIENTS_PYTHON", sys.executable)
+    environment = QUIET | {"HOME": os.environ["MEP_HOME"], "HF_HUB_OFFLINE": "1"}
+    command = [python, *program, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=600, **more
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+LANGCHAIN = """
+import sys
+from langchain_core.messages import HumanMessage
+from langchain_core.tools import tool
+from langchain_ollama import ChatOllama, OllamaLLM
+
+@tool
+def add(a: int, b: int) -> int:
+    "Add two numbers."
+    return a + b
+
+model = ChatOllama(model="qwen3", base_url=sys.argv[1], validate_model_on_init=True)
+print(model.invoke("Hi").content)
+print(len(pieces := [piece.content for piece in model.stream("Hi")]) > 2, "".join(pieces))
+model, messages = model.bind_tools([add]), [HumanMessage("1 + 2?")]
+messages.append(model.invoke(messages))
+messages.append(add.invoke(messages[-1].tool_calls[0]))
+print(model.invoke(messages).content)
+print(OllamaLLM(model="qwen3", base_url=sys.argv[1]).invoke("Hi"))
+"""
+
+
+def test_langchain_lists_chats_streams_and_calls_a_tool_as_with_ollama(server, say, script):
+    for text in ("Hello.", "Hello again.", "", "Three.", "Bye."):
+        say("qwen3", "", text, [] if text else [("add", {"a": 1, "b": 2})])
+    printed = run_client(["-c", LANGCHAIN], server("qwen3").url)
+    assert printed.splitlines() == ["Hello.", "True Hello again.", "Three.", "Bye."]
+    assert "<tool_response>\n3\n" in script.turns[-2].prompt
+
+
+def test_the_evaluation_harness_gets_the_models_own_log_likelihoods(stock, reference, tmp_path):
+    questions = [
+        {"question": "The sky is", "choices": ["blue", "a loud noise"], "answer": 0},
+        {"question": "Two and two make", "choices": ["soup", "four"], "answer": 1},
+    ]
+    (data := tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    task = {"task": "mine", "dataset_path": "json", "output_type": "multiple_choice"}
+    task |= {"dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
+    task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
+    (tmp_path / "mine.yaml").write_text(json.dumps(task))
+    with serving(stock, {"resident": 0.25, "parallel": 2}) as served:
+        settings = f"model=tiny,tokenizer={stock},base_url={served.url}/v1/completions"
+        flags = ["--model", "local-completions", "--model_args", settings, "--batch_size", 3]
+        flags += ["--tasks", "mine", "--include_path", tmp_path, "--log_samples"]
+        run_client(["-m", "lm_eval"], *flags, "--output_path", tmp_path / "out", cwd=tmp_path)
+    (samples,) = (tmp_path / "out").rglob("samples_*.jsonl")
+    got = [float(r[0]) for line in samples.open() for r in json.loads(line)["filtered_resps"]]
+    wanted = []
+    for question in questions:
+        for choice in question["choices"]:
+            ids = mx.array(tiny.encode(f"{question['question']} {choice}"))
+            logits = reference(ids[None, :-1])[0].astype(mx.float32)
+            scores = (logits - mx.logsumexp(logits, -1, keepdims=True))[
+                mx.arange(len(ids) - 1), ids[1:]
+            ]
+            wanted.append(scores[len(tiny.encode(question["question"])) - 1 :].sum().item())
+    print(got, wanted)
+    assert got == pytest.approx(wanted, rel=1e-3)

@@ -50,6 +50,10 @@ def test_a_field_that_would_change_the_answer_is_never_ignored(post):
         ("responses", {"max_tokens": 5}),
         ("responses", {"truncation": "auto"}),
         ("messages", {"stop": ["a"]}),
+        (
+            "messages",
+            {"context_management": {"edits": [{"type": "compact", "trigger": {"value": 9}}]}},
+        ),
         ("messages", {"mcp_servers": [{"name": "s"}]}),
     ):
         assert next(iter(other)) in post(route, 400, **bodies[route] | other)["error"]["message"]
