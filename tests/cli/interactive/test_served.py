@@ -91,8 +91,8 @@ def test_typing_is_read_ahead_by_it(served, at_a_terminal, script):
         press("\r")
 
     at_a_terminal(typist, "qwen3", *SHORT)
-    *ahead, sent = (turn.sequence for turn in script.turns if "a b." in turn.prompt)
-    assert ahead[-1].request.prefill_only and not ahead[-1].request.store
+    (sent,) = (turn.sequence for turn in script.turns if not turn.sequence.request.prefill_only)
+    assert not any(turn.sequence.request.store for turn in script.turns)
     assert sent.cached_tokens == len(sent.prompt.tokens) - 1
 
 
