@@ -7,10 +7,13 @@ from contextlib import contextmanager
 
 from shard_tools.errors import ShardError, explain
 
+CLOSED = "This session is closed. Open a new one."
 # How MLX's allocators and the GPUs' drivers word it. All of them raise a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|insufficient memory|unable to allocate|\[metal::malloc\]", re.IGNORECASE
 )
+_GPU_TIMEOUT = re.compile(r"GPU ?Timeout|Impacting ?Interactivity|ErrorTimeout", re.IGNORECASE)
+_GPU_LOST = re.compile(r"Submissions ?Ignored", re.IGNORECASE)
 
 
 class PagerError(Exception):
@@ -46,16 +49,16 @@ class Cancelled(PagerError):
 
 
 class GateGaveUp(PagerError):
-    """A decode step did not get its experts in time, or at all, and its logits are void."""
+    """A decode step did not get its experts in time, or at all. The Runner takes it again with
+    synchronous routing, which waits for as long as it must and knows why a read fails."""
 
-    def __init__(self, slow: bool):
-        super().__init__(
-            "Reading an expert took two seconds, so this step was called off and its cache is as "
-            'it was. Call the model again. On a disk that stays this slow, use one_graph="off".'
-            if slow
-            else "An expert could not be read, so this step was called off. Call the model again."
-        )
-        self.slow = slow
+
+class GpuTimeout(PagerError):
+    """macOS ended GPU work that took too long. The Runner takes the step again."""
+
+
+class GpuLost(PagerError):
+    """macOS no longer runs this process's GPU work."""
 
 
 def unknown_option(name: str, known: list[str]) -> UsageError:
@@ -74,6 +77,15 @@ def translated() -> Iterator[None]:
     except OSError as error:
         raise PagerError(explain(error)) from error
     except (RuntimeError, MemoryError) as error:
+        if _GPU_LOST.search(str(error)):
+            raise GpuLost(
+                "macOS ignores this process's GPU work, after earlier GPU errors. Restart mep."
+            ) from error
+        if _GPU_TIMEOUT.search(str(error)):
+            raise GpuTimeout(
+                "macOS stopped the GPU's work because it took too long. Try again with a lower "
+                "--prefill-chunk, or with fewer programs that use the GPU."
+            ) from error
         if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         raise BudgetError(

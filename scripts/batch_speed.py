@@ -18,9 +18,9 @@ from unittest import mock
 
 import mlx.core as mx
 import numpy as np
+from mlx_expert_pager.engine.passes import Passes
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.measure.replay import LookaheadStandIn, Replay
 from mlx_expert_pager.measure.shapes import built_in

@@ -104,7 +104,7 @@ def main() -> None:
     options = Options(args.budget, prefill_chunk=args.chunk)
     with closing(bench.Bench(args.model, options, work)) as run:
         if args.way == "chunks":
-            run.runtime.stretches.refuse("it was asked to")
+            run.runtime.lender.refuse("it was asked to")
         result, chunk = result or run.paged(), run.runtime.plan.chunk
     seconds, experts = result["prefill_seconds"], run.catalog.expert_bytes
     share, peak = result["prefill_bytes_read"] / experts, size(result["peak_memory_bytes"])

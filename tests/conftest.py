@@ -1,6 +1,5 @@
 import gc
 import os
-from dataclasses import replace
 
 import fake_hub
 import pytest
@@ -28,15 +27,6 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MEP_HOME", str(tmp_path / "home"))
     yield tmp_path / "home"
     gc.collect()  # Closes the models that the test dropped.
-
-
-@pytest.fixture(autouse=True)
-def gate_pays(monkeypatch):
-    """The probe's timing depends on what else runs, and must not choose a test's path."""
-    from mlx_expert_pager.paging import mode
-
-    probed = mode.try_gate
-    monkeypatch.setattr(mode, "try_gate", lambda *a, **k: replace(probed(*a, **k), gate_seconds=0))
 
 
 @pytest.fixture(params=["native", "python"])
@@ -149,14 +139,17 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def script(monkeypatch):
     """Random weights say nothing useful, so this makes the model's next replies the given texts."""
-    from mlx_expert_pager.engine.decoder import Decoder
+    from mlx_expert_pager.engine.scheduler import Scheduler
 
-    texts, decode = [], Decoder.decode
+    texts, commit = [], Scheduler._commit_decode
 
-    def scripted(self, sequence):
+    def scripted(self, step, logits):
         if not texts:
-            return decode(self, sequence)
-        return [*tiny.encode(texts.pop(0)), tiny.VOCABULARY - 1]
+            return commit(self, step, logits)
+        (sequence,) = step.sequences
+        assert self._runtime.runner.confirm([logits])
+        sequence.cache.extend(sequence.uncached)
+        self._batch.deliver(sequence, [*tiny.encode(texts.pop(0)), tiny.VOCABULARY - 1])
 
-    monkeypatch.setattr(Decoder, "decode", scripted)
+    monkeypatch.setattr(Scheduler, "_commit_decode", scripted)
     return texts

@@ -9,10 +9,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ..errors import PagerError
+from ..errors import CLOSED, PagerError
 
 T = TypeVar("T")
-CLOSED = "This session is closed. Open a new one."
 FORKED = "A session can't be used after os.fork(). Open one in the new process."
 
 

@@ -24,7 +24,7 @@ from ..counters import Stats
 from ..engine.engine import Engine
 from ..engine.prefixes.saved import Saved
 from ..engine.sequence import Sequence
-from ..errors import BudgetError, Cancelled, PagerError, UsageError, translated
+from ..errors import CLOSED, BudgetError, Cancelled, PagerError, UsageError, translated
 from ..model.adapters import check_adapter
 from ..model.finalizer import close_with
 from ..model.runtime import Runtime
@@ -32,7 +32,7 @@ from ..model.spec import ModelSpec
 from ..placement.classifier import check_task, classify
 from .conversation import Conversation, Input
 from .load import resolve
-from .loop import CLOSED, ReplyLoop, ended, in_thread, result_of
+from .loop import ReplyLoop, ended, in_thread, result_of
 from .stream import Stream
 
 T = TypeVar("T")
@@ -267,7 +267,7 @@ class Session(Conversation):
         return self._replies.submit(work)
 
     async def generate(self, prompt: Prompt, request: Request, stream: Stream[Any]) -> Reply[Any]:
-        sequence = Sequence(prompt, request, stream.put, bool(request.task or self.task))
+        sequence = Sequence(prompt, request, stream.put)
         stream.on_cancel(sequence.cancel)
         if self._model is None and not self._closed:  # It was cancelled before it had loaded.
             await result_of(in_thread(self._loaded))

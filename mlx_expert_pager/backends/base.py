@@ -57,9 +57,11 @@ class Backend:
     submits_early = True  # The device computes a layer's experts while Python builds the next.
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
     layers_per_submit = 1  # Of those behind gates, which go to the device together.
+    gates_pay = True  # As measured. If that isn't known, decode steps try with and without.
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
-    tile_rows = 1  # Prefill gives a quantised expert its rows in tiles of so many.
+    brief_chunk = 512  # Tokens that a resident model reads in about a second, while replies wait.
+    tile_rows = 1  # Prefill gives an expert its rows in tiles of so many.
     joined_waves = 1  # Of experts that are already in slots, which prefill computes as one.
     casts_weights = True  # Activations of another type make MLX convert all of an array's weights.
 
@@ -109,10 +111,6 @@ class Backend:
         """Whether such experts can be multiplied only as float32 copies."""
         return False
 
-    def prefers_copy(self, slots: list[int], pool_slots: int) -> bool:
-        """Whether rows that use these slots run faster on a copy of just those experts."""
-        return False
-
     def slot_memory(self) -> type[SlotMemory]:
         if os.environ.get("MEP_WRITER") == "copied":
             return CopiedMemory
@@ -129,6 +127,10 @@ class Backend:
         """On the CPU it is the model's own. On Metal the model has another, so the gates have this
         one to themselves."""
         return mx.default_stream(mx.cpu)
+
+    def gate_hazard(self) -> str | None:
+        """Why gates must not be used in this process, if so."""
+        return None
 
     def new_gate(self, core: Any, readers: int, expert_bytes: int) -> Gate:
         """For a native core that has read nothing yet."""

@@ -21,6 +21,7 @@ class CpuBackend(Backend):
     cache_bytes, cache_evicts = 24 * MB, False
     maps_lazily = True
     paged_share = 0.8
+    brief_chunk = 64
     computes_while_reading = True
     parallel_rows = False
     compiles_kernels = False

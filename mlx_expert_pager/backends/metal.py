@@ -16,14 +16,17 @@ if sys.platform == "darwin":
     # does. MLX reads this when it first uses the GPU. Rare commits also keep MLX's memory limit
     # from acting, which is why prefill waits for each layer itself.
     os.environ.setdefault("MLX_MAX_MB_PER_BUFFER", "8192")
+    # Or macOS 26 ends long GPU work while the display is on. llama.cpp sets it too.
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
 
 
 class MetalBackend(Backend):
     name = "metal"
     driver_bytes = 100 * MB  # An allowance for pipelines that are compiled later; not measured.
-    expert_copies = 1.0  # See `prefers_copy`.
     cache_bytes = 24 * MB
     fused_head_dims = (64, 72, 80, 96, 128)
+    tile_rows = 32  # From so many rows on, MLX takes its tiled kernel on every Apple GPU.
+    gates_pay = False
     fuses_gated_delta = True
     unrolls_scans = False
     copies_broadcasts = False
@@ -37,6 +40,11 @@ class MetalBackend(Backend):
         x = mx.ones((64, 64), mx.float16)
         mx.eval(mx.quantized_matmul(x, *mx.quantize(x)))
 
+    def gate_hazard(self) -> str | None:
+        if os.environ.get("MLX_METAL_FAST_SYNCH", "0").strip() in ("", "0"):
+            return None
+        return "with MLX_METAL_FAST_SYNCH set, a gate spins on the GPU and can hang it. Unset it"
+
     def device_limit(self) -> int | None:
         return mx.device_info().get("max_recommended_working_set_size")
 
@@ -46,10 +54,6 @@ class MetalBackend(Backend):
         if os.environ.get("MEP_WIRE") != "1" or not _can_wire():
             return 0
         return mx.set_wired_limit(min(nbytes, self.device_limit() or nbytes))
-
-    def prefers_copy(self, slots: list[int], pool_slots: int) -> bool:
-        """MLX picks its tiled kernel only with four rows or more for each matrix of the array."""
-        return 64 <= len(slots) < 4 * pool_slots and len(slots) >= 4 * len(set(slots))
 
 
 @cache

@@ -10,11 +10,12 @@ from ..chat.formats.base import State
 from ..chat.prompt import shared_length
 from ..errors import BudgetError, Cancelled, translated
 from ..memory.ledger import OnLoan
+from ..model.adapters import Adapters
 from ..model.runtime import Runtime
-from .passes import Passes
-from .prefill import Prefiller, pauses
+from .prefill import Prefills, pauses
 from .prefixes.cache import PrefixCache
 from .prompt_cache import PromptCache
+from .provisional import Provisional
 from .sequence import Sequence
 
 WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read,
@@ -30,19 +31,21 @@ class Batch:
         self,
         runtime: Runtime,
         prefixes: PrefixCache,
-        passes: Passes,
-        prefiller: Prefiller,
+        adapters: Adapters,
+        prefills: Prefills,
+        provisional: Provisional,
         prepare: Callable[[Sequence], None],
         start: Callable[[Sequence, PromptCache], None],
     ):
         """`prepare` takes what a sequence needs besides its cache, or raises BudgetError."""
-        self._runtime, self._prefixes, self._passes, self._start = runtime, prefixes, passes, start
-        self._prefiller, self._prepare = prefiller, prepare
+        self._runtime, self._prefixes, self._adapters = runtime, prefixes, adapters
+        self._prefills, self._provisional = prefills, provisional
+        self._prepare, self._start = prepare, start
         self._places = runtime.plan.options.parallel or 1
         self._running: dict[Sequence, PromptCache] = {}  # Oldest first.
         self._waiting: list[Sequence] = []
-        # Those that lacked memory with no loan out. Later ones might keep them out for good.
-        self._not_to_pass: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        # Blocked on memory, and not by a loan. Admit nothing behind them.
+        self._blocked: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._may_admit = False  # Something has happened that a sequence may have been waiting for.
         self._budget = runtime.plan.budget
 
@@ -58,7 +61,8 @@ class Batch:
         self._waiting.append(sequence)
         self._may_admit = True
         with self.failing([sequence]):
-            self._passes.adapter_of(sequence)  # One that isn't loaded is refused without a wait.
+            # One that isn't loaded is refused without a wait.
+            sequence.adapter = self._adapters.choose(sequence.request.adapter, sequence.prompt.task)
 
     def update(self) -> None:
         """Let the cancelled go and others in, and give each of them memory for its next step."""
@@ -68,10 +72,10 @@ class Batch:
         if (budget := self._runtime.plan.budget) != self._budget:
             self._budget, self._may_admit = budget, True
             for sequence in self._running:
-                self._prefiller.drop(sequence)  # A loan is void, and its next step may be far off.
+                self._prefills.drop(sequence)  # A loan is void, and its next step may be far off.
         for sequence in self.running:
             while sequence in self._running and not self._reserve(sequence):
-                if not self._prefiller.recall():
+                if not self._prefills.recall():
                     self._pause(self.running[-1])
         if self._may_admit:
             self._admit()
@@ -81,21 +85,30 @@ class Batch:
         """A reply's next tokens. What goes wrong with them is no other reply's concern."""
         with self.failing([sequence]):
             for token in tokens:
-                if not sequence.finish_reason:
+                if not (sequence.finish_reason or sequence.cancelled.is_set()):
                     sequence.append(token)
-            if sequence.checkpoint_due:
+            if sequence.request.prefill_only:
+                sequence.finish_reason = "length"
+            if sequence.checkpoint_due and self._provisional.confirm():
                 marked = len(sequence.cache.tokens) == sequence.mark
                 self._prefixes.checkpoint(sequence.cache, marked)
             if sequence.finish_reason:
                 self._end(sequence)
 
+    def confirm(self) -> None:
+        """Wait for the provisional steps. An error in them ends their sequences and no others."""
+        with self.failing(self._provisional.sequences):
+            self._provisional.confirm()
+
     @contextmanager
-    def failing(self, sequences: list[Sequence]) -> Iterator[None]:
-        """An error in here ends these sequences, and may have left their caches half written."""
+    def failing(self, sequences: list[Sequence] | None = None) -> Iterator[None]:
+        """An error in here ends these sequences, or else all that are running. It may have left
+        their caches half written."""
         try:
             with translated():
                 yield
         except BaseException as error:
+            sequences = self.running if sequences is None else sequences
             ended = [s for s in sequences if s in self._running or s in self._waiting]
             if isinstance(error, Cancelled):  # A pass stops only if all who are in it are.
                 ended = [s for s in ended if s.cancelled.is_set()] or ended
@@ -108,18 +121,18 @@ class Batch:
         return self._prefixes.reserve(sequence.cache, len(sequence.history))
 
     def _admit(self) -> None:
-        passed = 0  # They wait for a stretch to end, and a place is kept for each.
+        passed = 0  # They wait for a loan to end, and a place is kept for each.
         for sequence in list(self._waiting):
             if len(self._running) + passed >= self._places:
                 return
             if any(self._follows(sequence, earlier) for earlier in self._before(sequence)):
                 continue
-            self._prefiller.repay()
+            self._prefills.repay()
             self._try_to_run(sequence)
             if sequence in self._waiting:
-                if not self._prefiller.in_a_stretch:
-                    self._not_to_pass.add(sequence)
-                if sequence in self._not_to_pass:
+                if not self._prefills.layerwise_sequence:
+                    self._blocked.add(sequence)
+                if sequence in self._blocked:
                     return
                 passed += 1
 
@@ -135,14 +148,14 @@ class Batch:
             self._waiting.remove(sequence)  # Cancelled just now, and its future has ended.
 
     def _prepared(self, sequence: Sequence) -> bool:
-        """False if the memory for it may come free when a stretch or other replies end."""
+        """False if the memory for it may come free when a loan or other replies end."""
         try:
             self._prepare(sequence)
         except OnLoan:
-            if not self._prefiller.in_a_stretch:
+            if not self._prefills.layerwise_sequence:
                 raise
-            self._prefiller.repay(early=True)
-            return not self._prefiller.in_a_stretch and self._prepared(sequence)
+            self._prefills.repay(early=True)
+            return not self._prefills.layerwise_sequence and self._prepared(sequence)
         except BudgetError:
             if not (self._running and any(map(self._runtime.statement().get, PASSING_CHARGES))):
                 raise
@@ -165,22 +178,28 @@ class Batch:
             return False
         worth = max(WORTH_WAITING, WORTH_SHARE * (len(theirs.tokens) - cache.settled))
         return (
-            cache.adapter == self._passes.adapter_of(sequence) and shared - cache.settled >= worth
+            cache.adapter == self._adapters.identity(sequence.adapter)
+            and shared - cache.settled >= worth
         )
 
     def _run(self, sequence: Sequence) -> None:
-        adapter = self._passes.adapter_of(sequence)
+        adapter = self._adapters.identity(sequence.adapter)
         cache = self._prefixes.take(
             sequence.history, sequence.prompt.marks, adapter, sequence.request
         )
         self._waiting.remove(sequence)
         self._running[sequence] = sequence.cache = cache
+        if len(cache.tokens) > sequence.first_scored:
+            cache.rewind(cache.reusable(sequence.history[: sequence.first_scored + 1]))
         if not sequence.started:
             self._start(sequence, cache)
         sequence.prefill_ends = pauses(sequence)
 
     def _pause(self, sequence: Sequence) -> None:
         """For want of memory. It goes on when another has ended, from what is left of its cache."""
+        self.confirm()
+        if sequence not in self._running:
+            return
         self._leave(sequence, broke_off=False)
         del sequence.cache
         self._waiting.insert(0, sequence)
@@ -189,13 +208,15 @@ class Batch:
     def _leave(self, sequence: Sequence, broke_off: bool) -> None:
         cache = self._running.pop(sequence)
         try:
-            self._prefiller.drop(sequence)
-            self._passes.leave(sequence)
+            if sequence in self._provisional.sequences:
+                self._provisional.confirm()
+            self._prefills.drop(sequence)
+            self._runtime.runner.separate(cache.layers)
         finally:
             if broke_off:
                 cache.recover()
             elif sequence.prefill_ends:
-                cache.shrink()  # A stretch gives its first layers the keys of all its tokens.
+                cache.shrink()  # Layer by layer, its first layers have got keys for every token.
             self._prefixes.release(cache)
 
     def _end(

@@ -1,8 +1,12 @@
 """A loaded model that answers sequences, a step at a time."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+import mlx.core as mx
 
 from shard_tools import report
 from shard_tools.errors import ShardError
@@ -10,28 +14,32 @@ from shard_tools.errors import ShardError
 from ..chat import grammar
 from ..chat.messages import Message
 from ..chat.template import ChatTemplate
+from ..errors import PagerError
+from ..model.adapters import adapters_of
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec, identity_of
 from .batch import Batch
-from .decoder import Decoder
-from .passes import Passes
-from .prefill import Prefiller
+from .drafts import DraftModel
+from .prefill import Prefills
 from .prefixes import saved
 from .prefixes.cache import PrefixCache
 from .prefixes.disk import open_disk
 from .prompt_cache import PromptCache
+from .provisional import Provisional
+from .rounding import Rounding
 from .sampler import Sampler
 from .scheduler import Scheduler
 from .sequence import Sequence
-from .speculation import DraftModel
+from .speculation import Speculator
+from .thread import EngineThread
 from .turns import Turns
 
 T = TypeVar("T")
 
 
 class Engine:
-    """Owns the model and its caches, which only the scheduler's thread touches. The public methods
+    """Owns the model and its caches, which only its own thread touches. The public methods
     other than `step` are for any thread."""
 
     def __init__(self, spec: ModelSpec):
@@ -55,67 +63,86 @@ class Engine:
         runtime = self.runtime
         disk = open_disk(spec.name, self._identity, backend, spec.options.prompt_cache_bytes)
         self._prefixes = PrefixCache(model, runtime, disk, self.template.end_tokens)
-        self._passes = Passes(model, runtime)
-        self._prefiller = Prefiller(self._passes, runtime, self._prefixes)
-        self._decoder = Decoder(self._passes, runtime, draft)
-        self._batch = Batch(
-            runtime, self._prefixes, self._passes, self._prefiller, self._prepare, self._start
-        )
-        chosen = runtime.plan.shape.top_k / runtime.plan.catalog.shape[1]
-        self._turns = Turns(self._passes.may_share, chosen, lambda: runtime.seconds()["reads"])
+        self._model = model
         self._vocabulary: Any = None
-        self._scheduler = Scheduler(lambda sequence: self._batch.accept(sequence), self.step)
+        provisional = Provisional(runtime.runner)
+        rounding = Rounding(model, runtime, provisional)
+        prefills = Prefills(runtime, self._prefixes, rounding)
+        parts = self._prefixes, adapters_of(model), prefills, provisional
+        self._batch = batch = Batch(runtime, *parts, self._prepare, self._start)
+        chosen = runtime.plan.shape.top_k / runtime.plan.catalog.shape[1]
+        turns = Turns(
+            rounding.may_batch, chosen, runtime.trials, lambda: runtime.seconds()["reads"]
+        )
+        speculator = Speculator(runtime, rounding, draft)
+        self._scheduler = Scheduler(runtime, batch, turns, prefills, provisional, speculator)
+        self._thread = EngineThread(lambda sequence: self._batch.accept(sequence), self.step)
 
     def step(self) -> bool:
-        """One chunk of a prompt, or one decode step. Returns whether there is more to do."""
-        batch, writing = self._batch, False
-        with batch.failing(batch.running):
-            batch.update()
-        with batch.failing(running := batch.running):
-            if running:
-                self._advance(self._turns.next(running), alone=len(running) == 1)
-                self._turns.done()
+        """Schedule, run, commit. Returns whether there is more to do."""
+        scheduler, batch, writing = self._scheduler, self._batch, False
+        with batch.failing():
+            if step := scheduler.schedule():
+                with scheduler.serving(step):
+                    logits = self.runtime.runner.run(step)
+                    scheduler.commit(step, logits)
             writing = self._prefixes.write_behind()
         return writing or not batch.empty
 
-    def _advance(self, sequences: list[Sequence], alone: bool) -> None:
-        batch, first = self._batch, sequences[0]
-        with batch.failing(sequences):
-            if first.prefill_ends:
-                self._prefiller.prefill(first, alone)
-            elif alone:
-                batch.deliver(first, self._decoder.decode(first))
-            else:
-                for sequence, token in zip(sequences, self._decoder.decode_together(sequences)):
-                    batch.deliver(sequence, [token])
-
     def add(self, sequence: Sequence) -> None:
-        self._scheduler.add(sequence)
+        self._thread.add(sequence)
 
     def run(self, work: Callable[[], T]) -> T:
         """On the engine's thread, after the requests that came before."""
-        return self._scheduler.call(work).result()
+        return self._thread.call(work).result()
 
     def call_soon(self, work: Callable[[], object]) -> None:
         """The same between two steps, and without waiting for it."""
-        self._scheduler.call(work, urgent=True)
+        self._thread.call(work, urgent=True)
 
     def probe(self, tokens: list[int]) -> None:
         """One pass over a few tokens with no cache, for observers to watch."""
-        self.run(lambda: self._passes.probe(tokens))
+
+        def run() -> None:
+            adapters_of(self._model).use(None)
+            self._model(mx.array([tokens]))
+
+        self.run(run)
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """No step runs in here, and no gate is left waiting. So the process can be stopped."""
+        still, released = threading.Event(), threading.Event()
+
+        def hold() -> None:
+            self._batch.confirm()
+            still.set()
+            released.wait()
+
+        try:
+            with suppress(PagerError):  # It is closed.
+                self._thread.call(hold, urgent=True).add_done_callback(lambda _: still.set())
+                still.wait()
+            yield
+        finally:
+            released.set()
+
+    def trouble(self) -> str | None:
+        """Why requests can't be answered just now, if so."""
+        return self.runtime.trouble()
 
     def charge(self, name: str, nbytes: int) -> None:
         """Slots have made room when this returns. Raises BudgetError if they can't."""
-        self._scheduler.call(lambda: self.runtime.charge(name, nbytes), urgent=True).result()
+        self._thread.call(lambda: self.runtime.charge(name, nbytes), urgent=True).result()
 
     def set_budget(self, budget: str | int) -> None:
         self.runtime.set_budget(budget)
-        if not self._scheduler.busy:
-            self._scheduler.call(self.runtime.apply_budget, urgent=True).result()
+        if not self._thread.busy:
+            self._thread.call(self.runtime.apply_budget, urgent=True).result()
 
     def prefetch(self, task: str | None) -> None:
-        if not self._scheduler.busy:
-            self._scheduler.call(lambda: self.runtime.expect(task))
+        if not self._thread.busy:
+            self._thread.call(lambda: self.runtime.expect(task))
 
     def rest(self) -> None:
         def rest() -> None:
@@ -147,7 +174,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancels every sequence first. Closing twice is harmless."""
-        self._scheduler.close(self._free).result()
+        self._thread.close(self._free).result()
 
     def _restore(self, conversation: saved.Saved) -> list[int]:
         try:
@@ -177,8 +204,7 @@ class Engine:
             try:
                 self.runtime.close()
             finally:
-                del self._prefixes, self._passes, self._prefiller, self._decoder
-                del self._batch, self._turns, self._vocabulary
+                del self._prefixes, self._batch, self._scheduler, self._model, self._vocabulary
                 self.runtime.return_freed_memory()
 
 

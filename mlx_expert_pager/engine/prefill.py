@@ -1,35 +1,31 @@
 """Reading a prompt: where its chunks end, and where checkpoints are taken."""
 
-import itertools
-import time
-from typing import Any
-
 import mlx.core as mx
 
 from shard_tools import report
 
 from ..memory.lending import Chunk
-from ..memory.plan import MIN_CHUNK
 from ..model import kvcache
-from ..model.layerwise import Layerwise
+from ..model.layerwise import LayerwisePrefill
 from ..model.runtime import Runtime
 from ..paging.layer import Phase
-from .passes import Passes
 from .prefixes.cache import PrefixCache
 from .prompt_cache import SHORT, SPACING
+from .rounding import Rounding
 from .sequence import Sequence
-from .turns import SLICE_SECONDS
+from .step import SequenceStep, step_for
 
 PROGRESS = "Reading the prompt"
-WAITS = 4  # Chunks. A longer prompt waits until another's stretch has given its memory back.
-BARELY_BEGUN = 1 / 3  # Of a stretch. Less is lost by starting it again than by waiting for its end.
+WAITS = 4  # Chunks. A longer prompt waits until another has given its loan back.
+BARELY_BEGUN = 1 / 3  # Of a layer-wise prefill. Starting it again loses less than waiting for it.
 SMALL_GAP = 0.04  # A checkpoint this near the last, as a share of the prompt, isn't worth a pass.
+SCORE_BYTES = 32  # For each logit of a prompt that is scored: it, and its float32 copies, twice.
 
 
 def pauses(sequence: Sequence) -> list[int]:
     """Where a prefill stops for a checkpoint. It leaves the token that decoding starts on."""
     cache, marks = sequence.cache, sequence.prompt.marks
-    start, end = len(cache.tokens), len(sequence.history) - (sequence.next_token is None)
+    start, end = len(cache.tokens), len(sequence.history) - 1
     found, last = [], start
     for mark in marks:
         gap = 0 if mark == marks[-1] else min(SMALL_GAP * end, SPACING / 4)
@@ -40,142 +36,158 @@ def pauses(sequence: Sequence) -> list[int]:
     return sorted({*found, end}) if start < end else []
 
 
-class Prefiller:
-    """Owns the stretch that is being read layer by layer, and the length of chunk that holds other
-    requests up briefly enough. Only the engine's thread uses it."""
+class Prefills:
+    """Cuts prompts into steps. It owns the layer-wise prefill, of which there is one at a time.
+    Only the engine's thread uses it."""
 
-    def __init__(self, passes: Passes, runtime: Runtime, prefixes: PrefixCache):
-        self._passes, self._runtime, self._prefixes = passes, runtime, prefixes
-        self._brief = 2 * MIN_CHUNK
-        self._borrower: Sequence | None = None  # Slots lend their memory to one at a time.
-        self._stretch: Layerwise | None = None
-        self._logits: mx.array | None = None  # Of the last chunk that it has built, still lazy.
+    def __init__(self, runtime: Runtime, prefixes: PrefixCache, rounding: Rounding):
+        self._runtime, self._prefixes, self._rounding = runtime, prefixes, rounding
+        self._lender = runtime.lender
+        self._borrower: Sequence | None = None  # It keeps its loan from one prefill to its next.
+        self._layerwise: LayerwisePrefill | None = None
 
-    def prefill(self, sequence: Sequence, alone: bool) -> None:
-        """A step of its stretch, or else its next chunk: a short one if others are waiting."""
-        cache, ends = sequence.cache, sequence.prefill_ends
-        if not self._stretch and self._borrower in (None, sequence):
+    def next_step(self, sequence: Sequence, alone: bool) -> SequenceStep | None:
+        """The next part of its layer-wise prefill, or else its next chunk. None if it must wait."""
+        done, ends, plan = len(sequence.cache.tokens), sequence.prefill_ends, self._runtime.plan
+        if not self._layerwise and self._borrower in (None, sequence):
             self._borrow(sequence)
-        if self._stretch and self._borrower is sequence:
-            self._step(sequence, self._stretch)
-        elif not self._borrower or ends[-1] - len(cache.tokens) <= WAITS * self._runtime.plan.chunk:
-            self._chunk(sequence, alone)
+        if (layerwise := self._layerwise) and self._borrower is sequence:
+            _show(sequence, layerwise.progress * layerwise.loan.tokens)
+            return step_for([sequence], Phase.PREFILL, layerwise.ids, layerwise=layerwise)
+        if self._borrower and ends[-1] - done > WAITS * plan.chunk:
+            return None
+        _show(sequence)
+        count, brief = self._next_chunk(sequence, done, ends[0]), self._runtime.backend.brief_chunk
+        # Where experts are paged, a shorter chunk would read nearly as many.
+        if count > brief and not alone and self._runtime.all_resident:
+            count = _even(brief, ends[0] - done) if self._rounding.may_regroup(sequence) else count
+        return self._step(sequence, count)
+
+    def commit(self, step: SequenceStep, logits: mx.array | None) -> None:
+        (sequence,), cache = step.sequences, step.sequences[0].cache
+        done, ends = len(cache.tokens), sequence.prefill_ends
+        if step.layerwise and not step.layerwise.running:
+            if step.layerwise.done:
+                self._commit_layerwise(sequence, step.layerwise)
+            self._close()
+        elif logits is not None:
+            _score(sequence, done, logits)
+            cache.extend(sequence.history[done : done + (count := step.shape[1])])
+            if done + count == ends[0] or done % SPACING + count >= SPACING:
+                self._prefixes.checkpoint(cache)
         ends[:] = [end for end in ends if end > len(cache.tokens)]
         if not ends:
             self._give_back(sequence)
             report.progress(PROGRESS, 1, 1)
 
     def drop(self, sequence: Sequence) -> None:
-        """It is leaving. Its cache keeps what earlier stretches gave it."""
+        """It is leaving. Its cache keeps what has been committed to it."""
         self._give_back(sequence)
         if sequence.prefill_ends:
             report.progress(PROGRESS, 1, 1)
 
     @property
-    def in_a_stretch(self) -> bool:
-        return self._stretch is not None
+    def layerwise_sequence(self) -> Sequence | None:
+        """The one that is being read layer by layer."""
+        return self._borrower if self._layerwise else None
+
+    def hand_over(self, sequence: Sequence) -> None:
+        """It goes on with the layer-wise prefill of another, whose cache it has taken."""
+        self._borrower = sequence
 
     def repay(self, early: bool = False) -> None:
-        """Give up a loan that is only kept for the next stretch, or if `early` one whose stretch
-        has barely begun. Its prompt borrows anew, from what is left by then."""
-        if early and self._stretch and self._stretch.done < BARELY_BEGUN:
-            self._close_stretch()
-        if self._borrower and not self._stretch:
-            self._runtime.stretches.lend(0, [])
+        """Give up a loan that is only kept for the next layer-wise prefill, or if `early` one whose
+        prefill has barely begun. Its prompt borrows anew, from what is left by then."""
+        if early and self._layerwise and self._layerwise.progress < BARELY_BEGUN:
+            self._close()
+        if self._borrower and not self._layerwise:
+            self._lender.repay()
 
     def recall(self) -> bool:
-        """Give up a loan that has the KV caches' room, and its stretch. False if there is none."""
-        if not self._runtime.stretches.lent_from_context:
+        """Give up a loan that has the KV caches' room, and its prefill. False if there is none."""
+        if not self._lender.ledger.lent_from_context:
             return False
-        self._close_stretch()
-        self._runtime.stretches.lend(0, [])
+        self._close()
+        self._lender.repay()
         return True
+
+    def _step(self, sequence: Sequence, count: int) -> SequenceStep:
+        return step_for([sequence], Phase.PREFILL, mx.array([sequence.uncached[:count]]))
 
     def _give_back(self, sequence: Sequence) -> None:
         if self._borrower is sequence:
-            self._close_stretch()
+            self._close()
             self._borrower = None
-            self._runtime.stretches.lend(0, [])
+            self._lender.repay()
 
     def _borrow(self, sequence: Sequence) -> None:
-        cache = sequence.cache
-        chunks = self._chunks(sequence)
-        if len(chunks) > 1 and sequence.next_token is None:
+        cache, chunks = sequence.cache, self._chunks(sequence)
+        if len(chunks) > 1 and not sequence.request.prefill_only:
             # On its own, the prompt's last token would read again what later layers have evicted.
             chunks.append(Chunk(1, has_logits=True))
         # Its cache has had room for the whole prompt since it was admitted.
         ahead = len(sequence.history) * self._runtime.plan.shape.token_bytes
         ahead -= kvcache.nbytes(cache.rewindable_layers)
-        loan = self._runtime.stretches.lend(len(cache.tokens), chunks, ahead)
+        loan = self._lender.lend(len(cache.tokens), chunks, ahead)
         self._borrower = sequence if loan else None
         if loan:
-            self._passes.leave(sequence)
-            tokens, build = iter(sequence.history[len(cache.tokens) :]), self._passes.build
+            self._runtime.runner.separate(cache.layers)
+            whole = self._step(sequence, loan.tokens)
+            self._layerwise = LayerwisePrefill(self._lender, loan, whole)
 
-            def feed(count: int, layers: list[Any]) -> None:
-                self._logits = build(mx.array([list(itertools.islice(tokens, count))]), layers)
-
-            self._stretch = Layerwise(self._runtime, loan, cache.layers, feed)
-
-    def _step(self, sequence: Sequence, stretch: Layerwise) -> None:
+    def _commit_layerwise(self, sequence: Sequence, layerwise: LayerwisePrefill) -> None:
         cache, start = sequence.cache, len(sequence.cache.tokens)
-        _show(sequence, stretch.done * stretch.loan.tokens)
-        with self._passes.serving([sequence], Phase.PREFILL):
-            if not stretch.step(sequence.cancelled):
-                return self._close_stretch()
-            if stretch.done < 1:
-                return
-            for tokens, stops in stretch.commit():
-                cache.extend(sequence.history[len(cache.tokens) : start + tokens])
-                if stops:
-                    self._prefixes.checkpoint(cache)
-        if stretch.loan.chunks[-1].has_logits and self._logits is not None:
-            sequence.next_token = sequence.sampler(self._logits[:, -1], sequence.history)
-        self._close_stretch()
+        for at, logits in layerwise.take_logits():
+            if start + at == len(sequence.history) - 1:
+                sequence.next_token = sequence.sampler(logits[:, -1], sequence.history)
+            else:
+                _score(sequence, start + at, logits)
+        for tokens, stops in layerwise.commit():
+            cache.extend(sequence.history[len(cache.tokens) : start + tokens])
+            if stops:
+                self._prefixes.checkpoint(cache)
 
-    def _close_stretch(self) -> None:
-        stretch, self._stretch, self._logits = self._stretch, None, None
-        if stretch:
-            loan = stretch.loan
-            stretch.close()
+    def _close(self) -> None:
+        layerwise, self._layerwise = self._layerwise, None
+        if layerwise:
+            loan = layerwise.loan
+            layerwise.close()
             if loan.unfilled or loan.from_context:
                 # Its graphs leave free heap behind, in room that KV caches will now grow into.
                 self._runtime.return_freed_memory()
 
     def _chunks(self, sequence: Sequence) -> list[Chunk]:
-        """All that are left. A stretch holds its checkpoints until it ends, so it takes only about
-        as many as will be kept."""
+        """All that are left. A layer-wise prefill holds its checkpoints until it ends, so it takes
+        only about as many as will be kept."""
         done, ends, chunks = len(sequence.cache.tokens), sequence.prefill_ends, []
         kept = None if sequence.cache.rewinds else self._prefixes.most_checkpoints(sequence.cache)
         spacing = SPACING * (-(-ends[-1] // (SPACING * kept)) if kept else 1)
         for end in ends:
             marked = end % SPACING or end in sequence.prompt.marks or end == ends[-1]
             while done < end:
-                count = _even(self._runtime.plan.next_chunk(done, end - done), end - done)
+                count = self._next_chunk(sequence, done, end)
                 stops = done % spacing + count >= spacing or (done + count == end and marked)
-                chunks.append(Chunk(count, bool(stops)))
+                chunks.append(Chunk(count, bool(stops), _is_scored(sequence, done + count)))
                 done += count
         return chunks
 
-    def _chunk(self, sequence: Sequence, alone: bool) -> None:
-        cache, end, runtime = sequence.cache, sequence.prefill_ends[0], self._runtime
-        _show(sequence)
-        count = runtime.plan.next_chunk(done := len(cache.tokens), end - done)
-        if not alone and count > self._brief and self._passes.may_regroup(sequence):
-            count = self._brief
-        count = _even(count, end - done)
-        began, read_before = time.perf_counter(), runtime.seconds()["reads"]
-        self._passes.feed(sequence, sequence.history[done : done + count], Phase.PREFILL)
-        mx.eval(kvcache.arrays(cache.layers))
-        self._pace(count, time.perf_counter() - began, runtime.seconds()["reads"] - read_before)
-        if done + count == end or done % SPACING + count >= SPACING:
-            self._prefixes.checkpoint(cache)
+    def _next_chunk(self, sequence: Sequence, done: int, end: int) -> int:
+        plan = self._runtime.plan
+        count = plan.next_chunk(done, end - done)
+        if _is_scored(sequence, done + count):
+            fitting = max(2, plan.workspace // (SCORE_BYTES * plan.shape.vocabulary))
+            count = min(count, max(fitting, sequence.first_scored - done))
+        return _even(count, end - done)
 
-    def _pace(self, tokens: int, seconds: float, waited: float) -> None:
-        """A shorter chunk reads nearly as many experts, so each computes as long as it waits."""
-        if tokens >= MIN_CHUNK:
-            computing = max(seconds - waited, 1e-3)
-            self._brief = max(MIN_CHUNK, int(tokens * max(SLICE_SECONDS, waited) / computing))
+
+def _is_scored(sequence: Sequence, end: int) -> bool:
+    """Whether the logits of a chunk that ends there are wanted."""
+    return end > sequence.first_scored
+
+
+def _score(sequence: Sequence, position: int, logits: mx.array) -> None:
+    if _is_scored(sequence, position + logits.shape[1]):
+        sequence.score(position, logits[0])
 
 
 def _even(count: int, left: int) -> int:

@@ -23,7 +23,7 @@ class Sampler:
         self.measured: dict[int, Measured] = {}  # Log probabilities, by their token's position.
         biases = request.logit_bias
         self._bias = (mx.array(list(biases)), mx.array(list(biases.values()))) if biases else None
-        self._key = mx.random.key(
+        self.key = mx.random.key(
             secrets.randbits(64) if request.seed is None else request.seed % 2**64
         )
         r = request
@@ -94,5 +94,5 @@ class Sampler:
             scores = filters.apply_min_p(scores, request.min_p)
         if 0 < request.top_k < scores.shape[-1]:
             scores = filters.apply_top_k(scores, request.top_k)
-        self._key, key = mx.random.split(self._key)
+        self.key, key = mx.random.split(self.key)
         return mx.random.categorical(scores / request.temperature, key=key)

@@ -1,120 +1,155 @@
-"""The engine's thread, and its queue. Only the thread that made a lazy array computes it."""
+"""What the model computes next, and what becomes of the result."""
 
-import threading
-import weakref
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 
-from ..errors import PagerError, translated
+from ..model.runtime import Runtime
+from ..paging.layer import Phase
+from .batch import Batch
+from .prefill import Prefills
+from .provisional import Provisional
 from .sequence import Sequence
-
-T = TypeVar("T")
-CLOSED = "This session is closed. Open a new one."
-Job = tuple[Callable[[], Any], Future[Any]]
-# MLX starts a thread for each CPU stream and never ends it, so a closed engine's is used again.
-_spare_streams: list[mx.Stream] = []
+from .speculation import Speculator
+from .step import SequenceStep, step_for
+from .turns import Turns
 
 
 class Scheduler:
-    """Owns the queue. Sequences are handed on in the order they came. A job waits until those
-    before it have ended, and an urgent job runs between two steps. Any thread may call it."""
+    """Makes every step of a Session. `batch` says which sequences are running, `turns` which
+    go next, and `prefills` how a prompt is cut. Only the engine's thread uses it.
 
-    def __init__(self, accept: Callable[[Sequence], None], step: Callable[[], bool]):
-        """`step` is called until it returns False, and must end every sequence's future."""
-        self._accept, self._step = accept, step
-        self._waiting: deque[Sequence | Job] = deque()
-        self._urgent: deque[Job] = deque()
-        self._accepted: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        self._stepping = False
-        self._changed, self._closed = threading.Condition(), False
-        # A daemon, unlike an executor's threads, so that Ctrl-C never waits for a download.
-        self._thread = threading.Thread(target=self._serve, name="mep-session", daemon=True)
-        self._thread.start()
+    A decode step's tokens stay lazy, as each sequence's `next_token`. Where it can, the next step
+    is built on them while the device still computes them, so they leave one step later.
+    """
 
-    @property
-    def busy(self) -> bool:
-        with self._changed:
-            return not all(sequence.future.done() for sequence in self._accepted)
+    def __init__(
+        self,
+        runtime: Runtime,
+        batch: Batch,
+        turns: Turns,
+        prefills: Prefills,
+        provisional: Provisional,
+        speculator: Speculator,
+    ):
+        self._runtime, self._batch, self._turns, self._prefills = runtime, batch, turns, prefills
+        self._provisional, self._speculator = provisional, speculator
+        self._announced: tuple[Phase, list[Sequence]] | None = None
 
-    def add(self, sequence: Sequence) -> None:
-        self._enqueue(self._waiting, sequence)
-
-    def call(self, work: Callable[[], T], urgent: bool = False) -> "Future[T]":
-        future: Future[T] = Future()
-        if threading.current_thread() is self._thread:
-            _run((work, future))
-        else:
-            self._enqueue(self._urgent if urgent else self._waiting, (work, future))
-        return future
-
-    def close(self, last: Callable[[], None]) -> "Future[None]":
-        """Cancel every sequence, run the jobs and then `last`, and end the thread."""
-        with self._changed:
-            if not self._closed:
-                self._closed, self._ending = True, Future[None]()
-                self._waiting.append((last, self._ending))
-                self._changed.notify()
-            sequences = [s for s in (*self._accepted, *self._waiting) if isinstance(s, Sequence)]
-        for sequence in sequences:
-            sequence.cancel()
-        self._thread.join()
-        return self._ending
-
-    def _enqueue(self, queue: deque[Any], item: Sequence | Job) -> None:
-        with self._changed:
-            if self._closed:
-                raise PagerError(CLOSED)
-            queue.append(item)
-            self._changed.notify()
-
-    def _serve(self) -> None:
-        try:
-            stream = _spare_streams.pop()
-        except IndexError:
-            stream = mx.new_thread_unsafe_stream(mx.cpu)
-        mx.set_default_stream(stream)
-        while self._take_turn():
-            pass
-        mx.synchronize(stream)
-        mx.clear_streams()
-        _spare_streams.append(stream)
-
-    def _take_turn(self) -> bool:
-        with self._changed:
-            if self._closed and not (self._urgent or self._waiting):
-                return False
-            self._changed.wait_for(lambda: self._urgent or self._waiting or self._stepping)
-            job = self._urgent.popleft() if self._urgent else self._next_job()
-        if job:
-            _run(job)
-        else:
-            self._stepping = self._step()
-        return True
-
-    def _next_job(self) -> Job | None:
-        """Hands on the sequences that came before it."""
-        while self._waiting:
-            item = self._waiting[0]
-            if not isinstance(item, Sequence):
-                if self.busy:
-                    break
-                self._waiting.popleft()
-                return item
-            self._waiting.popleft()
-            self._accepted.add(item)
-            self._accept(item)
-            self._stepping = True
+    def schedule(self) -> SequenceStep | None:
+        """None if nothing can be computed just now."""
+        batch = self._batch
+        batch.update()
+        for sequence in batch.running:
+            if sequence.request.prefill_only and not sequence.prefill_ends:
+                batch.deliver(sequence, [])
+        if not batch.running:
+            return None
+        chosen = self._turns.next(batch.running)
+        if chosen != self._provisional.sequences:
+            self._deliver_all()
+            chosen = [sequence for sequence in chosen if sequence in batch.running]
+        with batch.failing(chosen):
+            if chosen and chosen[0].prefill_ends:
+                return self._prefills.next_step(chosen[0], alone=len(batch.running) == 1)
+            if chosen:
+                return self._decode_step(chosen)
         return None
 
+    def commit(self, step: SequenceStep, logits: mx.array | None) -> None:
+        """Tokens go to sequences, and caches advance."""
+        if step.phase is Phase.PREFILL:
+            self._prefills.commit(step, logits)
+        elif logits is None:
+            self._deliver_all()  # It was undone, and will be scheduled again.
+        elif step.draft:
+            self._commit_draft(step, logits)
+        else:
+            self._commit_decode(step, logits)
 
-def _run(job: Job) -> None:
-    work, future = job
-    try:
-        with translated():
-            future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)
+    @contextmanager
+    def serving(self, step: SequenceStep) -> Iterator[None]:
+        """Around a step's run and commit. An error ends its sequences and no others, and cancelling
+        them all ends its wait for the hub."""
+        runtime, sequences = self._runtime, step.sequences
+
+        def interrupt() -> None:
+            if step.cancelled():
+                runtime.interrupt()
+
+        with self._batch.failing(sequences):
+            try:
+                self._announce(step)
+                for sequence in sequences:
+                    sequence.interrupt_with(interrupt)
+                interrupt()
+                began = time.perf_counter()
+                yield
+                self._speculator.record(step, time.perf_counter() - began)
+            finally:
+                for sequence in sequences:
+                    sequence.interrupt_with(None)
+                if step.cancelled():
+                    runtime.quiesce()
+        self._turns.done()
+
+    def _decode_step(self, sequences: list[Sequence]) -> SequenceStep:
+        first = sequences[0]
+        if first.next_token is not None:
+            tokens = [sequence.next_token[None] for sequence in sequences]
+            ids = mx.concatenate(tokens) if len(tokens) > 1 else tokens[0]
+            return step_for(sequences, Phase.DECODE, ids, provisional=True)
+        # After a wrong draft, a cache that can't be rewound has several tokens to catch up on.
+        if behind := [s for s in sequences if len(s.uncached) > 1]:
+            sequences = behind[:1]
+        elif len(self._batch.running) == 1 and (draft := self._speculator.propose(first)):
+            self._runtime.runner.separate(first.cache.layers)
+            ids, more = mx.array([first.uncached + draft]), {"before_draft": first.cache.snapshot()}
+            return step_for([first], Phase.DECODE, ids, provisional=True, draft=draft, **more)
+        ids = mx.array([sequence.uncached for sequence in sequences])
+        return step_for(sequences, Phase.DECODE, ids, provisional=True)
+
+    def _commit_decode(self, step: SequenceStep, logits: mx.array) -> None:
+        sequences, provisional = step.sequences, self._provisional
+        fed = [sequence.next_token for sequence in sequences if sequence.next_token is not None]
+        provisional.add(sequences)
+        for row, sequence in enumerate(sequences):
+            sequence.next_token = sequence.sampler(logits[row : row + 1, -1], sequence.history)
+        mx.async_eval([sequence.next_token for sequence in sequences])
+        if not provisional.confirm(fed, keep=1):
+            return
+        tokens = [token.item() for token in fed]
+        for row, sequence in enumerate(sequences):
+            sequence.cache.extend(tokens[row : row + 1] or sequence.uncached)
+        for sequence, token in zip(sequences, tokens):
+            self._batch.deliver(sequence, [token])
+        if provisional.sequences != sequences or not all(map(self._may_build_ahead, sequences)):
+            self._deliver_all()
+
+    def _commit_draft(self, step: SequenceStep, logits: mx.array) -> None:
+        if self._runtime.runner.confirm([logits]):
+            self._batch.deliver(step.sequences[0], self._speculator.verify(step, logits))
+
+    def _may_build_ahead(self, sequence: Sequence) -> bool:
+        """A first token waits for no second, and a cache waits for its checkpoint."""
+        if sequence.sampler.needs_history or not sequence.generated:
+            return False
+        if sequence.tokens_left <= 1 or sequence.checkpoint_due or not self._runtime.builds_ahead:
+            return False
+        return len(self._batch.running) > 1 or not self._speculator.expects_draft(sequence)
+
+    def _deliver_all(self) -> None:
+        """Wait for the steps that are running, and pass on every token that has been chosen."""
+        self._batch.confirm()
+        for sequence in self._batch.running:
+            if (token := sequence.next_token) is not None:
+                sequence.next_token = None
+                self._batch.deliver(sequence, [token.item()])
+
+    def _announce(self, step: SequenceStep) -> None:
+        """Tell the runtime which task the steps are of, whenever that may have changed."""
+        if self._announced != (now := (step.phase, step.sequences)):
+            self._announced, tasks = now, {sequence.prompt.task for sequence in step.sequences}
+            self._runtime.expect(tasks.pop() if len(tasks) == 1 else None)

@@ -1,6 +1,7 @@
 """One request for a reply, with all of its state."""
 
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,9 +14,9 @@ from ..chat.replies import Chunk, Reply, ReplyStats
 from ..chat.request import Request
 from ..chat.template import ChatTemplate
 from ..counters import Stats
+from .drafts import MAX_DRAFT, Ngrams
 from .prompt_cache import SPACING, PromptCache
 from .sampler import Sampler
-from .speculation import MAX_DRAFT, Ngrams
 
 _COUNTERS = ("hits", "misses", "prefetched", "foreseen", "bytes_read", "bytes_fetched")
 
@@ -27,17 +28,16 @@ class Sequence:
     cache: PromptCache
     sampler: Sampler
 
-    def __init__(
-        self, prompt: Prompt, request: Request, emit: Callable[[Chunk], None], fixed_task: bool
-    ):
-        self.prompt, self.request, self.fixed_task, self._emit = prompt, request, fixed_task, emit
+    def __init__(self, prompt: Prompt, request: Request, emit: Callable[[Chunk], None]):
+        self.prompt, self.request, self._emit = prompt, request, emit
         self.future: Future[Reply] = Future()
         self.cancelled = threading.Event()
         self.started, self.finish_reason = False, ""
         self.history = list(prompt.tokens)  # The prompt, and then the reply so far.
-        self.prefill_ends: list[int] = []  # Of the stretches that are yet to be prefilled.
+        self.prefill_ends: list[int] = []  # Lengths at which its prefill has yet to pause or end.
+        self.adapter: str | None = None  # Its name, once the sequence has been accepted.
         self.mark = -1  # A length in the reply at which its cache is worth a checkpoint.
-        self.next_token: mx.array | None = None  # Of a step that was built ahead.
+        self.next_token: mx.array | None = None  # Chosen, and not yet in `history`.
         self.ngrams, self.accepted_drafts, self.cached_tokens = Ngrams(), 0, 0
         self._first_token = self._last_token = 0.0
         self._reasoning_tokens = 0
@@ -86,15 +86,27 @@ class Sequence:
         return self._end - len(self.history)
 
     @property
+    def first_scored(self) -> int:
+        """The first position of the prompt whose logits `score` still wants, if any."""
+        token = self.prompt.scored_from
+        return sys.maxsize if token is None or self.generated else max(0, token - 1)
+
+    @property
+    def generated(self) -> int:
+        return len(self.history) - len(self.prompt.tokens)
+
+    @property
+    def uncached(self) -> list[int]:
+        """The end of its history that its cache doesn't hold yet."""
+        return self.history[len(self.cache.tokens) :]
+
+    @property
     def checkpoint_due(self) -> bool:
         length = len(self.cache.tokens)
         return self.cache.settled < length and (length == self.mark or length % SPACING == 0)
 
     def append(self, token: int) -> None:
         """Take the reply's next token, pass its text on, and see whether the reply ends there."""
-        if not self.tokens_left:  # Only its prefill was asked for.
-            self.finish_reason = "length"
-            return
         self.history.append(token)
         self._last_token = time.perf_counter()
         self._first_token = self._first_token or self._last_token
@@ -111,6 +123,9 @@ class Sequence:
             self.finish_reason = "stop"
         elif not self.tokens_left:
             self.finish_reason = "length"
+
+    def score(self, position: int, logits: mx.array) -> None:
+        """The logits, `[tokens, vocabulary]`, of the prompt from `position` on."""
 
     def _pass_on(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:

@@ -1,111 +1,98 @@
-"""Guessing the next tokens, so that one pass over the experts can confirm several."""
-
-from typing import Any
+"""Speculation: one step checks a draft of several tokens, and reads its experts once for all."""
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from shard_tools import mlxlm
-from shard_tools.errors import ShardError
-from shard_tools.sources.folder import Source
+from shard_tools import report
 
-from ..backends import Backend
-from ..errors import UsageError
-from ..model import kvcache
-from .prompt_cache import PromptCache
-
-MAX_DRAFT = 12
-NGRAM = 3
-WORTHWHILE = 0.95  # Of a plain step's time, for each token.
+from ..chat.prompt import shared_length
+from ..model.runtime import Runtime
+from ..paging.layer import Phase
+from ..paging.trial import Trial, Trials
+from .drafts import MAX_DRAFT, DraftModel
+from .prompt_cache import SPACING
+from .rounding import Rounding
+from .sequence import Sequence
+from .step import SequenceStep
 
 
-class Ngrams:
-    """Proposes what followed the last time that the latest few tokens were seen.
+class DraftLength:
+    """How many tokens to draft: more after a draft that was right, and none while a trial finds
+    that drafts don't pay."""
 
-    It owns the index of one sequence, and only the engine's thread uses it.
-    """
+    def __init__(self, trials: Trials, mode: str):
+        self._trial = Trial(trials, mode, lead=1, rest=128, steps=6)
+        self._length = 2 if mode == "auto" else 4
 
-    def __init__(self) -> None:
-        self._after: dict[tuple[int, ...], int] = {}
-        self._indexed = NGRAM
+    def __call__(self) -> int:
+        return self._length if self._trial.on else 0
 
-    def propose(self, history: list[int], count: int) -> list[int]:
-        for end in range(self._indexed, len(history)):
-            self._after[tuple(history[end - NGRAM : end])] = end
-        self._indexed = max(self._indexed, len(history))
-        start = self._after.get(tuple(history[-NGRAM:]))
-        return [] if start is None else history[start : start + count]
-
-
-class DraftModel:
-    """Owns a small resident model and its cache. Only the engine's thread uses it."""
-
-    def __init__(
-        self, source: Source, vocabulary: dict[str, int], trust_remote_code: bool, backend: Backend
-    ):
-        self._backend = backend
-        source.download(source.weight_files())
-        config = mlxlm.load_config(source)
-        theirs = mlxlm.load_tokenizer(source, config, trust_remote_code).get_vocab()
-        if sum(vocabulary.get(word) == number for word, number in theirs.items()) < 0.99 * len(
-            theirs
-        ):
-            raise UsageError(f"The draft model {source.name} has another tokenizer. Use a sibling.")
-        for file in source.weight_files():
-            source.header(file)  # Refuses a damaged file by name.
-        weights = mlxlm.load_weights(source, source.weight_files())
-        classes = mlxlm.model_classes(config, source.folder, trust_remote_code)
-        self._model: nn.Module = mlxlm.build(classes, config, weights, sanitize=True)[0]
-        if mlxlm.expert_modules(self._model) and not config.get("quantization"):
-            raise ShardError(f"The draft model {source.name} must be dense or quantised.")
-        mlxlm.evaluate(self._model)
-        self._known = min(len(theirs), len(vocabulary))
-        self._cache = PromptCache(kvcache.make(self._model))
-
-    def propose(self, history: list[int], count: int) -> list[int]:
-        cache = self._cache
-        cache.rewind(cache.reusable(history))
-        while len(cache.tokens) < len(history) - 1:
-            self._run(history[len(cache.tokens) : -1][:64])
-            mx.eval(kvcache.arrays(cache.layers))
-        cache.checkpoint()
-        draft = history[-1:]
-        for _ in range(count):
-            draft.append(self._run(draft[-1:])[0, -1, : self._known].argmax().item())
-        return draft[1:]
-
-    def _run(self, tokens: list[int]) -> Any:
-        ids = mx.array([[min(token, self._known - 1) for token in tokens]])
-        self._cache.extend(tokens)
-        return self._backend.run(lambda: self._model(ids, cache=self._cache.layers))
+    def record(self, seconds: float, offered: int, accepted: int) -> None:
+        self._trial.record(seconds, accepted + 1, on=offered > 0)
+        if offered:
+            right = accepted == offered
+            self._length = min(2 * self._length, MAX_DRAFT) if right else max(2, accepted + 1)
 
 
-class Pacer:
-    """How many tokens to draft. On auto it times itself, and rests for longer after each loss.
+class Speculator:
+    """For a reply that runs alone. Only the engine's thread uses it."""
 
-    Only the engine's thread uses it.
-    """
+    def __init__(self, runtime: Runtime, rounding: Rounding, model: DraftModel | None):
+        self._runtime, self._rounding, self._model = runtime, rounding, model
+        mode = runtime.plan.options.setting("speculation")
+        self._length = DraftLength(runtime.trials, mode)
+        self._even_if_resident = mode == "on" or model is not None
+        # Where a batch costs as much as its tokens would, a draft can save only reads.
+        self._needs_slow_reads = mode == "auto" and not runtime.backend.parallel_rows
+        self._inexact: set[str | None] = set()  # Adapters with which drafts would round otherwise.
+        self._accepted = 0  # Of the last draft.
 
-    def __init__(self, automatic: bool):
-        self._automatic = automatic
-        self._length = 2 if automatic else 4
-        self._plain: float | None = None
-        self._balance = 0.0  # Seconds gained of late.
-        self._resting = 0.0  # Seconds of plain decoding before the next try.
+    def expects_draft(self, sequence: Sequence) -> bool:
+        """A draft can't follow a step that is built ahead, so then none is."""
+        if not (count := self._most(sequence)):
+            return False
+        return self._even_if_resident or bool(sequence.ngrams.propose(sequence.history, count))
 
-    def length(self) -> int:
-        return 0 if self._automatic and (self._plain is None or self._resting > 0) else self._length
+    def propose(self, sequence: Sequence) -> list[int]:
+        if not (count := self._most(sequence)):
+            return []
+        draft = (self._model or sequence.ngrams).propose(sequence.history, count)
+        if draft and not self._rounding.may_regroup(sequence):
+            self._inexact.add(sequence.cache.adapter)
+            report.inform("Speculation is off: on the CPU it would change this model's rounding.")
+            return []
+        return draft
 
-    def plain_step(self, seconds: float) -> None:
-        self._plain = seconds if self._plain is None else 0.8 * self._plain + 0.2 * seconds
-        self._resting -= seconds
+    def verify(self, step: SequenceStep, logits: mx.array) -> list[int]:
+        """Each token is sampled from the model as ever; the draft only decides how far one step
+        can be believed. So the distribution is the model's, and a seed gives the same text."""
+        (sequence,), draft = step.sequences, step.draft
+        cache, history = sequence.cache, sequence.history
+        length = len(cache.tokens)
+        cache.extend(sequence.uncached + draft)
+        new: list[int] = []
+        while len(new) == shared_length(new, draft) and not set(new[-1:]) & {*sequence.end_tokens}:
+            new.append(sequence.sampler(logits[:, len(new)], history + new).item())
+        if len(new) <= len(draft):
+            # Recurrent state can't be cut in the middle, so the next step feeds those tokens again.
+            cache.restore(step.before_draft, length + len(new) * cache.rewinds)
+        self._accepted = len(new) - 1
+        sequence.accepted_drafts += self._accepted
+        return new
 
-    def drafted(self, offered: int, accepted: int, seconds: float) -> None:
-        right = accepted == offered
-        self._length = min(2 * self._length, MAX_DRAFT) if right else max(2, accepted + 1)
-        if self._plain is not None:
-            gain = WORTHWHILE * self._plain * (accepted + 1) - seconds
-            self._balance = min(self._balance + gain, 4 * self._plain)
-            if self._balance < 0:
-                # Resting a hundred times the loss keeps all losses to about one percent.
-                self._resting, self._balance = -100 * self._balance, 0.0
+    def record(self, step: SequenceStep, seconds: float) -> None:
+        """How long a step took. One that catches up after a wrong draft counts as a draft."""
+        rows, tokens = step.shape
+        if step.phase is Phase.DECODE and rows == 1:
+            self._length.record(seconds, tokens - 1, self._accepted if step.draft else 0)
+
+    def _most(self, sequence: Sequence) -> int:
+        runtime, length = self._runtime, len(sequence.history)
+        if sequence.sampler.constrained or sequence.cache.adapter in self._inexact:
+            return 0
+        if not self._length() or (runtime.all_resident and not self._even_if_resident):
+            return 0
+        if self._needs_slow_reads and (spent := runtime.seconds())["reads"] <= spent["routers"] / 4:
+            return 0
+        # It stops short of the next checkpoint.
+        wanted = min(self._length(), sequence.tokens_left - 1, -length % SPACING)
+        return runtime.plan.next_chunk(length, wanted + 1) - 1

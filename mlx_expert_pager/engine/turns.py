@@ -1,4 +1,8 @@
-"""Which of the running sequences take the next step."""
+"""Which of the running sequences take the next step.
+
+A batch uses more experts a step than there may be slots to keep. On real routing with a third of
+the experts resident, four unrelated replies miss more than twice as often together as apart.
+"""
 
 import itertools
 import time
@@ -6,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .batch_trial import BatchTrial
+from ..paging.trial import Trial, Trials
 from .sequence import Sequence
 
 SLICE_SECONDS = 1.0  # How long prefill may hold up replies, before they get as long.
@@ -14,6 +18,10 @@ SHORT_TURN, FEWEST_STEPS = 32, 8  # Tokens, and steps of a wide batch.
 # Where the disk is the limit, a reply takes so many steps to get its experts back, and they cost
 # as much again as later ones. So its turn is long, and those steps are not timed.
 SETTLING_STEPS, LONG_TURN = 16, 512
+DISK_BOUND = 0.2  # The share of a batch's time that it waits for reads, from which turns are tried.
+# Where a lone reply waits for so much of its time, a batch can win only by sharing experts, which
+# its replies seldom do until they choose this share of a layer's between them.
+STARVED, SHARING = 2 / 3, 1 / 2
 
 
 @dataclass
@@ -46,12 +54,15 @@ class Turns:
         self,
         can_share: Callable[[list[Sequence]], bool],
         chosen_share: float,
+        trials: Trials,
         read_seconds: Callable[[], float],
         clock: Callable[[], float] = time.perf_counter,
     ):
-        """See BatchTrial for `chosen_share`."""
+        """`chosen_share` is the share of a layer's experts that one token chooses."""
         self._can_share, self._read_seconds, self._clock = can_share, read_seconds, clock
-        self._trial = BatchTrial(chosen_share)
+        self._batching = Trial(trials, "auto", 1, rest=2048, steps=FEWEST_STEPS, tokens=SHORT_TURN)
+        self._chosen_share, self._have_met = chosen_share, False
+        self._waiting_share = 0.0  # Of recent decode steps' time, that went to reads.
         self._decoded: weakref.WeakKeyDictionary[Sequence, int] = weakref.WeakKeyDictionary()
         self._served: weakref.WeakKeyDictionary[Sequence, int] = weakref.WeakKeyDictionary()
         self._count = itertools.count(1)
@@ -82,8 +93,11 @@ class Turns:
         if not (tokens and (turn := self._turn)):
             return
         turn.steps, turn.tokens = turn.steps + 1, turn.tokens + tokens
-        if turn.together or turn.steps > SETTLING_STEPS:
-            self._trial.record(tokens, seconds, self._read_seconds() - read_before, turn.comparable)
+        share = (self._read_seconds() - read_before) / max(seconds, 1e-9)
+        self._waiting_share += (share - self._waiting_share) / min(turn.steps, FEWEST_STEPS)
+        # A lone reply's steps count too, and so spare the first trial of turns.
+        if self._waiting_share > DISK_BOUND if turn.together else turn.steps > SETTLING_STEPS:
+            self._batching.record(seconds, tokens, on=turn.together)
         if turn.over:
             self._turn = None
 
@@ -99,12 +113,19 @@ class Turns:
         turn = self._turn
         group = [s for s in replying if s.cache.adapter == turn.leader.cache.adapter]
         turn.comparable = len(group) > 1 and self._can_share(group)
-        together = turn.comparable and self._trial.prefers_batch(len(group))
+        together = turn.comparable and self._prefers_batch(len(group))
         if together != turn.together:
             turn.together, turn.steps, turn.tokens = together, 0, 0
         chosen = group if together else [turn.leader]
         self._decoded.update({s: self._decoded.get(s, 0) + 1 for s in chosen})
         return chosen
+
+    def _prefers_batch(self, width: int) -> bool:
+        starved = self._waiting_share > STARVED and width * self._chosen_share < SHARING
+        if starved and not self._have_met:
+            self._batching.keep(False)
+        self._have_met = True
+        return self._batching.on
 
     def _longest_waiting(self, sequences: list[Sequence]) -> Sequence:
         return min(sequences, key=self._last_served)

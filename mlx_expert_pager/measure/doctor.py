@@ -99,26 +99,19 @@ def _writes() -> Result:
 
 def _one_graph() -> Result:
     from .. import native
-    from ..paging.mode import try_gate
+    from ..paging.mode import round_trips, try_gate
 
     backend = _this_system().backend
+    if hazard := backend.gate_hazard():
+        return True, f"not in use: {hazard}"
     try:
-        layer, trip = try_gate(backend), try_gate(backend, bare=True)
+        works = try_gate(backend)
     except native.Unavailable as error:
         return True, f"not in use, so layers wait for their routers. {error}"
-    if not layer.same:
+    if not works:
         return False, "its probe gives WRONG results, so it stays off. Please report it."
-    gate, waiting, bare_gate, bare_waiting = (
-        f"{1e6 * seconds:.0f} µs"
-        for verdict in (layer, trip)
-        for seconds in (verdict.gate_seconds, verdict.waiting_seconds)
-    )
-    state = "on" if layer.pays else "off, as it is no faster"
-    return True, (
-        f"exact, and {state}: a test layer takes "
-        f"{gate} with a gate and {waiting} waiting; one round trip takes {bare_gate} and "
-        f"{bare_waiting}"
-    )
+    gate, without = (f"{1e6 * seconds:.0f} µs" for seconds in round_trips(backend))
+    return True, f"exact: a layer's round trip takes {gate} with a gate, and {without} without"
 
 
 def _memory(check: str) -> Result:

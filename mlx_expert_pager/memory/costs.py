@@ -8,7 +8,7 @@ from ..backends import Backend
 
 CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
 WAVE = 16  # Experts that prefill computes together, while twice as many load.
-PART_ROWS = 2048  # Uses of experts that are computed at once, where many chunks go together.
+PART_ROWS = 4096  # Uses of experts that a layer-wise prefill computes at once.
 SPACING = 512  # Tokens between checkpoints, and so the most that a prompt loses of what it shares.
 FEW_QUERIES = 8  # For so few tokens, MLX may compute attention without its fused kernel.
 # Logits, their float32 copies, and the sorted values and indices of top-p: about ten arrays of two

@@ -1,19 +1,16 @@
-"""How long a stretch of a prompt can be read layer by layer, with memory that slots lend it."""
+"""How much of a prompt can be read layer by layer, with memory that the slots lend it."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from .plan import MIN_CHUNK, Plan
 
-# Of the slots. What they held is read again afterwards, but each further stretch would read
-# every cold expert again. The rest leaves room for other requests to join.
+# Of the slots. What they held is read again afterwards, but each further loan would read every
+# cold expert again. The rest leaves room for other requests to join.
 LENT_SHARE = 0.55
 WITHOUT_BUDGET = 2 * 10**9  # With a fixed resident fraction, slots lend nothing: this is extra.
-FIT_MARGIN = 1.5  # The Governor may leave a pool a third below its fair share.
 
 
 class Chunk(NamedTuple):
@@ -25,7 +22,6 @@ class Chunk(NamedTuple):
 @dataclass(frozen=True)
 class Loan:
     chunks: list[Chunk]
-    together: bool  # It has room for a layer's experts to take all the chunks at once.
     nbytes: int  # The workspace included.
     most_growth: float  # Of arrays between two steps, the KV cache's included.
     budget: int | None  # It is void under another.
@@ -43,24 +39,15 @@ def lend(
     """For as many of `chunks` as `room`, which is what slots have beside `kv`, can spare, and maybe
     with some of them joined. None if that is too few to save reads. `ahead` is the part of `kv`
     that is held for these chunks' keys and values, and not yet allocated."""
-    fitting = _share_that_fits_a_layer(plan)
     if plan.budget is None:
-        slots = plan.share(0)
-        fits = all(n >= _largest_layer(plan, group.members) for n, group in zip(slots, plan.groups))
-        limits, ahead = [(not fits, WITHOUT_BUDGET)], 0
+        limit, ahead = WITHOUT_BUDGET, 0
     else:
         spare, untaken = plan.budget - plan.min_budget, max(0, plan.conversation(plan.context) - kv)
         least = plan.slot_bytes([group.least for group in plan.groups])
-        most = min(int(LENT_SHARE * min(room, spare + untaken)), max(0, room - least))
-        above = room - int(min(1, FIT_MARGIN * fitting) * plan.catalog.expert_bytes)
-        limits = [(False, min(most, above))] if above >= 0 else []
-        limits.append((True, most))
-    loans = (
-        _longest(plan, position, cut, ahead, *limit)
-        for cut in _cuts(plan, chunks)
-        for limit in limits
-    )
-    best = max(loans, key=lambda loan: (len(loan.chunks) > 1) * loan.tokens)
+        limit = min(int(LENT_SHARE * min(room, spare + untaken)), max(0, room - least))
+    loans = [_longest(plan, position, cut, ahead, limit) for cut in _cuts(plan, chunks)]
+    # The most tokens, and then the fewest chunks: each costs submissions at every layer.
+    best = max(loans, key=lambda loan: ((len(loan.chunks) > 1) * loan.tokens, -len(loan.chunks)))
     later = sum(chunk.tokens for chunk in best.chunks[1:])
     # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
@@ -93,11 +80,9 @@ def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
             yield joined
 
 
-def _longest(
-    plan: Plan, position: int, chunks: list[Chunk], ahead: int, together: bool, limit: int
-) -> Loan:
+def _longest(plan: Plan, position: int, chunks: list[Chunk], ahead: int, limit: int) -> Loan:
     costs, s, end, layers = plan.costs, plan.shape, position, len(plan.catalog.layers)
-    loan = Loan([], together, 0, 0, plan.budget)
+    loan = Loan([], 0, 0, plan.budget)
     waiting = work = 0
     for count, chunk in enumerate(chunks, 1):
         end += chunk.tokens
@@ -106,20 +91,11 @@ def _longest(
         waiting += chunk.has_logits * chunk.tokens * s.top_k * s.hidden * s.itemsize
         work = max(work, costs.work(chunk.tokens, end))
         # Beside its own state, the one that it may go back to and the one between two chunks.
-        nbytes = work + waiting + 2 * state + together * costs.together(end - position)
+        nbytes = work + waiting + 2 * state + costs.together(end - position)
         unfilled = min(max(0, ahead - (end - position) * s.token_bytes), nbytes)
         if nbytes - unfilled > plan.workspace + limit:
             break
         gained = s.cache_bytes(end) - position * s.token_bytes
         growth = math.inf if plan.budget is None else nbytes + gained
-        loan = Loan(chunks[:count], together, nbytes, growth, plan.budget, unfilled)
+        loan = Loan(chunks[:count], nbytes, growth, plan.budget, unfilled)
     return loan
-
-
-def _share_that_fits_a_layer(plan: Plan) -> float:
-    shared = [group.members for group in plan.groups if not group.whole]
-    return max((_largest_layer(plan, members) / len(members) for members in shared), default=0)
-
-
-def _largest_layer(plan: Plan, members: np.ndarray) -> int:
-    return int(np.bincount(members // plan.catalog.shape[1]).max())

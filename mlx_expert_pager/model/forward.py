@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -15,9 +15,9 @@ from ..memory.lending import Chunk, Loan
 from ..paging.layer import Phase
 from . import kvcache
 from .embedding import PagedEmbedding
-from .kvcache.attention import with_our_caches
-from .layerwise import Layerwise
+from .layerwise import LayerwisePrefill
 from .runtime import Runtime
+from .step import Step
 
 
 def runtime_of(model: nn.Module) -> Runtime:
@@ -27,17 +27,13 @@ def runtime_of(model: nn.Module) -> Runtime:
     return runtime
 
 
-def plain_call(model: nn.Module) -> Callable[..., mx.array]:
-    """The model's own `__call__`, for whoever runs its passes through the Runtime."""
-    return functools.partial(with_our_caches, inspect.unwrap(type(model).__call__), model)
-
-
 def attach(model: nn.Module, runtime: Runtime) -> None:
     """Send the model's calls through the Runtime. It stays an instance of its own class."""
     original = type(model)
     own = inspect.unwrap(original.__call__)
     parameters = list(inspect.signature(own).parameters)[2:]
     caller = _Caller(runtime)
+    runtime.runner.attach(model)
 
     @functools.wraps(own)
     def call(self: nn.Module, inputs: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -63,81 +59,58 @@ class _Caller:
 
     def forward(self, model: nn.Module, inputs: mx.array, kwargs: dict[str, Any]) -> mx.array:
         """In as many chunks as the workspace needs."""
-        runtime, call = self._runtime, plain_call(model)
-        embeddings, cache = kwargs.get("input_embeddings"), kwargs.get("cache")
-        batch, tokens = (inputs if embeddings is None else embeddings).shape[:2]
+        runtime, given = self._runtime, {k: v for k, v in kwargs.items() if v is not None}
+        embeddings, cache = given.pop("input_embeddings", None), given.pop("cache", None)
+        rows, tokens = (inputs if embeddings is None else embeddings).shape[:2]
         position = kvcache.position(cache) if cache else 0
-        self._admit(batch, position + tokens)
-        plan = runtime.plan
-        given = {name for name, value in kwargs.items() if value is not None}
-        fits = plan.next_chunk(position, tokens, batch) == tokens
-        if not (fits or given <= {"cache", "input_embeddings"}):
-            if plan.budget is not None:
-                raise ContextError(
-                    f"{tokens} tokens with a mask of their own can't be cut into chunks, and don't "
-                    "fit the budget at once. Pass fewer at a time."
-                )
-            fits = True
-        # These callers don't say what a pass is for, and only decoding feeds one token at a time.
-        if tokens == 1:
-            step = functools.partial(call, inputs, **kwargs)
-            return runtime.run_pass(
-                Phase.DECODE, batch, step, cache=cache or [], patient=False, replies=batch
+        self._admit(rows, position + tokens)
+        fits = runtime.plan.next_chunk(position, tokens, rows) == tokens
+        if given and not fits and runtime.plan.budget is not None:
+            raise ContextError(
+                f"{tokens} tokens with a mask of their own can't be cut into chunks, and don't "
+                "fit the budget at once. Pass fewer at a time."
             )
-        if cache is None and not fits:
-            cache = kwargs["cache"] = kvcache.make(model)
-
-        def feed(start: int, count: int, layers: list[Any] | None) -> mx.array:
-            span = slice(start, start + count)
-            cut = {} if embeddings is None else {"input_embeddings": embeddings[:, span]}
-            own = {} if layers is None else {"cache": layers}
-            return call(inputs if inputs is None else inputs[:, span], **kwargs | cut | own)
-
+        whole = fits or bool(given)
+        caches = [cache] if cache else [] if whole else [kvcache.make(model)]
+        # These callers don't say what a pass is for, and only decoding feeds one token at a time.
+        phase = Phase.DECODE if tokens == 1 else Phase.PREFILL
+        step = Step(phase, inputs, caches, embeddings, given, model._mep_adapters.active)
+        if whole:
+            return runtime.runner.run(step)
         logits: list[mx.array] = []
         try:
             while (done := sum(part.shape[1] for part in logits)) < tokens:
-                if done:
-                    mx.eval(kvcache.arrays(cache or []))
-                at, left = position + done, tokens - done
-                if cache and not fits and batch == 1 and (loan := self._borrow(cache, at, left)):
-                    logits += self._layer_by_layer(loan, cache, feed, done)
-                    continue
-                count = left if fits else runtime.plan.next_chunk(at, left, batch)
-                count = _never_one(count, left) if batch > 1 else count
-                chunk = functools.partial(feed, done, count, cache)
-                logits.append(runtime.run_pass(Phase.PREFILL, batch * count, chunk, replies=batch))
-                kvcache.compact(cache or [])
+                logits += self._next_chunks(step.part(done, tokens - done), position + done)
         finally:
-            if not fits:
-                runtime.stretches.lend(position, [])
-        return logits[0] if len(logits) == 1 else mx.concatenate(logits, axis=1)
+            runtime.lender.repay()
+        return mx.concatenate(logits, axis=1)
 
-    def _borrow(self, cache: list[Any], position: int, tokens: int) -> Loan | None:
-        """A stretch holds the layers that can't be rewound twice. So the caller's cache may have no
+    def _next_chunks(self, rest: Step, position: int) -> list[mx.array]:
+        """The logits of its first chunk, or of as many as can be read layer by layer. None at all
+        if that was given up."""
+        runtime, (rows, left) = self._runtime, rest.shape
+        if not (loan := self._borrow(rest, position)):
+            count = runtime.plan.next_chunk(position, left, rows)
+            return [
+                runtime.runner.run(rest.part(0, _never_one(count, left) if rows > 1 else count))
+            ]
+        with closing(LayerwisePrefill(runtime.lender, loan, rest)) as prefill:
+            while prefill.running:
+                runtime.runner.run(replace(rest, layerwise=prefill))
+            if not prefill.done:
+                return []
+            list(prefill.commit())
+            return [logits for _, logits in prefill.take_logits()]
+
+    def _borrow(self, rest: Step, position: int) -> Loan | None:
+        """Layers that can't be rewound are held twice meanwhile. So the caller's cache may have no
         others than the plan's, as a batch's would, or one that `max_kv_size` bounds."""
-        plan = self._runtime.plan
+        plan, (rows, tokens) = self._runtime.plan, rest.shape
         planned = [layer.rewinds for layer in plan.shape.cache]
-        if list(map(kvcache.rewindable, kvcache.leaves(cache))) != planned:
+        if rows > 1 or list(map(kvcache.rewindable, kvcache.leaves(rest.caches[0]))) != planned:
             return None
         chunks = [Chunk(count, has_logits=True) for count in plan.chunks(position, tokens)]
-        return self._runtime.stretches.lend(position, chunks)
-
-    def _layer_by_layer(
-        self, loan: Loan, cache: list[Any], feed: Callable[..., mx.array], start: int
-    ) -> list[mx.array]:
-        """The logits of the loan's chunks, or of none if it was given up."""
-        logits: list[mx.array] = []
-
-        def feed_next(count: int, layers: list[Any]) -> None:
-            logits.append(feed(start + sum(part.shape[1] for part in logits), count, layers))
-
-        with closing(Layerwise(self._runtime, loan, cache, feed_next)) as stretch:
-            while stretch.done < 1:
-                if not stretch.step():
-                    return []
-            for _ in stretch.commit():
-                pass
-        return logits
+        return self._runtime.lender.lend(position, chunks)
 
     def _admit(self, batch: int, length: int) -> None:
         plan = self._runtime.plan

@@ -8,6 +8,7 @@ from shard_tools import report
 
 from ..errors import translated
 from ..memory.governor import CHECK_SECONDS
+from .runner import Runner
 
 IDLE_SECONDS = 0.05  # A model that has run a pass more recently looks after itself.
 
@@ -15,20 +16,17 @@ IDLE_SECONDS = 0.05  # A model that has run a pass more recently looks after its
 class Housekeeper:
     """Any thread may call it."""
 
-    def __init__(self, lock: "threading.RLock", work: Callable[[bool], bool]):
+    def __init__(self, lock: "threading.RLock", work: Callable[[bool], bool], runner: Runner):
         """`work` runs under `lock`. It is told whether `wake` was called, and returns True while it
         has more to do."""
         self._lock, self._work = lock, work
-        self._last_pass, self._closed = 0.0, False
+        self._runner, self._closed = runner, False
         self._wanted = threading.Event()
         self._thread = threading.Thread(target=self._run, name="mep-prefetch", daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
         self._wanted.set()
-
-    def pass_ended(self) -> None:
-        self._last_pass = time.perf_counter()
 
     def close(self) -> None:
         self._closed = True
@@ -37,7 +35,7 @@ class Housekeeper:
 
     @property
     def _idle(self) -> bool:
-        return time.perf_counter() - self._last_pass >= IDLE_SECONDS
+        return time.perf_counter() - self._runner.last_step >= IDLE_SECONDS
 
     def _run(self) -> None:
         reported = False

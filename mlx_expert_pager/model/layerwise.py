@@ -1,55 +1,106 @@
-"""Prefill layer by layer, for a KV cache that stays usable until all of a stretch is computed."""
+"""Layer-wise prefill: many chunks of a prompt go through the model a layer at a time."""
 
 import copy
 import functools
-import threading
 from collections.abc import Callable, Generator, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from ..memory.lending import Loan
-from ..paging.stretch import Evaluate, Unsuited
+from shard_tools import report
+
+from ..backends import stand_ins
+from ..memory.ledger import Ledger
+from ..memory.lending import Chunk, Loan
+from ..paging.deferred import Evaluate, Unsuited
+from ..paging.layer import PagedLayers
+from ..paging.pager import Pager
 from . import kvcache
-from .runtime import Runtime
+from .step import Cache, Step
 
-# Runs the model on so many further tokens, with this cache.
-Feed = Callable[[int, list[Any]], object]
+Call = Callable[[Step, Cache], mx.array]
 
 
-class Layerwise:
-    """Owns a twin of the cache, which the chunks are fed to, and the loan of memory for them. The
-    cache itself keeps its length until `commit`, so this can be dropped at any step. One thread at
-    a time may use it, and must `close` it."""
+class Lender:
+    """Decides whether a prompt is read layer by layer, and borrows the memory for it from the
+    slots. There is one loan at a time. Slots make room, or take it back, at the next step."""
 
-    def __init__(self, runtime: Runtime, loan: Loan, cache: list[Any], feed: Feed):
-        self._runtime, self.loan, self._feed = runtime, loan, feed
-        self._twin = copy.deepcopy(cache)  # Copies of arrays share their memory.
-        self._pairs = list(zip(kvcache.leaves(cache), kvcache.leaves(self._twin)))
+    def __init__(self, ledger: Ledger, pager: Pager, layers: PagedLayers):
+        self.ledger, self.layers, self._pager, plan = ledger, layers, pager, ledger.plan
+        # Outputs are written in place. Other ranks need each layer's input at once.
+        self._allowed = plan.costs.backend.slot_memory().in_place and not plan.options.distributed
+
+    def lend(self, position: int, chunks: list[Chunk], ahead: int = 0) -> Loan | None:
+        """For the first of these chunks, in place of the last loan. None if they are to be read one
+        by one. Of the KV caches' share, `ahead` is held for them and not yet allocated."""
+        pays = self._allowed and not self._pager.all_whole
+        return self.ledger.lend(position, chunks if pays else [], ahead)
+
+    def repay(self) -> None:
+        self.ledger.lend(0, [])
+
+    def refuse(self, reason: str) -> None:
+        self._allowed = False
+        report.inform(f"This model reads long prompts chunk by chunk, which is slower: {reason}.")
+
+
+class LayerwisePrefill:
+    """Owns a twin of the cache, which the chunks are fed to. The cache itself keeps its length
+    until `commit`, so this can be dropped at any point.
+
+    Run steps that name it for as long as it is `running`, `commit` it if it is then `done`, and
+    `close` it. One thread at a time may use it.
+    """
+
+    def __init__(self, lender: Lender, loan: Loan, whole: Step):
+        """`whole` has at least the loan's tokens."""
+        self._lender, self.loan, self._whole = lender, loan, whole
+        self.ids = whole.ids
+        self._twin = copy.deepcopy(whole.caches[0])  # Copies of arrays share their memory.
+        self._pairs = list(zip(*map(kvcache.leaves, (whole.caches[0], self._twin))))
         self._seen = [_fingerprint(twin) for _, twin in self._pairs]
         self._stops: list[tuple[int, bool, list[dict[str, Any]]]] = []
-        self._stretch = runtime.stretches.begin(self._watch)
-        self._steps = self._all_steps()
+        self._deferred = lender.layers.new_deferred(self._watch)
+        self._parts: Generator[float, None, None] | None = None
         self._grown = 0  # Bytes of arrays that its steps have left behind.
-        self.done = 0.0  # As a share of its work.
+        self._logits: list[tuple[int, mx.array]] = []
+        self.progress = 0.0  # As a share of its work.
+        self.running = True
 
-    def step(self, cancelled: threading.Event | None = None) -> bool:
-        """Build one chunk, or compute one layer of one. False if the stretch had to be given up:
-        the cache is as it was, and the Runtime's next loan allows for the reason."""
-        runtime = self._runtime
-        if runtime.plan.budget != self.loan.budget:
-            return False
+    @property
+    def done(self) -> bool:
+        return self.progress == 1
+
+    def advance(self, call: Call) -> list[dict[int, np.ndarray]]:
+        """For the Runner: build one chunk, or compute a part of one layer. The last part gives each
+        chunk's routing. It gives up if the budget has changed, or if the model turns out not to
+        suit, and then the cache is as it was."""
+        self.running = False  # Also if this breaks off.
+        if self._lender.ledger.plan.budget != self.loan.budget:
+            return []
+        self._parts, before = self._parts or self._all_parts(call), mx.get_active_memory()
         try:
-            self.done = runtime.run_step(self._measured_step, cancelled)
+            progress = next(self._parts)
+            mx.synchronize()
+            self._grown += mx.get_active_memory() - before
+            if self._grown > self.loan.most_growth:
+                raise Unsuited("it keeps more between its layers than the budget allows for")
         except Unsuited as reason:
-            runtime.stretches.refuse(str(reason))
-            return False
-        return True
+            self._lender.refuse(str(reason))
+            return []
+        self.progress, self.running = progress, progress < 1
+        return self._deferred.routing if self.done else []
+
+    def take_logits(self) -> Iterator[tuple[int, mx.array]]:
+        """Of the chunks that have them, still lazy, each with how many tokens came before it."""
+        while self._logits:
+            yield self._logits.pop(0)
 
     def commit(self) -> Iterator[tuple[int, bool]]:
-        """Once it is `done`. Moves the cache to the end of each chunk that `stops`, and of the
-        last, and yields how many tokens it has gained by then and whether that chunk stops."""
-        self._runtime.stretches.end(self._stretch)
+        """Moves the cache to the end of each chunk that `stops`, and of the last, and yields how
+        many tokens it has gained by then and whether that chunk stops."""
         while self._stops:
             tokens, stops, states = self._stops.pop(0)
             for (layer, _), state in zip(self._pairs, states):
@@ -57,30 +108,33 @@ class Layerwise:
             yield tokens, stops
 
     def close(self) -> None:
-        self._steps.close()
+        if self._parts:
+            self._parts.close()
         vars(self).clear()  # Its parts refer to each other, and their memory is being given back.
 
-    def _measured_step(self) -> float:
-        before = mx.get_active_memory()
-        done = next(self._steps)
-        mx.synchronize()
-        self._grown += mx.get_active_memory() - before
-        if self._grown > self.loan.most_growth:
-            raise Unsuited("it keeps more between its layers than the budget allows for")
-        return done
-
-    def _all_steps(self) -> Generator[float, None, None]:
+    def _all_parts(self, call: Call) -> Generator[float, None, None]:
         tokens = 0
         for index, chunk in enumerate(self.loan.chunks):
-            feed = functools.partial(self._feed, chunk.tokens, self._twin)
-            self._runtime.stretches.build(self._stretch, feed)
+            self._build(call, tokens, chunk)
             tokens += chunk.tokens
             if chunk.stops or index == len(self.loan.chunks) - 1:
-                self._stops.append(
-                    (tokens, chunk.stops, [_at_stop(twin) for _, twin in self._pairs])
-                )
+                states = [_at_stop(twin) for _, twin in self._pairs]
+                self._stops.append((tokens, chunk.stops, states))
             yield 0.0
-        yield from self._stretch.steps(self.loan.together)
+        yield from self._deferred.steps()
+
+    def _build(self, call: Call, start: int, chunk: Chunk) -> None:
+        step = self._whole.part(start, chunk.tokens)
+        costs, deferred = self._lender.ledger.plan.costs, self._deferred
+        with self._lender.layers.deferring(deferred):
+            if costs.shape.gated_delta and not costs.backend.fuses_gated_delta:
+                scans = SimpleNamespace(gated_delta=deferred.defer_scan)
+                logits = stand_ins.run(scans, call, step, self._twin)
+            else:
+                logits = call(step, self._twin)
+        deferred.end_chunk()
+        if chunk.has_logits:
+            self._logits.append((start, logits))
 
     def _watch(self) -> Evaluate:
         """Left lazy, what a layer has cached would keep its chunk's activations alive."""

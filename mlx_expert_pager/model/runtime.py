@@ -2,17 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
 from ..counters import Stats
-from ..errors import GateGaveUp, PagerError, translated
+from ..errors import PagerError, translated
 from ..memory.governor import Governor
 from ..memory.ledger import Ledger
 from ..memory.limits import MlxLimits
@@ -24,19 +22,20 @@ from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
 from ..paging.observer import Observer
 from ..paging.pager import Pager, Place
+from ..paging.trial import Trial, Trials
 from ..placement.policy import new_policy
 from ..storage.download import Downloader
 from ..storage.profiles import Profiles
 from ..storage.store import Store
 from .housekeeper import Housekeeper
-from .kvcache.undo import undo_for
+from .layerwise import Lender
 from .learner import Learner
-from .stretches import Stretches
+from .runner import Runner
 from .tracer import Tracer
 
-T = TypeVar("T")
 LARGE_EXPERT = 256 * 1024  # For smaller experts, submitting early costs more than it overlaps.
 TINY_EXPERT = 96 * 1024  # Reading one is over sooner than a guess at it.
+STALL_SECONDS = 10  # Of one read.
 
 
 class Runtime:
@@ -60,21 +59,28 @@ class Runtime:
         self._policy = new_policy(plan.options.policy, *plan.catalog.shape, plan.shape.top_k)
         self.learner = Learner(self._policy, profiles, self._lock, plan.options.learn)
         self._limits = MlxLimits(ledger)
-        self._mode = mode.choose(plan.options, self.backend)
-        native = self._mode is not mode.Mode.PYTHON
+        self.paging = mode.choose(plan.options, self.backend)
+        native = self.paging is not mode.Mode.PYTHON
         self._pager = Pager(plan, ledger.slots(), modules, store, self._policy, native)
         self._governor = Governor(ledger, self._pager, system)
-        self._lookahead = Lookahead(self._pager, routers, _lookahead_mode(plan, store))
+        self.trials = trials = Trials()
+        self._lookahead = Lookahead(self._pager, routers, _lookahead_mode(plan, store), trials)
+        gating = Trial(
+            trials, _gating_mode(plan, self.paging), lead=3, rest=512, steps=4, untimed=2
+        )
         early = self.backend.submits_early and plan.costs.largest_expert >= LARGE_EXPERT
-        self._layers = PagedLayers(self._pager, self._lookahead, self.backend, self._lock, early)
-        self.stretches = Stretches(ledger, self._pager, self._layers, self.learner, self._lock)
+        self._layers = layers = PagedLayers(
+            self._pager, self._lookahead, gating, self.backend, self._lock, early
+        )
+        self.runner = Runner(layers, self.learner, plan.costs, self._lock, self._prepare)
+        self.lender = Lender(ledger, self._pager, layers)
         self._closed = False
         self._downloader: Downloader | None = None
         self._tracer: Tracer | None = None
         if plan.options.trace:
             self._tracer = Tracer(Path(plan.options.trace).expanduser(), *plan.catalog.shape)
             self._layers.add_observer(self._tracer)
-        self._housekeeper = Housekeeper(self._lock, self._idle_work)
+        self._housekeeper = Housekeeper(self._lock, self._idle_work, self.runner)
         self.apply_budget()
 
     def paged_module(self, original: nn.Module, layer: int) -> nn.Module:
@@ -83,48 +89,7 @@ class Runtime:
     def download_in_background(self, downloader: Downloader) -> None:
         self._downloader = downloader
 
-    # Forward passes.
-
-    def run_pass(
-        self,
-        phase: Phase,
-        tokens: int,
-        call: Callable[[], mx.array],
-        cancelled: threading.Event | None = None,
-        cache: list[Any] | None = None,
-        patient: bool = True,
-        replies: int = 1,
-    ) -> mx.array:
-        """`call` runs the model over so many tokens of so many replies. They fit the workspace.
-
-        A decode step that names its `cache` runs as one graph. If a gate gives up, the cache is put
-        back and `call` runs again the waiting way, though after a slow read only if `patient`.
-        """
-        with self._lock, translated():
-            self._prepare(phase)
-            call = partial(self._for_replies, replies, call)
-            before, began = self._pager.counters, time.perf_counter()
-            gated = phase is Phase.DECODE and self._gated and not self.all_resident
-            if gated and cache is not None:
-                logits = self._gated_step(call, cancelled, undo_for(cache), patient)
-            else:
-                logits = self._attempt(phase, cancelled, False, call)
-            after, seconds = self._pager.counters, time.perf_counter() - began
-            waited = after.read_seconds - before.read_seconds
-            if phase is Phase.DECODE:
-                self._lookahead.record(tokens, seconds, waited, after.misses - before.misses)
-            self._layers.pass_ended()
-            self.learner.pass_ended(tokens)
-            self._housekeeper.pass_ended()
-        return logits
-
-    def run_step(self, step: Callable[[], T], cancelled: threading.Event | None) -> T:
-        """Of a stretch."""
-        with self._lock, translated():
-            self._prepare(Phase.PREFILL)
-            result = self._attempt(Phase.PREFILL, cancelled, False, step)
-            self._housekeeper.pass_ended()
-        return result
+    # Forward passes, which `runner` runs.
 
     def _prepare(self, phase: Phase) -> None:
         if self._closed:
@@ -134,54 +99,14 @@ class Runtime:
         if phase is Phase.PREFILL:
             self._limits.refresh_cache()
 
-    def _for_replies(self, replies: int, call: Callable[[], mx.array]) -> mx.array:
-        self._policy.begin(replies)  # At each attempt, since one that fails ends the policy's pass.
-        return call()
-
-    def _gated_step(
-        self,
-        call: Callable[[], mx.array],
-        cancelled: threading.Event | None,
-        undo: Callable[[], None],
-        patient: bool,
-    ) -> mx.array:
-        try:
-            try:
-                return self._attempt(Phase.DECODE, cancelled, True, call)
-            except GateGaveUp as error:
-                if error.slow and not patient:
-                    raise
-            undo()
-            return self._attempt(Phase.DECODE, cancelled, False, call)
-        except BaseException:
-            undo()  # Layers after a gate that gave up have cached nonsense.
-            raise
-
-    def _attempt(
-        self, phase: Phase, cancelled: threading.Event | None, gated: bool, call: Callable[[], T]
-    ) -> T:
-        try:
-            return self.backend.run(self._layers.run_pass, phase, cancelled, gated, call)
-        except BaseException:
-            self._policy.tick(0)
-            raise
-
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
         """The lazy bytes of an embedding's rows, if the pass that is running has gates."""
         return self._layers.rows(ids, sizes)
 
     @property
-    def _gated(self) -> bool:
-        return self.paging is mode.Mode.GATED
-
-    @property
-    def paging(self) -> mode.Mode:
-        return self._mode
-
-    @property
     def builds_ahead(self) -> bool:
         """Whether a decode step can be built before its token is known."""
-        return self.all_resident or self._gated
+        return self._layers.builds_ahead
 
     @property
     def phase(self) -> Phase | None:
@@ -285,6 +210,12 @@ class Runtime:
         reads = self._pager.counters.read_seconds
         return {"layers": timings.layer_seconds, "routers": timings.router_seconds, "reads": reads}
 
+    def trouble(self) -> str | None:
+        """Why no step can end just now, if so. It takes no lock."""
+        if not self._closed and (seconds := self._pager.longest_read_seconds) > STALL_SECONDS:
+            return f"A read of the model's files has not ended for {seconds:.0f} s. Check its disk."
+        return self.runner.lost
+
     def statement(self) -> dict[str, int]:
         """Where the budget goes now."""
         return self._ledger.statement()
@@ -343,6 +274,12 @@ class Runtime:
         self.apply_budget()
         wanted = prefetching or self._pager.slots != resized_from
         return (wanted and self._pager.prefetch()) or self.learner.work_while_idle()
+
+
+def _gating_mode(plan: Plan, paging: mode.Mode) -> str:
+    if paging is not mode.Mode.GATED:
+        return "off"
+    return "on" if plan.options.one_graph == "on" or plan.costs.backend.gates_pay else "auto"
 
 
 def _lookahead_mode(plan: Plan, store: Store) -> str:

@@ -26,6 +26,6 @@ def decode(
     if not all(map(wave.slot_of.__contains__, experts)):
         return prefill(pager, iter([wave]), x, ids, shape)  # It leaves out other ranks' experts.
     slots = [wave.slot_of[expert] for expert in experts]
-    y = wave.experts.by_slot(x, mx.array(np.array(slots, np.uint32).reshape(shape)), slots)
+    y = wave.experts.by_slot(x, np.array(slots, np.uint32).reshape(shape))
     pager.release(wave, y, submit)
     return y

@@ -76,14 +76,31 @@ class Experts:
         """For slots that the host doesn't know, where nothing `converts`."""
         return self._run(x, slots)
 
-    def by_slot(self, x: mx.array, indices: mx.array, slots: list[int]) -> mx.array:
-        """`slots` holds the same numbers as `indices`, flat."""
-        if not (self.converts(x) or self._backend.prefers_copy(slots, self._slots)):
-            return self._run(x, indices)
+    def by_slot(self, x: mx.array, slots: np.ndarray) -> mx.array:
+        if not self.converts(x):
+            return self._run(x, mx.array(slots))
+        bound, renumbered = self._copied(slots)
+        return self._widened(bound, x, mx.array(renumbered))
+
+    def by_row(
+        self, tokens: mx.array, token_of: np.ndarray, slots: np.ndarray, tile: int
+    ) -> mx.array:
+        """A row is one use of an expert by one of `tokens`. Each slot's rows come together."""
+        if tile == 1:
+            return self.by_slot(tokens[mx.array(token_of.astype(np.uint32))], slots[:, None])
+        bound, slots = self._copied(slots) if self.converts(tokens) else (self._bound, slots)
+        rows, places = in_tiles(slots, tile)
+        # As one array, since each gets to a GPU by a page fault.
+        numbers = np.concatenate([token_of[rows], slots[rows[::tile]], places]).astype(np.uint32)
+        inputs, tiles, real = mx.split(mx.array(numbers), [len(rows), len(numbers) - len(places)])
+        experts = functools.partial(tiled, bound, mlxlm.projections(self._module))
+        return self._widened(experts, tokens[inputs], tiles)[real]
+
+    def _copied(self, slots: np.ndarray) -> tuple[nn.Module, np.ndarray]:
+        """The module on a copy of just these experts, and their places in it."""
         used, renumbered = np.unique(slots, return_inverse=True)
         rows = mx.array(used.astype(np.uint32))
         arrays = {name: array[rows] for name, array in self._arrays.items()}
-        indices = mx.array(renumbered.astype(np.uint32).reshape(indices.shape))
         if self._widen:
             arrays = {
                 name: array.astype(mx.float32) if array.dtype in self._dtypes else array
@@ -93,29 +110,12 @@ class Experts:
         if self._adapter:
             adapt, expert_in = self._adapter
             bound = _adapted(bound, adapt, expert_in[rows])
-        if not self._widen:
-            return bound(x, indices)
-        return bound(x.astype(mx.float32), indices).astype(x.dtype)
+        return bound, renumbered.astype(np.uint32).reshape(slots.shape)
 
-    def by_row(self, tokens: mx.array, token_of: np.ndarray, slots: np.ndarray) -> mx.array:
-        """A row is one use of an expert by one of `tokens`. Each slot's rows come together."""
-        tile = self._backend.tile_rows
-        if tile > 1 and self._layout.quantization and not (self._adapter or self.converts(tokens)):
-            rows, places = in_tiles(slots, tile)
-            # Where most tiles would hold one row, they save nothing.
-            if len(slots) >= 2 * len(rows) // tile:
-                return self._by_tile(tokens, token_of[rows], slots[rows], places)
-        inputs = tokens[mx.array(token_of.astype(np.uint32))]
-        return self.by_slot(inputs, mx.array(slots[:, None]), slots.tolist())
-
-    def _by_tile(
-        self, tokens: mx.array, token_of: np.ndarray, slots: np.ndarray, places: np.ndarray
-    ) -> mx.array:
-        # As one array, since each gets to a GPU by a page fault.
-        numbers = mx.array(np.concatenate([token_of, slots, places]).astype(np.uint32))
-        inputs, indices, real = mx.split(numbers, [len(slots), 2 * len(slots)])
-        experts = tiled(self._bound, self._backend.tile_rows)
-        return self._backend.run(experts, tokens[inputs], indices[:, None])[real]
+    def _widened(self, experts: Callable[..., mx.array], x: mx.array, slots: mx.array) -> mx.array:
+        if self._widen:
+            return experts(x.astype(mx.float32), slots).astype(x.dtype)
+        return experts(x, slots)
 
     def _own_slots(self, ids: mx.array) -> mx.array:
         return ids if self._places is None else self._places[ids]

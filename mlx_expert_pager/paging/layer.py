@@ -1,13 +1,11 @@
 """The module that stands in for a layer's experts, and hands its calls to decode or prefill."""
 
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,14 +16,14 @@ from shard_tools import mlxlm
 from ..backends import Backend
 from ..errors import Cancelled
 from .decode import decode
+from .deferred import DeferredLayers
 from .experts import Adapt
 from .lookahead import Lookahead
 from .observer import Observer
-from .pager import Pager, Wave
-from .prefill import prefill, prefill_together
-from .stretch import Evaluate, Routed, Stretch
+from .pager import Counters, Pager, Wave
+from .prefill import prefill
+from .trial import Trial
 
-T = TypeVar("T")
 MAX_GATED_ROWS = 16  # Enough for a draft or a batch.
 
 
@@ -41,6 +39,25 @@ class Timings:
     whole_hits: int = 0  # Uses of experts in whole layers, which the Pager never hears of.
     router_seconds: float = 0.0
     layer_seconds: float = 0.0  # All time in paged layers, with the waits for routers and reads.
+
+
+@dataclass
+class Pass:
+    """One call of the model, from when it is built until its routing is reported."""
+
+    phase: Phase
+    rows: int
+    tokens: int  # Of all its rows.
+    cancelled: Callable[[], bool]
+    gated: bool  # Its layers go behind gates where they can.
+    began: float
+    counted: Counters  # When it began.
+    behind_gates: list[tuple[int, mx.array]] = field(default_factory=list)  # Layers and choices.
+    synchronous: bool = False  # A layer has waited for its router.
+
+    @property
+    def only_gates(self) -> bool:
+        return bool(self.behind_gates) and not self.synchronous
 
 
 class PagedExperts(nn.Module):
@@ -67,22 +84,31 @@ class PagedLayers:
         self,
         pager: Pager,
         lookahead: Lookahead,
+        gating: Trial,
         backend: Backend,
         lock: "threading.RLock",
         submit_early: bool,
     ):
-        self._pager, self._lookahead, self._lock = pager, lookahead, lock
-        self._backend = backend
-        self._submit_early = submit_early
-        self.phase: Phase | None = None
-        self._cancelled: threading.Event | None = None
+        """`gating` says whether decode steps use gates."""
+        self._pager, self._lookahead, self._gating, self._lock = pager, lookahead, gating, lock
+        self._backend, self._submit_early = backend, submit_early
+        self._pass: Pass | None = None
         self._observers: list[Observer] = []
         self._timings = Timings()
         self._adapters: dict[int, Adapt] = {}
-        self._gated = False
-        self._stretch: Stretch | None = None  # While one of its chunks is being built.
-        self._unheard: list[tuple[int, mx.array]] = []  # Choices that went through a gate.
-        self._blocked = 0.0  # Seconds that this pass has waited for what is behind its gates.
+        self._deferred: DeferredLayers | None = None  # While one of its chunks is being built.
+        self._reported = 0.0, Counters()  # When the last pass was, and the counters then.
+        self._usual_misses = 0.0  # Of a decoded token.
+
+    @property
+    def phase(self) -> Phase | None:
+        """Of the pass that is being built."""
+        return self._pass.phase if self._pass else None
+
+    @property
+    def builds_ahead(self) -> bool:
+        """Whether a decode step can be built before its token is known."""
+        return self._pager.all_resident or self._gating.on
 
     @property
     def timings(self) -> Timings:
@@ -101,102 +127,139 @@ class PagedLayers:
         with self._lock:
             self._adapters = adapters
 
-    def run_pass(
-        self, phase: Phase, cancelled: threading.Event | None, gated: bool, call: Callable[[], T]
-    ) -> T:
-        """If `gated`, layers don't wait for their routers where a gate can. All gates have been
-        passed when this returns, and it raises GateGaveUp if one was not."""
-        try:
-            self.phase, self._cancelled, self._unheard, self._blocked = phase, cancelled, [], 0.0
-            gates = self._pager.gates() if gated else None
-            self._gated, waited = (
-                bool(gates and gates.take_turn()),
-                self._pager.counters.read_seconds,
-            )
-            logits = call()
-            if gates and gates.running:
-                self._pass_gates(logits, waited)
-            if gates:
-                gates.check()
-        finally:
-            self.phase, self._cancelled, self._gated = None, None, False
-            self._pager.end_pass()
-        return logits
+    # A pass: `running`, `submit`, and later `report` or `abandon`.
 
-    def pass_ended(self, routing: dict[int, np.ndarray] | None = None) -> None:
-        """Tell the observers, with the choices that they have not heard: by default the gates',
-        which cost a copy from the device each, and so go only to those that need them."""
+    @contextmanager
+    def running(
+        self, phase: Phase, rows: int, tokens: int, cancelled: Callable[[], bool]
+    ) -> Iterator[Pass]:
+        """The model is called in here, on so many tokens in each row."""
+        pager = self._pager
+        wanted = phase is Phase.DECODE and self._gating.on and not pager.all_resident
+        gated = bool(wanted and (gates := pager.gates()) and gates.take_turn())
+        start = time.perf_counter(), pager.counters
+        try:
+            self._pass = Pass(phase, rows, rows * tokens, cancelled, gated, *start)
+            pager.begin_pass(rows)
+            yield self._pass
+        finally:
+            self._pass = None
+            pager.end_pass()
+
+    def submit(self, logits: mx.array) -> None:
+        """Gates may not stay lazy past their pass: another thread couldn't wait for them."""
+        if self._pass and self._pass.gated:
+            with self._waiting():
+                mx.async_eval(logits)
+
+    def wait(self, results: list[mx.array]) -> None:
+        with self._waiting():
+            mx.eval(results)
+
+    def report(self, done: Pass, last: bool) -> None:
+        """Tell the policy, the trials and the observers. Raises GateGaveUp if one of its gates did.
+        Unless it is the `last` that was built, its gates must have been waited for."""
+        if done.gated and (gates := self._pager.gates()):
+            if last:
+                with self._waiting():
+                    gates.settle()
+            gates.report([indices.shape[-1] for _, indices in done.behind_gates])
+        self._pager.begin_pass(done.rows)
+        if done.phase is Phase.DECODE:
+            self._time(done)
+        # Choices cost a copy from the device each, and so go only to those that need them.
+        wanted = done.behind_gates if self._routing_needed else []
+        self._notify({n: np.asarray(ids).reshape(-1, ids.shape[-1]) for n, ids in wanted})
+
+    def abandon(self, gave_up: bool) -> None:
+        """All passes that are not reported have been undone, maybe because a gate `gave_up`."""
+        self._pager.abandon_passes(gave_up)
+
+    def _time(self, done: Pass) -> None:
+        """For the trials. Its wait for reads is scaled to the usual number of misses."""
+        # One that was built ahead is timed from the end of the one before.
+        began, before = max((done.began, done.counted), self._reported, key=lambda at: at[0])
+        now, after = self._reported = time.perf_counter(), self._pager.counters
+        waited, misses = after.read_seconds - before.read_seconds, after.misses - before.misses
+        usual = self._usual_misses
+        self._usual_misses = usual = usual + (misses / done.tokens - usual) / (16 if usual else 1)
+        seconds = now - began - waited + (waited * usual * done.tokens / misses if misses else 0)
+        self._lookahead.record(seconds, done.tokens)
+        self._gating.record(seconds, done.tokens)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """For the device, or for the reads behind its gates."""
+        began, before = time.perf_counter(), self._pager.counters.read_seconds
+        yield
+        seconds, reads = time.perf_counter() - began, self._pager.counters.read_seconds - before
+        self._timings.layer_seconds += seconds
+        self._timings.router_seconds += max(0, seconds - reads)
+
+    def _notify(self, routing: dict[int, np.ndarray]) -> None:
         for observer in self._observers:
-            wanted = self._unheard if observer.needs_routing else []
-            unheard = {n: np.asarray(ids).reshape(-1, ids.shape[-1]) for n, ids in wanted}
-            for layer, ids in (routing or unheard).items():
+            for layer, ids in routing.items():
                 observer.routed(layer, ids)
             observer.pass_ended()
 
-    def new_stretch(self, watch: Callable[[], Evaluate]) -> Stretch:
-        return Stretch(self._pager, self._backend, self._in_stretch, watch)
+    @property
+    def _routing_needed(self) -> bool:
+        return any(observer.needs_routing for observer in self._observers)
+
+    # Layer-wise prefill.
+
+    def new_deferred(self, watch: Callable[[], Callable[[list[mx.array]], None]]) -> DeferredLayers:
+        return DeferredLayers(self._pager, self._backend, self._waves, self._computed, watch)
 
     @contextmanager
-    def deferring(self, stretch: Stretch) -> Iterator[None]:
+    def deferring(self, deferred: DeferredLayers) -> Iterator[None]:
         try:
-            self._stretch = stretch
+            self._deferred = deferred
             yield
         finally:
-            self._stretch = None
+            self._deferred = None
 
-    def is_heard(self, layer: int) -> bool:
-        """Whether its choices come back to the host in an ordinary pass."""
-        return self._pager.is_paged(layer) or any(o.needs_routing for o in self._observers)
+    def report_chunk(self, routing: dict[int, np.ndarray]) -> None:
+        """Tell the policy and the observers of its choices, as of an ordinary pass."""
+        paged = self._pager.is_paged
+        known = {n: ids for n, ids in routing.items() if paged(n) or self._routing_needed}
+        for layer, ids in known.items():
+            self._pager.note(layer, ids)
+        self._notify(known)
+
+    # What the model calls.
 
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
         """See `Gates.rows`."""
         with self._lock:
-            gates = self._pager.gates() if self._gated and ids.size <= MAX_GATED_ROWS else None
-            return gates.rows(ids, sizes) if gates else None
+            gated = self._pass and self._pass.gated and ids.size <= MAX_GATED_ROWS
+            return gates.rows(ids, sizes) if gated and (gates := self._pager.gates()) else None
 
     def compute(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
         with self._lock:
-            if self._cancelled and self._cancelled.is_set():
+            if self._pass and self._pass.cancelled():
                 raise Cancelled("The request was cancelled.")
             for observer in self._observers:
                 indices = observer.choose(layer, indices)
-            if self._stretch:
-                return self._stretch.defer(layer, x, indices)
+            if self._deferred:
+                return self._deferred.defer(layer, x, indices)
             y = self._whole(layer, x, indices)
             if y is None:
-                began = time.perf_counter()
-                y = self._behind_gate(layer, x, indices) if self._gated else None
-                y = self._paged(layer, x, indices) if y is None else y
-                self._timings.layer_seconds += time.perf_counter() - began
-            for observer in self._observers:
-                observer.computed(layer, indices, y)
+                y = self._behind_gate(layer, x, indices)
+            if y is None:
+                y = self._synchronous(layer, x, indices)
+            self._computed(layer, indices, y)
         return y
 
-    def _in_stretch(self, layer: int, chunks: list[Routed]) -> Iterator[mx.array]:
-        """Each chunk's output. Those of several chunks need no slot any more."""
-        began, (x, indices, ids) = time.perf_counter(), chunks[0]
-        outputs: Iterable[mx.array]
-        if len(chunks) > 1:
-            xs, _, each = map(list, zip(*chunks))
-            waves = self._waves(layer, x, np.concatenate(each), [], False)
-            outputs = prefill_together(self._pager, waves, xs, each)
-        elif (y := self._whole(layer, x, indices)) is not None:
-            outputs = [y]
-        else:
-            waves = self._waves(layer, x, ids, [], False)
-            outputs = [prefill(self._pager, waves, x, ids, ids.shape)]
-        self._timings.layer_seconds += time.perf_counter() - began
-        return map(self._told, itertools.repeat(layer), [c.indices for c in chunks], outputs)
-
-    def _told(self, layer: int, indices: mx.array, y: mx.array) -> mx.array:
-        y = y.reshape(*indices.shape, -1)
+    def _computed(self, layer: int, indices: mx.array, y: mx.array) -> None:
         for observer in self._observers:
             observer.computed(layer, indices, y)
-        return y
 
     def _whole(self, layer: int, x: mx.array, indices: mx.array) -> mx.array | None:
         """With every expert in a slot of its own, the host need not know which were chosen."""
-        if any(observer.needs_routing for observer in self._observers):
+        # Tiles round differently, and which layers are whole changes with the room for slots.
+        tiled = self.phase is Phase.PREFILL and self._backend.tile_rows > 1
+        if self._routing_needed or (tiled and not self._pager.all_whole):
             return None
         wave = self._pager.whole(layer)
         if wave is None or wave.experts.converts(x):
@@ -213,7 +276,9 @@ class PagedLayers:
         return y
 
     def _behind_gate(self, layer: int, x: mx.array, indices: mx.array) -> mx.array | None:
-        top_k, gates = indices.shape[-1], self._pager.gates()
+        if not (self._pass and self._pass.gated):
+            return None
+        top_k, gates, built = indices.shape[-1], self._pager.gates(), self._pass.behind_gates
         experts, adapt = self._pager.behind_gate(layer, indices.size), self._adapters.get(layer)
         if not (gates and experts) or experts.converts(x) or indices.size > MAX_GATED_ROWS * top_k:
             return None
@@ -224,38 +289,30 @@ class PagedLayers:
             return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
 
         y = gates.experts(layer, indices, guess, named, compute)
-        self._unheard.append((layer, indices))
+        built.append((layer, indices))
         # The device starts on these while the next are built. MLX keeps Python a little ahead.
-        if (len(self._unheard) - 1) % self._backend.layers_per_submit == 0:
-            began = time.perf_counter()
-            mx.async_eval(y)
-            self._blocked += time.perf_counter() - began
+        if (len(built) - 1) % self._backend.layers_per_submit == 0:
+            with self._waiting():
+                mx.async_eval(y)
         return y
-
-    def _pass_gates(self, logits: Any, waited_before: float) -> None:
-        """The output head is left running, and hides the work between two passes."""
-        began = time.perf_counter()
-        mx.async_eval(logits)
-        self._pager.reclaim()
-        seconds, reads = (
-            time.perf_counter() - began,
-            self._pager.counters.read_seconds - waited_before,
-        )
-        self._timings.layer_seconds += seconds
-        self._timings.router_seconds += max(0, self._blocked + seconds - reads)
 
     def _stand_in(self, layer: int) -> list[int] | None:
         guesses = (observer.guess(layer) for observer in self._observers)
         return next((guess for guess in guesses if guess is not None), None)
 
-    def _paged(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
-        decoding = self.phase is Phase.DECODE
+    def _synchronous(self, layer: int, x: mx.array, indices: mx.array) -> mx.array:
+        """The host waits for the router, and then fetches the experts that it chose."""
+        began, decoding = time.perf_counter(), self.phase is Phase.DECODE
+        if self._pass:
+            self._pass.synchronous = True
         ids, ahead = self._route(layer, x, indices, decoding)
         waves = self._waves(layer, x, ids, ahead, decoding)
         if decoding:
-            return decode(self._pager, waves, x, ids, indices.shape, self._submit_early)
-        # Also a layer that is called outside any pass: prefill suits every size, and submits all.
-        return prefill(self._pager, waves, x, ids, indices.shape)
+            y = decode(self._pager, waves, x, ids, indices.shape, self._submit_early)
+        else:  # Also a layer that is called outside any pass: prefill suits every size.
+            y = prefill(self._pager, waves, x, ids, indices.shape, self._backend.tile_rows)
+        self._timings.layer_seconds += time.perf_counter() - began
+        return y
 
     def _waves(
         self, layer: int, x: mx.array, ids: np.ndarray, ahead: list[int], at_once: bool

@@ -9,21 +9,22 @@ import mlx.core as mx
 import numpy as np
 
 from .pager import Pager
-from .trial import Trial
+from .trial import Trial, Trials
 
 
 class Lookahead:
     """Owns the trials that decide whether guessing pays. Used by the thread that runs the model."""
 
-    def __init__(self, pager: Pager, routers: list[Any], mode: str):
-        self._pager, self._routers, self._mode = pager, [*routers, None], mode
+    def __init__(self, pager: Pager, routers: list[Any], mode: str, trials: Trials):
+        self._pager, self._routers, self._mode, self._all = pager, [*routers, None], mode, trials
         self.reset()
 
     def reset(self) -> None:
         """Forget what was measured."""
         # For steps of one token, and of several: those miss more, and so gain more.
-        self._trials = [Trial(self._mode, lead=20, rest=256) for _ in range(2)]
-        self._mean_misses = [0.0, 0.0]
+        self._trials = [
+            Trial(self._all, self._mode, lead=8, rest=256, steps=2, untimed=1) for _ in range(2)
+        ]
 
     def guess(self, layer: int, x: mx.array, top_k: int, decoding: bool) -> mx.array | None:
         """Lazy: the next layer's scores or its choices, for a gate or `experts` to read."""
@@ -51,12 +52,9 @@ class Lookahead:
         counts = np.bincount(guessed.ravel().astype(np.int64))
         return np.argsort(-counts)[: np.count_nonzero(counts)].tolist()
 
-    def record(self, tokens: int, seconds: float, read_seconds: float, misses: int) -> None:
-        """One decode step. Its wait is scaled to the usual number of misses, which vary."""
-        mean = self._mean_misses[several := tokens > 1]
-        self._mean_misses[several] = mean = mean + (misses - mean) / (16 if mean else 1)
-        wait = read_seconds * mean / misses if misses else 0
-        self._trials[several].record(seconds - read_seconds + wait)
+    def record(self, seconds: float, tokens: int) -> None:
+        """One decode step."""
+        self._trials[tokens > 1].record(seconds, tokens)
 
 
 def _choices(output: tuple[mx.array, ...], rank: bool) -> mx.array:

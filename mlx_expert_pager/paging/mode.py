@@ -9,9 +9,10 @@ from ..backends import Backend
 from ..errors import PagerError, UsageError
 from ..options import Options
 from .slots import native as native_core
-from .slots.probe import Verdict, probe
+from .slots.probe import gate_works, round_trips
 
-_verdicts: dict[tuple[str, bool], Verdict] = {}
+__all__ = ["Mode", "choose", "round_trips", "try_gate"]
+_works: dict[str, bool] = {}  # By backend, once it has been probed.
 
 
 class Mode(Enum):
@@ -22,34 +23,34 @@ class Mode(Enum):
 
 def choose(options: Options, backend: Backend) -> Mode:
     asked = options.one_graph or "auto"
+    if hazard := backend.gate_hazard():
+        if asked == "on":
+            raise UsageError(f"one_graph can't be on here: {hazard}.")
+        asked = "off"
     try:
         if asked == "off":
             native_core.require(backend)
             return Mode.SYNCHRONOUS
-        verdict = try_gate(backend)
+        works = try_gate(backend)
     except native.Unavailable as error:
         if asked == "on":
             raise UsageError(f"one_graph can't be on here. {error}") from error
         return Mode.PYTHON
-    if not verdict.same:
+    if not works:
         if asked == "on":
             raise UsageError("one_graph can't be on here: it fails its probe. See `mep doctor`.")
         report.warn("Paging in one graph fails its probe here, so it is off. See `mep doctor`.")
         return Mode.PYTHON
     # Ranks exchange each layer's ids, so there the host waits for them anyway.
-    return (
-        Mode.GATED
-        if asked == "on" or (verdict.pays and not options.distributed)
-        else Mode.SYNCHRONOUS
-    )
+    return Mode.SYNCHRONOUS if options.distributed and asked != "on" else Mode.GATED
 
 
-def try_gate(backend: Backend, bare: bool = False) -> Verdict:
-    """Once for the process. `bare` times a round trip alone. Raises native.Unavailable."""
+def try_gate(backend: Backend) -> bool:
+    """Whether it gives the right numbers here. Raises native.Unavailable."""
     native_core.require(backend)
-    if (key := (backend.name, bare)) not in _verdicts:
+    if backend.name not in _works:
         try:
-            _verdicts[key] = probe(backend, bare)
+            _works[backend.name] = gate_works(backend)
         except (OSError, RuntimeError, PagerError) as error:
             raise native.Unavailable(f"The gate's probe could not run: {error}") from error
-    return _verdicts[key]
+    return _works[backend.name]

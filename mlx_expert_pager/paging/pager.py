@@ -159,11 +159,18 @@ class Pager:
             return None
         return pool.experts(layer, self._modules[layer])
 
+    def begin_pass(self, rows: int) -> None:
+        self._policy.begin(rows)
+
     def end_pass(self) -> None:
         """No output may stay lazy past its forward pass: another thread couldn't compute it."""
-        if self._gates:
-            self._gates.end_pass()
         self._waves.submit()
+
+    def abandon_passes(self, gave_up: bool) -> None:
+        """See `Gates.abandon`."""
+        self._policy.tick(0)
+        if self._gates:
+            self._gates.abandon(gave_up)
 
     def whole(self, layer: int) -> Wave | None:
         """All of a layer's experts, by their ids, if each has a slot of its own."""
@@ -180,19 +187,14 @@ class Pager:
             return None
         return Wave({}, pool.experts(layer, self._modules[layer], whole=True), True, pool)
 
-    # What a stretch of a prompt calls too. `needed` has the experts that its chunks have chosen,
+    # What a layer-wise prefill calls too. `needed` has the experts that its chunks have chosen,
     # for the layer that is being computed and then the next.
-
-    def fits_layer(self, layer: int) -> bool:
-        """Whether all of its experts can have slots at once."""
-        pools = self._pools_of_layer[layer]
-        return all(p.slots >= np.sum(p.members // self._per_layer == layer) for p in pools)
 
     def sparing(self, needed: Mapping[int, Collection[int]]) -> AbstractContextManager[None]:
         """See `Lru.sparing`."""
         return self._policy.sparing(needed)
 
-    def read_for_stretch(self, needed: Mapping[int, Collection[int]]) -> None:
+    def read_needed(self, needed: Mapping[int, Collection[int]]) -> None:
         """Start on as many as their pools can hold."""
         self._begin()
         keys = [layer * self._per_layer + e for layer, experts in needed.items() for e in experts]
@@ -301,6 +303,11 @@ class Pager:
     @property
     def all_resident(self) -> bool:
         return all(pool.filled for pool in self._pools)
+
+    @property
+    def all_whole(self) -> bool:
+        """Whether every expert has a slot of its own, which it may not have been read into yet."""
+        return all(pool.whole for pool in self._pools)
 
     @property
     def reads_overlap(self) -> bool:

@@ -1,13 +1,17 @@
-"""Multiplying an expert by several of its rows at once, where MLX would take them one by one."""
+"""Multiplying an expert by a tile of its rows at once.
+
+Given a row at a time, MLX's GPU kernels read the expert again for each, and MLX picks a kernel by
+how many rows a call has in all. Tiles always take its tiled kernel, straight from the pool. So a
+row's result doesn't depend on which other experts were in its wave.
+"""
 
 import copy
 import functools
+from collections.abc import Iterable
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-
-from shard_tools import mlxlm
 
 
 def in_tiles(slots: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray]:
@@ -18,17 +22,15 @@ def in_tiles(slots: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(np.arange(len(slots)), copies), np.cumsum(copies) - copies
 
 
-def tiled(experts: nn.Module, tile: int) -> nn.Module:
-    """A copy for rows that are `in_tiles`. They stay so if it sorts them by slot."""
+def tiled(experts: nn.Module, names: Iterable[str], x: mx.array, slots: mx.array) -> mx.array:
+    """For rows `x` that are `in_tiles`, and the slot of each tile. `names` are the projections'."""
 
-    def project(
-        plain: nn.Module, x: mx.array, slots: mx.array, sorted_indices: bool = False
-    ) -> mx.array:
-        y = plain(x.reshape(-1, tile, x.shape[-1]), slots.reshape(-1, tile)[:, 0])
-        return y.reshape(*x.shape[:-1], -1)
+    def project(plain: nn.Module, rows: mx.array, *_: object, **__: object) -> mx.array:
+        y = plain(rows.reshape(len(slots), -1, rows.shape[-1]), slots)
+        return y.reshape(*rows.shape[:-1], -1)
 
     twin = copy.copy(experts)
-    for name, plain in mlxlm.projections(experts).items():
-        if "scales" in plain:
-            twin[name] = functools.partial(project, plain)
-    return twin
+    for name in names:
+        twin[name] = functools.partial(project, experts[name])
+    # The projections know their slots. Given so few ids, the module doesn't sort the rows by them.
+    return twin(x, slots[:1, None])

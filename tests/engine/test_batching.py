@@ -17,10 +17,9 @@ from waiting import occupied, wait_until
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat import grammar
 from mlx_expert_pager.chat.request import Request
-from mlx_expert_pager.engine import batch_trial, prefill, turns
+from mlx_expert_pager.engine import turns
 from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.engine import Engine
-from mlx_expert_pager.engine.passes import Passes
 from mlx_expert_pager.engine.prefixes import cache
 from mlx_expert_pager.engine.prefixes.cache import PrefixCache
 from mlx_expert_pager.engine.sampler import Sampler
@@ -31,8 +30,10 @@ from mlx_expert_pager.memory import costs
 from mlx_expert_pager.memory.ledger import Ledger
 from mlx_expert_pager.memory.lending import Chunk
 from mlx_expert_pager.model.kvcache import rows
-from mlx_expert_pager.model.layerwise import Layerwise
-from mlx_expert_pager.paging.layer import PagedLayers, Phase
+from mlx_expert_pager.model.layerwise import LayerwisePrefill
+from mlx_expert_pager.model.runner import Runner
+from mlx_expert_pager.paging.slots.gates import Gates
+from mlx_expert_pager.paging.trial import Trials
 
 pytestmark = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
 KINDS = ["stock", "hybrid", "windowed"]
@@ -58,7 +59,7 @@ def start(session, requests):
     with occupied(session):
         for text, options in requests:
             streams.append(session.complete(text, **options))
-            wait_until(lambda: len(session.engine._scheduler._waiting) == len(streams))
+            wait_until(lambda: len(session.engine._thread._waiting) == len(streams))
     return streams
 
 
@@ -74,23 +75,15 @@ def alone(folder, requests, **options):
 @pytest.fixture
 def widths(monkeypatch):
     """Of every decode pass but the trial. Timing never splits a batch here."""
-    found, run, problem_with = [], Passes.run, Passes._problem_with
+    found, run = [], Runner.run
 
-    def watched(self, sequences, ids, phase):
-        found.extend([len(sequences)] * (phase is Phase.DECODE))
-        return run(self, sequences, ids, phase)
+    def watched(self, step):
+        found.extend([step.shape[0]] * step.provisional)
+        return run(self, step)
 
-    def unwatched(self, sequences):
-        before = len(found)
-        try:
-            return problem_with(self, sequences)
-        finally:
-            del found[before:]
-
-    monkeypatch.setattr(Passes, "run", watched)
-    monkeypatch.setattr(Passes, "_problem_with", unwatched)
-    monkeypatch.setattr(batch_trial, "DISK_BOUND", 2)
-    monkeypatch.setattr(batch_trial, "STARVED", 2)
+    monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setattr(turns, "DISK_BOUND", 100)
+    monkeypatch.setattr(turns, "STARVED", 100)
     monkeypatch.setattr(turns, "SLICE_SECONDS", 1000)
     return found
 
@@ -169,7 +162,7 @@ def test_others_carry_on_when_one_joins_is_cancelled_or_fails(kind, request, wid
 
     def join():
         streams.append(session.complete(requests[3][0], **requests[3][1]))
-        wait_until(lambda: session.engine._scheduler._waiting)
+        wait_until(lambda: session.engine._thread._waiting)
 
     with session_on(folder) as session:
         at_token[requests[0][0], 3] = join
@@ -177,7 +170,7 @@ def test_others_carry_on_when_one_joins_is_cancelled_or_fails(kind, request, wid
         at_token[requests[2][0], 12] = lambda: 1 / 0
         with occupied(session):
             streams += [session.complete(text, **options) for text, options in requests[:3]]
-            wait_until(lambda: len(session.engine._scheduler._waiting) == 3)
+            wait_until(lambda: len(session.engine._thread._waiting) == 3)
         assert [streams[i].result().tokens for i in (0, 3, 1)] == [*wanted[::3], wanted[1][:8]]
         assert streams[1].result().finish_reason == "cancelled" and max(widths) == 4
         with pytest.raises(ZeroDivisionError):
@@ -187,17 +180,17 @@ def test_others_carry_on_when_one_joins_is_cancelled_or_fails(kind, request, wid
 
 @pytest.mark.parametrize("kind", ["hybrid", "windowed"])
 def test_a_batchs_step_is_taken_again_when_a_gate_gives_up(kind, request, widths, monkeypatch):
-    folder, run_pass, failures = request.getfixturevalue(kind), PagedLayers.run_pass, []
+    folder, report, failures = request.getfixturevalue(kind), Gates.report, []
 
-    def give_up_now_and_then(self, phase, cancelled, gated, *rest):
-        logits = run_pass(self, phase, cancelled, gated, *rest)
-        if gated and widths and widths[-1] > 1 and len(widths) % 3 == 0:
+    def give_up_now_and_then(self, top_ks):
+        if widths and widths[-1] > 1 and len(widths) % 3 == 0:
             failures.append(widths[-1])
-            raise GateGaveUp(slow=True)
-        return logits
+            raise GateGaveUp
+        report(self, top_ks)
 
     wanted = alone(folder, REQUESTS)
-    monkeypatch.setattr(PagedLayers, "run_pass", give_up_now_and_then)
+    monkeypatch.setattr(Gates, "report", give_up_now_and_then)
+    monkeypatch.setattr("mlx_expert_pager.paging.slots.gates.FIRST_REST", 0)
     with session_on(folder, one_graph="on") as session:
         assert together(session, REQUESTS) == wanted and len(failures) > 3
 
@@ -220,8 +213,7 @@ def test_a_short_request_overtakes_a_long_prompt(kind, request, monkeypatch):
         end(self, sequence, *args, **kwargs)
 
     monkeypatch.setattr(Batch, "_end", watched)
-    for module in (turns, prefill):
-        monkeypatch.setattr(module, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
     with session_on(folder, prefill_chunk=128) as session:
         assert together(session, requests) == wanted
     assert ended[0] == [True, False]
@@ -243,7 +235,7 @@ def test_one_goes_on_from_a_checkpoint_that_its_own_room_displaces(windowed, at_
 
     def join():
         joined.append(session.complete(second[0], **second[1]))
-        wait_until(lambda: session.engine._scheduler._waiting)
+        wait_until(lambda: session.engine._thread._waiting)
 
     with session_on(windowed, resident=1, context=3072) as session:
         at_token[first, 1] = join
@@ -253,16 +245,18 @@ def test_one_goes_on_from_a_checkpoint_that_its_own_room_displaces(windowed, at_
     assert [reply.tokens] == alone(windowed, [second], resident=1)
 
 
-def test_a_cancelled_stretch_leaves_no_keys_that_are_not_charged(stock, steady, monkeypatch):
-    step = Layerwise.step
+def test_a_cancelled_layerwise_prefill_leaves_no_keys_that_are_not_charged(
+    stock, steady, monkeypatch
+):
+    step = LayerwisePrefill.advance
 
     def cancelling(self, *args):
         going_on = step(self, *args)
-        if self.done > 0.5:
+        if self.progress > 0.5:
             session.cancel()
         return going_on
 
-    monkeypatch.setattr(Layerwise, "step", cancelling)
+    monkeypatch.setattr(LayerwisePrefill, "advance", cancelling)
     with session_on(stock, prefill_chunk=256) as session:
         session.complete(TEXT[:40], max_tokens=1).result()
         assert session.complete(TEXT[:2500]).result().finish_reason == "cancelled"
@@ -272,19 +266,19 @@ def test_a_cancelled_stretch_leaves_no_keys_that_are_not_charged(stock, steady, 
 
 
 def test_a_lower_budget_takes_back_a_loan_before_the_next_token(roomy, steady, monkeypatch):
-    excess, advance = [], Engine._advance
+    excess, choose = [], turns.Turns.next
 
-    def advancing(self, sequences, alone):
+    def choosing(self, running):
         """The last prompt is read until it has a loan. Then the budget falls, and it waits."""
-        runtime, running = self.runtime, self._batch.running
+        runtime = session.runtime
         if runtime.plan.budget < generous:
             excess.append(sum(runtime.statement().values()) - runtime.plan.budget)
-            return advance(self, running[:1], alone)
-        advance(self, running[-1:], alone)
+            return choose(self, running[:1])
         if runtime.statement()["prefill"] > runtime.plan.workspace:
             runtime.set_budget(runtime.plan.min_budget + 10**6)
+        return choose(self, running[-1:])
 
-    monkeypatch.setattr(Engine, "_advance", advancing)
+    monkeypatch.setattr(turns.Turns, "next", choosing)
     with session_on(roomy, budget="1GB", resident=None, context=2048) as session:
         session.set_budget(generous := session.runtime.plan.min_budget + 6 * 10**7)
         reply, _ = start(session, [("X", {"max_tokens": 2}), (TEXT[:900], {})])
@@ -356,7 +350,7 @@ def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
     with session_on(roomy, budget="1GB", resident=None, context=8192) as session:
         runtime, ledger = session.runtime, session.runtime.ledger
         session.set_budget(runtime.plan.min_budget + 10**8)
-        lent = runtime.stretches.lend(0, [Chunk(runtime.plan.chunk)] * 200).nbytes
+        lent = runtime.lender.lend(0, [Chunk(runtime.plan.chunk)] * 200).nbytes
         session.engine.charge("schemas", 10**8 - lent - 10**6)
         ledger.hold_kv(limit := int(ledger.kv_limit(2)))
         assert ledger.kv_held == limit
@@ -388,7 +382,7 @@ def test_a_later_turn_sent_as_messages_waits_for_the_earlier(stock, widths):
             streams = []
             for messages in (first, later):
                 streams.append(session.stream(messages, max_tokens=8))
-                wait_until(lambda: len(session.engine._scheduler._waiting) == len(streams))
+                wait_until(lambda: len(session.engine._thread._waiting) == len(streams))
         assert [len(stream.result().tokens) for stream in streams] == [8, 8]
     assert set(widths) == {1}
 
@@ -401,7 +395,9 @@ class Waiting:
 def simulate(running, cost, steps, joining=None, chosen_share=1 / 16):
     """Who takes each step, when `cost` gives its seconds, and those of them spent on reads."""
     clocks, taken = np.zeros(2), []
-    policy = turns.Turns(lambda _: True, chosen_share, lambda: clocks[1], lambda: clocks[0])
+    policy = turns.Turns(
+        lambda _: True, chosen_share, Trials(), lambda: clocks[1], lambda: clocks[0]
+    )
     for step in range(steps):
         running = running + (joining or {}).get(step, [])
         taken.append(policy.next(running))
@@ -477,7 +473,7 @@ def test_a_request_that_is_cancelled_as_it_is_admitted_harms_no_other(stock, mon
     def join():
         monkeypatch.setattr(PrefixCache, "has_room", cancelling)
         late.append(session.complete("b", max_tokens=4))
-        wait_until(lambda: session.engine._scheduler._waiting)
+        wait_until(lambda: session.engine._thread._waiting)
 
     with mep.Session(stock, resident=0.5, parallel=2) as session:
         wanted = session.complete("a", max_tokens=20).result().tokens
@@ -499,13 +495,13 @@ def test_the_first_schema_waits_for_memory_that_other_replies_hold(stock, steady
 
 
 @pytest.fixture
-def during_a_stretch(roomy, steady, monkeypatch):
-    """Runs a long prompt, which others join once a share of its first stretch is done. Returns the
-    order in which stretches closed and requests ended, the latter by their first letters."""
-    events, step, close, end = [], Layerwise.step, Layerwise.close, Batch._end
+def during_layerwise(roomy, steady, monkeypatch):
+    """Runs a long prompt, which others join once a share of its first loan is used. Returns the
+    order in which loans closed and requests ended, the latter by their first letters."""
+    events, step, close, end = [], LayerwisePrefill.advance, LayerwisePrefill.close, Batch._end
 
     def closing(self):
-        events.append("stretch" if self.done == 1 else "dropped")
+        events.append("layerwise" if self.done else "dropped")
         close(self)
 
     def ending(self, sequence, *args, **kwargs):
@@ -516,14 +512,14 @@ def during_a_stretch(roomy, steady, monkeypatch):
         streams, options = [], {"context": 512, "prefill_chunk": 8, "kernels": "fast"}
 
         def stepping(self, *args):
-            while self.done >= share and len(streams) < len(requests):
+            while self.progress >= share and len(streams) < len(requests):
                 text, more = requests[len(streams)]
                 streams.append(session.complete(text, **{"max_tokens": 2} | more))
-                wait_until(lambda: len(session.engine._scheduler._waiting) == len(streams))
+                wait_until(lambda: len(session.engine._thread._waiting) == len(streams))
             assert sum(session.runtime.statement().values()) <= session.runtime.plan.budget
             return step(self, *args)
 
-        monkeypatch.setattr(Layerwise, "step", stepping)
+        monkeypatch.setattr(LayerwisePrefill, "advance", stepping)
         with session_on(roomy, parallel, budget="1GB", resident=None, **options) as session:
             size = session.runtime.plan.shape.vocabulary
             monkeypatch.setattr(grammar, "BUILDING_BYTES", building // size)
@@ -534,7 +530,7 @@ def during_a_stretch(roomy, steady, monkeypatch):
                     stream.result()
         return events
 
-    monkeypatch.setattr(Layerwise, "close", closing)
+    monkeypatch.setattr(LayerwisePrefill, "close", closing)
     monkeypatch.setattr(Batch, "_end", ending)
     monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
     return run
@@ -543,23 +539,23 @@ def during_a_stretch(roomy, steady, monkeypatch):
 SCHEMA = "J", {"schema": {"type": "boolean"}}
 
 
-def test_a_schema_waits_for_one_stretch_and_holds_up_no_plain_request(during_a_stretch):
-    events = during_a_stretch(0.4, [SCHEMA, ("P", {})])
-    assert events[:3] == ["P", "stretch", "J"] and events[-2:] == ["stretch", "L"]
+def test_a_schema_waits_for_one_layerwise_prefill_and_holds_up_no_plain_request(during_layerwise):
+    events = during_layerwise(0.4, [SCHEMA, ("P", {})])
+    assert events[:3] == ["P", "layerwise", "J"] and events[-2:] == ["layerwise", "L"]
 
 
-def test_a_request_that_is_overtaken_keeps_its_place(during_a_stretch):
-    events = during_a_stretch(0.4, [SCHEMA, ("P", {})], parallel=2)
-    assert events[:3] == ["stretch", "J", "P"]
+def test_a_request_that_is_overtaken_keeps_its_place(during_layerwise):
+    events = during_layerwise(0.4, [SCHEMA, ("P", {})], parallel=2)
+    assert events[:3] == ["layerwise", "J", "P"]
 
 
-def test_a_stretch_that_has_barely_begun_gives_way_to_a_schema(during_a_stretch):
-    events = during_a_stretch(0, [SCHEMA])
+def test_a_layerwise_prefill_that_has_barely_begun_gives_way_to_a_schema(during_layerwise):
+    events = during_layerwise(0, [SCHEMA])
     assert events[:2] == ["dropped", "J"] and events.count("dropped") == 1
 
 
-def test_a_schema_that_can_never_fit_is_refused_without_a_wait(during_a_stretch):
-    events = during_a_stretch(0, [SCHEMA, ("P", {})], building=40 * 10**6)
+def test_a_schema_that_can_never_fit_is_refused_without_a_wait(during_layerwise):
+    events = during_layerwise(0, [SCHEMA, ("P", {})], building=40 * 10**6)
     assert events[:2] == ["J", "P"] and "dropped" not in events
 
 
@@ -572,30 +568,39 @@ def wide(tmp_path_factory):
 
 
 @pytest.fixture
-def stretches(monkeypatch):
+def loans(monkeypatch):
     """The tokens of each that was finished, or 0. Every step is held to the budget, by what the
     caches hold and the whole of the loan, and by what the ledger says."""
-    lengths, advance, close = [], Engine._advance, Layerwise.close
+    failures = []
+    lengths, advance, close = [], Engine.step, LayerwisePrefill.close
 
-    def advancing(self, *args, **kwargs):
-        advance(self, *args, **kwargs)
+    def advancing(self):
+        more = advance(self)
+        try:
+            check(self)
+        except AssertionError as error:
+            failures.append(error)
+        return more
+
+    def check(self):
         plan, parts = self.runtime.plan, self.runtime.statement()
         if plan.budget is None:
             return
         assert sum(parts.values()) <= plan.budget
-        if stretch := self._prefiller._stretch:
+        if prefill := self._scheduler._prefills._layerwise:
             parts["kv_cache"] = sum(sequence.cache.nbytes for sequence in self._batch.running)
-            parts["prefill"], parts["replies"] = stretch.loan.nbytes, 0
+            parts["prefill"], parts["replies"] = prefill.loan.nbytes, 0
             parts["slots"] = plan.slot_bytes(self.runtime.slots)
             assert sum(parts.values()) <= plan.budget
 
     def closing(self):
-        lengths.append(self.loan.tokens * (self.done == 1))
+        lengths.append(self.loan.tokens * (self.done))
         close(self)
 
-    monkeypatch.setattr(Engine, "_advance", advancing)
-    monkeypatch.setattr(Layerwise, "close", closing)
-    return lengths
+    monkeypatch.setattr(Engine, "step", advancing)
+    monkeypatch.setattr(LayerwisePrefill, "close", closing)
+    yield lengths
+    assert not failures
 
 
 def at_the_least_budget(folder, context):
@@ -606,52 +611,50 @@ def at_the_least_budget(folder, context):
 
 @pytest.mark.parametrize(("context", "tokens"), [(2048, 400), (1024, 1000)])
 def test_a_prompt_borrows_the_room_of_keys_that_are_not_there_yet(
-    context, tokens, wide, steady, stretches
+    context, tokens, wide, steady, loans
 ):
     with at_the_least_budget(wide, context) as session:
         reply = session.complete(TEXT[:tokens], max_tokens=4).result()
-    assert stretches and max(stretches) >= 200 and all(stretches)
+    assert loans and max(loans) >= 200 and all(loans)
     assert len(reply.tokens) == 4
 
 
-def test_requests_that_join_a_stretch_get_no_room_that_it_has_borrowed(wide, steady, stretches):
+def test_requests_that_join_a_layerwise_prefill_get_no_room_that_it_has_borrowed(
+    wide, steady, loans
+):
     def admit_all():
         runtime, prefixes, caches = session.runtime, session.engine._prefixes, []
         caches.append(prefixes.take([1] * 400, [], None, Request()))
-        assert runtime.stretches.lend(0, [Chunk(16)] * 100).nbytes > 10**7
+        assert runtime.lender.lend(0, [Chunk(16)] * 100).nbytes > 10**7
         while prefixes.has_room(10):
             caches.append(prefixes.take([1] * 10, [], None, Request()))
         assert len(caches) > 1 and sum(runtime.statement().values()) <= runtime.plan.budget
-        runtime.stretches.lend(0, [])
+        runtime.lender.repay()
         assert prefixes.has_room(10)
 
     with at_the_least_budget(wide, 2048) as session:
         session.run(admit_all)
 
 
-def test_a_reply_that_outgrows_what_a_loan_leaves_takes_it_back(
-    wide, steady, stretches, monkeypatch
-):
+def test_a_reply_that_outgrows_what_a_loan_leaves_takes_it_back(wide, steady, loans, monkeypatch):
     requests = [("X", {"max_tokens": 80}), (TEXT[:400], {"max_tokens": 3})]
     with session_on(wide, resident=1, kernels="fast", prefill_chunk=16) as session:
         wanted = together(session, requests)
-    with_spare, advance = PrefixCache._with_spare, Engine._advance
+    with_spare, advance = PrefixCache._with_spare, turns.Turns.next
 
     def growing(self, length):
         return 1000 if 1 < length < 100 else length if length == 1 else with_spare(self, length)
 
-    def advancing(self, sequences, alone):
+    def advancing(self, running):
         """The prompt has its loan before the reply first grows."""
-        running = self._batch.running
-        if not stretches and not self._prefiller.in_a_stretch:
-            sequences = running[-1:]
-        advance(self, sequences, alone)
+        begun = loans or session.engine._scheduler._prefills.layerwise_sequence
+        return advance(self, running if begun else running[-1:])
 
     monkeypatch.setattr(cache, "MAX_DRAFT", -1)
     monkeypatch.setattr(PrefixCache, "_with_spare", growing)
-    monkeypatch.setattr(Engine, "_advance", advancing)
+    monkeypatch.setattr(turns.Turns, "next", advancing)
     monkeypatch.setattr(Batch, "_pause", None)
     monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
     with at_the_least_budget(wide, 2048) as session:
         assert together(session, requests) == wanted
-    assert stretches.count(0) == 1
+    assert loans.count(0) == 1

@@ -10,6 +10,7 @@ import tiny
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat.prompt import shared_length
 from mlx_expert_pager.engine import speculation
+from mlx_expert_pager.paging.trial import Trials
 
 exact = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
 KINDS = ["stock", "hybrid", "windowed"]
@@ -179,10 +180,10 @@ def test_ngrams_propose_what_followed_before():
 
 @pytest.mark.parametrize(("accepts", "bound"), [(False, 1.02), (True, 0.4)])
 def test_the_pacer_backs_off_where_it_loses(accepts, bound):
-    pacer, spent, tokens = speculation.Pacer(automatic=True), 0.0, 0
+    length, spent, tokens = speculation.DraftLength(Trials(), "auto"), 0.0, 0
     while tokens < 2000:
-        count = pacer.length()
+        count = length()
         cost, accepted = 1 + 0.25 * count, count * accepts
-        pacer.drafted(count, accepted, cost) if count else pacer.plain_step(cost)
+        length.record(cost, count, accepted)
         spent, tokens = spent + cost, tokens + 1 + accepted
     assert spent / tokens < bound

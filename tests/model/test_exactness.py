@@ -14,9 +14,9 @@ import shard_tools
 from mlx_expert_pager import backends
 from mlx_expert_pager.backends.slot_memory import SlotMemory, works
 from mlx_expert_pager.engine import turns
-from mlx_expert_pager.engine.batch_trial import BatchTrial
-from mlx_expert_pager.engine.passes import Passes
+from mlx_expert_pager.engine.turns import Turns
 from mlx_expert_pager.model.forward import runtime_of
+from mlx_expert_pager.model.runner import Runner
 from mlx_expert_pager.paging.slots import waves
 from shard_tools import mlxlm
 
@@ -160,16 +160,16 @@ def test_a_batch_and_a_call_without_a_cache(sharded, reference):
 @pytest.mark.skipif(tiny.EXACT, reason="test_batching.py holds the CPU to more")
 @pytest.mark.parametrize("kind", ["stock", "hybrid", "windowed"])
 def test_replies_that_are_decoded_together(kind, request, monkeypatch):
-    folder, widths, run = request.getfixturevalue(kind), set(), Passes.run
-    monkeypatch.setattr(Passes, "run", lambda *args: widths.add(len(args[1])) or run(*args))
+    folder, widths, run = request.getfixturevalue(kind), set(), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args: widths.add(args[1].shape[0]) or run(*args))
     # Compiling kernels takes seconds, and timing must not split the batch.
     monkeypatch.setattr(turns, "SLICE_SECONDS", 1000)
-    monkeypatch.setattr(BatchTrial, "prefers_batch", lambda *_: True)
+    monkeypatch.setattr(Turns, "_prefers_batch", lambda *_: True)
     texts = ["ab", "cdef", "gh", "ijkl"]
     with mep.Session(folder, resident=0.5, parallel=4, speculation="off") as session:
         with occupied(session):
             streams = [session.complete(text, max_tokens=32) for text in texts]
-            wait_until(lambda: len(session.engine._scheduler._waiting) == len(texts))
+            wait_until(lambda: len(session.engine._thread._waiting) == len(texts))
         replies = [stream.result().tokens for stream in streams]
     assert max(widths) == 4
     for text, reply in zip(texts, replies):

@@ -21,15 +21,16 @@ from mlx_expert_pager import backends, native
 from mlx_expert_pager.backends.cuda_gate import KernelGate
 from mlx_expert_pager.errors import Cancelled
 from mlx_expert_pager.model import embedding, kvcache
-from mlx_expert_pager.model.forward import plain_call, runtime_of
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.loading import open_model
 from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.model.step import Step
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging import mode
-from mlx_expert_pager.paging.layer import Phase
+from mlx_expert_pager.paging.layer import PagedLayers, Phase
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.slots import gates
-from mlx_expert_pager.paging.slots.probe import Verdict
+from mlx_expert_pager.paging.trial import Trial
 from mlx_expert_pager.storage.store import Throttle
 
 FAULTS = 140 if sanitized.path else 1000  # A sanitizer makes each several times slower.
@@ -45,10 +46,11 @@ def gated(folder, throttle=None, **options):
 
 
 def step(model, ids, cache, cancelled=None):
-    """As a Session takes it."""
-    call = plain_call(model)
-    run = runtime_of(model).run_pass
-    return run(Phase.DECODE, ids.size, lambda: call(ids, cache=cache), cancelled, cache)
+    """A decode step, however many tokens it has."""
+    runner = runtime_of(model).runner
+    return runner.run(
+        Step(Phase.DECODE, ids, [cache], cancelled=cancelled.is_set if cancelled else bool)
+    )
 
 
 @contextmanager
@@ -101,7 +103,7 @@ def test_the_guess_may_be_scores_or_ids(guess, sharded):
     with runtime._lock:
         gates = runtime._pager.gates()
         gates.experts(0, mx.array([[2, 5]], mx.uint32), guess, None, lambda slots: slots)
-        gates.end_pass()
+        gates.settle()
         assert [e for e in range(16) if runtime.is_resident(1, e)] == [1, 4]
 
 
@@ -172,14 +174,10 @@ def test_a_failed_read_leaves_every_kind_of_cache_as_it_was(kind, request, tmp_p
         assert mx.array_equal(model(token, cache=ours), resident(token, cache=theirs))
 
 
-def test_a_stalled_read_is_an_error_under_load_and_a_session_waits(hybrid):
+def test_a_stalled_read_ends_no_reply(hybrid):
     throttle, resident = Throttle(math.inf), tiny.resident(hybrid)
     model, ids = gated(hybrid, throttle, resident=0.5, lookahead="off"), tiny.tokens(1)
     ours, theirs = kvcache.make(model), kvcache.make(resident)
-    with stalled(model, throttle, STALL), pytest.raises(mep.PagerError, match="one_graph"):
-        model(ids, cache=ours)
-    for _ in range(gates.FIRST_REST):
-        assert mx.array_equal(model(ids, cache=ours), resident(ids, cache=theirs))
 
     class Recovering(Observer):
         passes = 0
@@ -193,8 +191,10 @@ def test_a_stalled_read_is_an_error_under_load_and_a_session_waits(hybrid):
 
     runtime_of(model).observe(recovering := Recovering())
     with stalled(model, throttle, STALL):
-        assert mx.array_equal(step(model, ids, ours), resident(ids, cache=theirs))
+        assert mx.array_equal(model(ids, cache=ours), resident(ids, cache=theirs))
     assert recovering.passes == 2
+    for _ in range(gates.FIRST_REST + 2):
+        assert mx.array_equal(model(ids, cache=ours), resident(ids, cache=theirs))
 
 
 def test_a_thousand_faults_give_no_wrong_token(sharded, reference, tmp_path, monkeypatch):
@@ -286,16 +286,38 @@ def test_gates_wait_for_experts_that_are_on_the_hub(hub, sharded, reference):
     runtime_of(model).check()
 
 
-def test_auto_keeps_the_gate_only_where_it_is_right_and_faster(sharded, monkeypatch, caplog):
-    def paging(verdict, asked="auto"):
-        monkeypatch.setattr(mode, "try_gate", lambda backend: verdict)
+def test_auto_uses_the_gate_only_where_it_is_right(sharded, monkeypatch, caplog):
+    def paging(works, asked="auto"):
+        monkeypatch.setattr(mode, "try_gate", lambda backend: works)
         return runtime_of(mep.load(sharded, resident=0.5, one_graph=asked)[0]).paging
 
-    assert paging(Verdict(True, 1, 2)) is paging(Verdict(True, 2, 1), "on") is mode.Mode.GATED
-    assert paging(Verdict(True, 2, 1)) is mode.Mode.SYNCHRONOUS
-    assert paging(Verdict(False, 1, 2)) is mode.Mode.PYTHON and "fails its probe" in caplog.text
+    assert paging(True) is paging(True, "on") is mode.Mode.GATED
+    assert paging(False) is mode.Mode.PYTHON and "fails its probe" in caplog.text
     with pytest.raises(mep.PagerError, match="fails its probe"):
-        paging(Verdict(False, 1, 2), "on")
+        paging(False, "on")
+
+
+@pytest.mark.parametrize("faster", [True, False])
+def test_where_gates_are_unproven_they_stay_only_if_faster(faster, sharded, reference, monkeypatch):
+    monkeypatch.setattr(backends.Backend, "gates_pay", False)
+    used, report, record = [], PagedLayers.report, Trial.record
+    monkeypatch.setattr(
+        PagedLayers, "report", lambda *a, **k: used.append(a[1].gated) or report(*a, **k)
+    )
+    monkeypatch.setattr(Trial, "record", lambda trial, *_: record(trial, 1 + (trial.on != faster)))
+    model = gated(sharded, one_graph="auto", lookahead="off")
+    assert tiny.greedy(model, [5], 40) == tiny.greedy(reference, [5], 40)
+    assert set(used[:12]) == {True, False} and set(used[-10:]) == {faster}
+
+
+def test_metal_uses_no_gate_that_would_spin(sharded, monkeypatch):
+    monkeypatch.setattr(backends.Backend, "gate_hazard", backends.MetalBackend.gate_hazard)
+    assert runtime_of(gated(sharded, one_graph="auto")).paging is mode.Mode.GATED
+    monkeypatch.setenv("MLX_METAL_FAST_SYNCH", "1")
+    monkeypatch.setattr(mode, "try_gate", None)  # The probe has gates too.
+    assert runtime_of(mep.load(sharded, resident=0.5)[0]).paging is mode.Mode.SYNCHRONOUS
+    with pytest.raises(mep.PagerError, match="MLX_METAL_FAST_SYNCH"):
+        gated(sharded)
 
 
 def test_without_the_native_module_on_is_refused(sharded, reference, monkeypatch):

@@ -22,7 +22,7 @@ from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
-from mlx_expert_pager.paging import layer, prefill
+from mlx_expert_pager.paging import deferred, prefill
 from mlx_expert_pager.paging.experts import Experts
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.slots import waves
@@ -85,7 +85,7 @@ def test_a_wave_with_too_many_rows_for_one_gather(tmp_path, monkeypatch):
     stock = tiny.make(tmp_path / "stock", num_experts=16, dtype=mx.float32)
     reference = tiny.resident(stock)
     monkeypatch.setattr(prefill, "MAX_ROWS", 5)
-    monkeypatch.setattr(prefill, "PART_ROWS", 5)
+    monkeypatch.setattr(deferred, "PART_ROWS", 5)
     model, _ = tiny.load(stock, resident=0.125, prefill_chunk=CHUNK)
     for count in (CHUNK, 3 * CHUNK):
         tiny.assert_same_in_chunks(model, reference, count, CHUNK)
@@ -105,7 +105,7 @@ def test_an_experts_rows_go_in_tiles(kind, request, monkeypatch):
 
     monkeypatch.setattr(mx, "gather_qmm", counted)
     read(model, 120)
-    assert heights.count(16) > len(heights) / 2  # Not for a wave of few rows, which reads decide.
+    assert set(heights) == {16}
 
 
 @pytest.mark.parametrize(("converts", "widest"), [(False, 8), (True, 2)])
@@ -117,9 +117,9 @@ def test_experts_in_slots_join_one_wave_unless_it_copies_them(
     monkeypatch.setattr(Experts, "converts", lambda *_: converts)
     widths, by_row = [], Experts.by_row
 
-    def counted(experts, tokens, token_of, slots):
+    def counted(experts, tokens, token_of, slots, tile):
         widths.append(len(set(slots)))
-        return by_row(experts, tokens, token_of, slots)
+        return by_row(experts, tokens, token_of, slots, tile)
 
     monkeypatch.setattr(Experts, "by_row", counted)
     model, _ = tiny.load(stock, resident=0.7, prefill_chunk=40)
@@ -128,19 +128,20 @@ def test_experts_in_slots_join_one_wave_unless_it_copies_them(
 
 
 def test_chunks_that_go_together_hold_one_copy_of_their_outputs(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefill, "PART_ROWS", 256)
+    monkeypatch.setattr(deferred, "PART_ROWS", 256)
     folder = tiny.make(tmp_path / "stock", num_experts=32, num_experts_per_tok=8)
     model, _ = mep.load(folder, resident=0.125, prefill_chunk=64, kernels="fast")
-    peaks, together = [], prefill.prefill_together
+    peaks, experts = [], deferred.DeferredLayers._experts
 
-    def measured(pager, waves, xs, ids):
+    def measured(self, layer, xs, done):
         mx.synchronize()
         mx.reset_peak_memory()
-        before, outputs = mx.get_active_memory(), together(pager, waves, xs, ids)
+        before = mx.get_active_memory()
+        outputs = yield from experts(self, layer, xs, done)
         peaks.append((mx.get_peak_memory() - before) / (8 * sum(x.nbytes for x in xs)))
         return outputs
 
-    monkeypatch.setattr(layer, "prefill_together", measured)
+    monkeypatch.setattr(deferred.DeferredLayers, "_experts", measured)
     read(model, 2048)
     assert len(peaks) == 4 and all(1 <= peak < 1.5 for peak in peaks)
 
@@ -168,7 +169,7 @@ def test_other_recurrences_are_charged_only_if_they_loop_over_tokens(family, tmp
     assert plan.shape.loops == (family == "jamba")
 
 
-def test_a_gpu_joins_small_chunks_in_a_stretch(roomy, steady, monkeypatch):
+def test_a_gpu_joins_small_chunks_in_a_layerwise_prefill(roomy, steady, monkeypatch):
     monkeypatch.setattr(backends.CpuBackend, "parallel_rows", True)
     monkeypatch.setattr(Plan, "next_chunk", lambda plan, at, left, batch=1: min(left, 4))
     monkeypatch.setattr("mlx_expert_pager.memory.costs.LAYER_GRAPH_BYTES", 500_000)
@@ -308,7 +309,7 @@ def test_a_session_reads_once_and_keeps_its_checkpoints(kind, kv_bits, request, 
 
 
 @pytest.mark.parametrize("how", ["cancel", "budget"])
-def test_a_stretch_that_is_given_up_costs_no_answer(how, roomy, steady):
+def test_a_layerwise_prefill_that_is_given_up_costs_no_answer(how, roomy, steady):
     text, options = long_prompt(400), {"context": 512, "prefill_chunk": 16}
     least = ModelSpec(roomy, Options("1GB", **options)).ledger().smallest_budget
     with mep.Session(roomy, least + 50 * 10**6, **options) as session:
@@ -331,7 +332,7 @@ def test_a_stretch_that_is_given_up_costs_no_answer(how, roomy, steady):
         tiny.assert_greedy(tokens, tiny.resident(roomy), tiny.encode(text), runtime.backend)
 
 
-def test_a_reply_goes_on_during_a_stretch(stock):
+def test_a_reply_goes_on_during_layerwise(stock):
     order = []
 
     class Watcher(Observer):

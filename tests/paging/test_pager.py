@@ -15,8 +15,9 @@ import tiny
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.model import runtime as runtime_module
-from mlx_expert_pager.model.forward import plain_call, runtime_of
+from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.model.step import Step
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging import layer
 from mlx_expert_pager.paging.layer import Phase
@@ -25,7 +26,7 @@ from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.pager import Pager
 from mlx_expert_pager.paging.slots import waves
 from mlx_expert_pager.paging.slots.waves import next_wave
-from mlx_expert_pager.paging.trial import Trial
+from mlx_expert_pager.paging.trial import Trial, Trials
 from mlx_expert_pager.placement.policy import Lru
 from shard_tools import mlxlm
 from shard_tools.sources import local_files
@@ -190,18 +191,18 @@ def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monk
 
 def test_a_pass_is_decoded_or_prefilled_as_it_is_told(sharded, monkeypatch):
     model, _ = mep.load(sharded, resident=0.5)
-    paths, call = [], plain_call(model)
+    paths = []
     for name in ("decode", "prefill"):
         real = getattr(layer, name)
         monkeypatch.setattr(layer, name, lambda *a, n=name, f=real: paths.append(n) or f(*a))
     for phase, tokens in ((Phase.DECODE, 3), (Phase.PREFILL, 1)):
-        runtime_of(model).run_pass(phase, tokens, lambda n=tokens: call(tiny.tokens(n)))
+        runtime_of(model).runner.run(Step(phase, tiny.tokens(tokens), []))
     assert paths == ["decode"] * 4 + ["prefill"] * 4
 
 
 @pytest.mark.parametrize("cheaper", [True, False])
 def test_a_trial_settles_on_the_cheaper(cheaper):
-    trial, right = Trial("auto", lead=6, rest=50), 0
+    trial, right = Trial(Trials(), "auto", lead=6, rest=50), 0
     for _ in range(1000):
         right += trial.on == cheaper
         trial.record(1.0 if trial.on == cheaper else 1.2)
@@ -212,12 +213,32 @@ def test_a_trial_settles_on_the_cheaper(cheaper):
 def test_a_busy_start_does_not_mislead_a_trial(cheaper):
     dice, right = random.Random(0), 0
     for _ in range(100):
-        trial = Trial("auto", lead=20, rest=256)
+        trial = Trial(Trials(), "auto", lead=20, rest=256)
         for step in range(150):
             others = dice.expovariate(1) if step < 48 else 0
             trial.record((1.0 if trial.on == cheaper else 1.2) + others)
         right += trial.on == cheaper
     assert right >= 98
+
+
+def test_one_trial_compares_at_a_time():
+    trials, flips = Trials(), [0, 0]
+    both = [Trial(trials, "auto", lead=6, rest=50) for _ in range(2)]
+    for step in range(40):
+        before = [trial.on for trial in both]
+        for trial in both:
+            trial.record(1 + 0.2 * before[0] + 0.5 * (not before[1]))
+        changed = [trial.on != on for trial, on in zip(both, before)]
+        assert not all(changed) or step == 6  # One ends as the other begins.
+        flips = [n + c for n, c in zip(flips, changed)]
+    assert [trial.on for trial in both] == [False, True] and min(flips) >= 6
+
+
+def test_a_trial_compares_the_time_for_each_token():
+    trial = Trial(Trials(), "auto", lead=6, rest=500)
+    for _ in range(20):
+        trial.record(*((3.0, 6) if trial.on else (1.0, 1)))
+    assert trial.on and not trial.record(9.0) and trial.on
 
 
 def test_dropping_a_model_stops_its_threads(sharded, core):

@@ -13,8 +13,8 @@ from ...errors import BudgetError
 from ...memory.costs import CACHE_STEP, checkpoints
 from ...model import kvcache
 from ...model.runtime import Runtime
+from ..drafts import MAX_DRAFT
 from ..prompt_cache import SPACING, PromptCache
-from ..speculation import MAX_DRAFT
 from .disk import DiskPrefixes
 
 MAX_IDLE = 8

@@ -91,6 +91,10 @@ def position(cache: list[Any]) -> int:
     return max((x.offset if isinstance(x.offset, int) else x.size() for x in counting), default=0)
 
 
+def widest_window(cache: list[Any]) -> int:
+    return max((getattr(layer, "max_size", None) or 0 for layer in leaves(cache)), default=0)
+
+
 def make(model: nn.Module) -> list[Any]:
     return caches.make_prompt_cache(model)
 

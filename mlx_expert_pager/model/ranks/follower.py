@@ -16,6 +16,7 @@ from ...paging.layer import Phase
 from ..adapters import adapters_of
 from ..forward import runtime_of
 from ..spec import ModelSpec
+from ..step import Step
 from .leader import greeting
 from .ring import FINISHED, Ended, Message, Ring
 from .share import owners
@@ -98,8 +99,9 @@ class Follower:
             if tokens > self._widest:  # A wide batch.
                 self._runtime.charge("batch", plan.costs.work(tokens, plan.context))
                 self._widest = tokens
-            self._adapters.use(head["adapter"])
-            self._runtime.run_pass(Phase(head["phase"]), tokens, self._serve_layers)
+            phase, ids = Phase(head["phase"]), mx.zeros((1, tokens), mx.int32)
+            step = Step(phase, ids, [], adapter=head["adapter"], forward=self._serve_layers)
+            self._runtime.runner.run(step)
         except Ended:
             raise
         except PagerError as error:  # The leader fails one request, and the ranks carry on.

@@ -11,12 +11,12 @@ from ...errors import GateGaveUp
 from ...placement.policy import Lru
 from .native import NativeCore
 
-FIRST_REST, LONGEST_REST = 4, 1024  # Passes that wait in Python after a gate has given up.
+FIRST_REST, LONGEST_REST = 4, 1024  # Passes with synchronous routing, after a gate has given up.
 
 
 class Gates:
-    """Owns the gates that may still be running. Until `settle`, the core's tables and the policy's
-    `score` are theirs. Used by the thread that has the Pager."""
+    """Owns the gates that may still be running, which may be of several passes. Until `settle`, the
+    core's tables are theirs. Used by the thread that has the Pager."""
 
     def __init__(self, core: NativeCore, policy: Lru, backend: Backend):
         self._core, self._gate, self._policy = core.bound, core.gate, policy
@@ -25,7 +25,7 @@ class Gates:
         # Set before a gate is built, since Ctrl-C may land before its output is kept.
         self.running = False
         self._outputs: list[mx.array] = []  # The next gate depends on these.
-        self._top_ks: list[int] = []  # Of each gate.
+        self._asked: list[list[int]] = []  # The keys that each gate was asked for, until `report`.
         self._failures = native.module().Failure
         self._failure = self._failures.NONE
         self._resting, self._rest = 0, FIRST_REST
@@ -52,7 +52,6 @@ class Gates:
         self.running = True
         y = compute(self._gate(layer, update, indices, guess, named, self._outputs))
         self._outputs = [y]
-        self._top_ks.append(top_k)
         return y
 
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
@@ -66,7 +65,7 @@ class Gates:
         return rows
 
     def settle(self) -> None:
-        """Wait for them and their experts, and tell the policy what was chosen."""
+        """Wait for them and their experts."""
         if not self.running:
             return
         try:
@@ -74,26 +73,38 @@ class Gates:
         except Exception:  # MLX has stopped its streams, and would only raise this again.
             self._finish()
             raise
-        for keys, top_k in self._finish():
-            self._policy.record(np.array(keys).reshape(-1, top_k))
+        self._finish()
 
     def check(self) -> None:
-        """Raises GateGaveUp if one of this pass's gates did. Call `settle` first."""
+        """Raises GateGaveUp if one that has run did."""
+        if self.running:
+            self._take(*self._core.collect())
         if self._failure is not self._failures.NONE:
-            raise GateGaveUp(slow=self._failure is self._failures.SLOW)
+            raise GateGaveUp
 
-    def end_pass(self) -> None:
-        self.settle()
-        failure, self._failure = self._failure, self._failures.NONE
-        if failure is not self._failures.NONE:
-            self._resting, self._rest = self._rest, min(2 * self._rest, LONGEST_REST)
+    def report(self, top_ks: list[int]) -> None:
+        """Tell the policy the choices of the oldest gates, which have run. Raises GateGaveUp."""
+        self.check()
+        asked, self._asked = self._asked[: len(top_ks)], self._asked[len(top_ks) :]
+        for keys, top_k in zip(asked, top_ks, strict=True):
+            self._policy.record(np.array(keys).reshape(-1, top_k))
+
+    def abandon(self, gave_up: bool) -> None:
+        """Their passes have been undone. If one `gave_up`, the next pass does without gates."""
+        try:
+            self.settle()
+        finally:
+            failure, self._failure, self._asked = self._failure, self._failures.NONE, []
+        if gave_up or failure is not self._failures.NONE:
+            self._resting, self._rest = self._rest + gave_up, min(2 * self._rest, LONGEST_REST)
         if failure is self._failures.UNREADABLE:
             self._blob_of = {}  # If a table's file has changed, only the Store can check it again.
 
-    def _finish(self) -> list[tuple[list[int], int]]:
-        """The keys that each gate was asked for, and its top_k. Nothing if one gave up."""
-        failure, asked = self._core.finish()
+    def _finish(self) -> None:
+        self._take(*self._core.finish())
+        self._outputs, self.running = [], False
+
+    def _take(self, failure: object, asked: list[list[int]]) -> None:
+        self._asked += asked
         if failure is not self._failures.NONE:
             self._failure = failure
-        top_ks, self._top_ks, self._outputs, self.running = self._top_ks, [], [], False
-        return list(zip(asked, top_ks)) if self._failure is self._failures.NONE else []

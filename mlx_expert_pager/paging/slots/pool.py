@@ -32,6 +32,7 @@ class Pool:
         """Free, then allocate: the old and the new slots never coexist."""
         self.free()
         self.slots = slots
+        mx.synchronize()  # A GPU holds an array until the work that read it has retired.
         clear_cache()
         if once_freed:
             once_freed()
@@ -46,6 +47,7 @@ class Pool:
         memory, old = self._memory, self.table.slots_of(keys)
         unused = not self.whole  # The Pager doesn't track the decode steps of whole layers.
         self.free()
+        mx.synchronize()
         self.slots, contents = slots, np.full(slots, EMPTY)
         new = np.searchsorted(self.members, keys).tolist() if self.whole else range(len(keys))
         memory.carry(self.layout, slots, list(zip(old, new)), unused)

@@ -3,8 +3,8 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 import numpy as np
@@ -18,43 +18,38 @@ from ...placement.slots import EMPTY
 from .core import DEMAND
 
 EXPERTS, WIDTH, LAYERS, ROUNDS = 8, 4096, 6, 6
-BUILD_SECONDS = 0.0002  # What Python takes to build a real layer. A gate lets the device work then.
 
 
-@dataclass(frozen=True)
-class Verdict:
-    same: bool  # Both ways gave the right numbers, with misses at most layers.
-    gate_seconds: float  # Of a layer with no miss.
-    waiting_seconds: float
-
-    @property
-    def pays(self) -> bool:
-        return self.same and self.gate_seconds < self.waiting_seconds
+def gate_works(backend: Backend) -> bool:
+    """Whether both ways give the right numbers, with misses at most layers."""
+    with _toy(3, backend) as toy:
+        wanted = _run(mx.array(_weights()).__getitem__)
+        return all(toy.run(way) == wanted for way in (toy.gated, toy.synchronous))
 
 
-def probe(backend: Backend, bare: bool) -> Verdict:
-    """If `bare`, layers have no work of their own, so the times are those of one round trip."""
-    weights = np.random.default_rng(0).integers(2**32, size=(EXPERTS, WIDTH), dtype=np.uint32)
-    resident = mx.array(weights)
+def round_trips(backend: Backend) -> list[float]:
+    """The seconds of a layer with no miss: through a gate, and with synchronous routing."""
+    with _toy(EXPERTS, backend) as toy:
+        rounds = [[toy.time(way) for way in (toy.gated, toy.synchronous)] for _ in range(ROUNDS)]
+    return [min(times) / LAYERS for times in zip(*rounds)]
+
+
+def _weights() -> np.ndarray:
+    return np.random.default_rng(0).integers(2**32, size=(EXPERTS, WIDTH), dtype=np.uint32)
+
+
+@contextmanager
+def _toy(slots: int, backend: Backend) -> Iterator["_Toy"]:
     with tempfile.NamedTemporaryFile() as file:
-        file.write(weights.tobytes())
+        file.write(_weights().tobytes())
         file.flush()
-        toy = _Toy(file.name, 3, backend)
-        wanted = _run(lambda ids: resident[ids], bare)
-        same = all(toy.run(way, bare) == wanted for way in (toy.gated, toy.waiting))
-        toy = _Toy(file.name, EXPERTS, backend)
-        rounds = [[toy.time(way, bare) for way in (toy.gated, toy.waiting)] for _ in range(ROUNDS)]
-    return Verdict(same, *(min(times) / LAYERS for times in zip(*rounds)))
+        yield _Toy(file.name, slots, backend)
 
 
-def _run(experts: Callable[[mx.array], mx.array], bare: bool) -> int:
+def _run(experts: Callable[[mx.array], mx.array]) -> int:
     x = mx.arange(WIDTH, dtype=mx.uint32)
     for _ in range(LAYERS):
-        y = experts(x[:2] % EXPERTS)
-        x = x + y.sum(axis=0)
-        if not bare:
-            time.sleep(BUILD_SECONDS)
-            x = mx.sort(x)
+        x = x + experts(x[:2] % EXPERTS).sum(axis=0)
     return x.sum().item()
 
 
@@ -77,7 +72,7 @@ class _Toy:
         mx.async_eval(self._last)
         return self._last[0]
 
-    def waiting(self, ids: mx.array) -> mx.array:
+    def synchronous(self, ids: mx.array) -> mx.array:
         table, keys = self._table, ids.tolist()
         table.demand(table.find_misses(list(dict.fromkeys(keys)), len(keys)), DEMAND)
         table.wait(slots := table.slots_of(keys))
@@ -85,15 +80,15 @@ class _Toy:
         mx.async_eval(y := self._pool[mx.array(slots)])
         return y
 
-    def run(self, way: Callable[[mx.array], mx.array], bare: bool) -> int:
-        result = _run(way, bare)
+    def run(self, way: Callable[[mx.array], mx.array]) -> int:
+        result = _run(way)
         self._core.finish()
         self._table.rebuild()
         return result
 
-    def time(self, way: Callable[[mx.array], mx.array], bare: bool) -> float:
+    def time(self, way: Callable[[mx.array], mx.array]) -> float:
         began = time.perf_counter()
-        self.run(way, bare)
+        self.run(way)
         return time.perf_counter() - began
 
 
