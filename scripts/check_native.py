@@ -110,7 +110,8 @@ def mac(out: Path) -> None:
         CMAKE_CXX_COMPILER=compiler,
         MLX_LIBRARY=library,
         # A Mac has its own C++ library, and zig would take over a minute to build one.
-        CMAKE_CXX_FLAGS="-nostdlib++",
+        CMAKE_EXE_LINKER_FLAGS="-nostdlib++",
+        CMAKE_MODULE_LINKER_FLAGS="-nostdlib++ -Wl,-undefined,dynamic_lookup",
     )
     _require(library, {name for name in _symbols(module, "imported") if "3mlx" in name})
 
