@@ -22,7 +22,7 @@ class Script:
 
     def __init__(self, monkeypatch):
         self.replies, self.turns = [], []
-        start, sample = Sequence.start, Sampler.__call__
+        start, sample = Sequence.start, Sampler._choose
 
         def scripted_start(sequence, cache, sampler, template, *more):
             tokenizer = template.tokenizer
@@ -37,7 +37,7 @@ class Script:
             return mx.depends(mx.array([sampler.script.pop(0)], mx.uint32), logits)
 
         monkeypatch.setattr(Sequence, "start", scripted_start)
-        monkeypatch.setattr(Sampler, "__call__", scripted_sample)
+        monkeypatch.setattr(Sampler, "_choose", scripted_sample)
 
     def next_reply(self, prompt):
         reply = self.replies.pop(0) if self.replies else None

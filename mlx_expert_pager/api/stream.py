@@ -5,9 +5,10 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from dataclasses import replace
+from typing import Generic, TypeVar
 
-from ..chat.replies import Chunk, Reply
+from ..chat.replies import Chunk, Reply, TokenLogprob
 from .calls import Calls
 from .loop import call_on, ended, in_thread
 
@@ -28,6 +29,7 @@ class Stream(Generic[T]):
         self.has_reader = False
         self._changed = threading.Condition()
         self._chunks: deque[Chunk | BaseException] = deque()
+        self._logprobs: list[TokenLogprob] = []  # They go with the next chunk.
         self._error: BaseException | None = None
         self._offered: Calls | None = None
         self._running: Calls | None = None  # On the reader's event loop.
@@ -126,15 +128,20 @@ class Stream(Generic[T]):
             stop()
 
     def put(self, item: Chunk | BaseException) -> None:
-        """A chunk with the reply ends it, and so does an exception."""
+        """A chunk with the reply ends it, and so does an exception. One that has only `logprobs`
+        is joined to the next, so that tokens come with the text that they make."""
         with self._changed:
-            if self._finished or item == _NOTHING:
+            if self._finished:
                 return
-            self._chunks.append(item)
             if isinstance(item, BaseException):
+                self._chunks.append(item)
                 self._error = item
+            elif item == Chunk(logprobs=item.logprobs):
+                self._logprobs += item.logprobs
+                return
             else:
-                self.reply = item.reply
+                self._chunks.append(replace(item, logprobs=tuple(self._logprobs)))
+                self._logprobs, self.reply = [], item.reply
             if self._finished:
                 self._stop = self._offered = self._running = None
             self._notify()
@@ -175,6 +182,3 @@ class Stream(Generic[T]):
         if calls := self._take_calls():
             self._running = calls
             calls.start()
-
-
-_NOTHING: Any = Chunk()

@@ -134,7 +134,8 @@ class PromptBuilder:
         tokens = self._raw_tokens(text + continuation, special=raw)
         if not (start := shared_length(self._template.encode(text, raw), tokens)):
             raise UsageError("The context must hold a whole token, or nothing predicts the first.")
-        return Prompt(tokens, task or classify(text), state=State.PLAIN, scored_from=start)
+        task, marks = task or classify(text), [start - 1] if self._needs_marks else []
+        return Prompt(tokens, task, state=State.PLAIN, marks=marks, scored_from=start)
 
     def _raw_tokens(self, text: str | Sequence[int], special: bool = True) -> list[int]:
         if not isinstance(text, str):

@@ -40,15 +40,18 @@ class ToolCall:
     arguments_json: str = field(default="", repr=False, compare=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TokenLogprob:
     """The model's own log probability of a token, before temperature, penalties and schemas."""
 
     token: int
-    text: str
     bytes: bytes  # A token may be only a part of a character.
-    logprob: float | None  # None for the first token of a text, which nothing predicts.
+    logprob: float | None = None  # None for the first token of a text, which nothing predicts.
     top: tuple["TokenLogprob", ...] = ()  # The likeliest tokens in its place, the best first.
+
+    @property
+    def text(self) -> str:
+        return self.bytes.decode(errors="replace")
 
 
 class Score(float):

@@ -6,14 +6,16 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 import mlx.core as mx
 
 from ..chat.prompt import Prompt
-from ..chat.replies import Chunk, Reply, ReplyStats
+from ..chat.replies import Chunk, Reply, ReplyStats, TokenLogprob
 from ..chat.request import Request
 from ..chat.template import ChatTemplate
 from ..counters import Stats
+from . import logprobs
 from .drafts import MAX_DRAFT, Ngrams
 from .prompt_cache import SPACING, PromptCache
 from .sampler import Sampler
@@ -41,6 +43,8 @@ class Sequence:
         self.ngrams, self.accepted_drafts, self.cached_tokens = Ngrams(), 0, 0
         self._first_token = self._last_token = 0.0
         self._reasoning_tokens = 0
+        self._logprobs: list[TokenLogprob] = []  # Of the reply's tokens.
+        self._prompt_logprobs: list[TokenLogprob] = []  # From `prompt.scored_from` on.
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None
 
@@ -80,6 +84,9 @@ class Sequence:
             template.end_tokens,
         )
         self._before, self._began, self.started = before, time.perf_counter(), True
+        if prompt.scored_from == 0:  # Nothing predicts the first token.
+            first = prompt.tokens[0]
+            self._add_prompt_logprobs([TokenLogprob(first, template.bytes_of(first))])
 
     @property
     def tokens_left(self) -> int:
@@ -88,8 +95,10 @@ class Sequence:
     @property
     def first_scored(self) -> int:
         """The first position of the prompt whose logits `score` still wants, if any."""
-        token = self.prompt.scored_from
-        return sys.maxsize if token is None or self.generated else max(0, token - 1)
+        if self.prompt.scored_from is None:
+            return sys.maxsize
+        token = self.prompt.scored_from + len(self._prompt_logprobs)
+        return max(0, token - 1) if token < len(self.prompt.tokens) else sys.maxsize
 
     @property
     def generated(self) -> int:
@@ -107,6 +116,8 @@ class Sequence:
 
     def append(self, token: int) -> None:
         """Take the reply's next token, pass its text on, and see whether the reply ends there."""
+        if measured := self.sampler.measured.pop(len(self.history), None):
+            self._logprobs += logprobs.listed(measured, self._template.bytes_of)
         self.history.append(token)
         self._last_token = time.perf_counter()
         self._first_token = self._first_token or self._last_token
@@ -114,6 +125,7 @@ class Sequence:
         self._reasoning_tokens += self._parser.is_reasoning
         complete = self.sampler.accept(token)
         if token not in self.end_tokens:
+            self._emit(Chunk(logprobs=tuple(self._logprobs[-1:])))
             self._detokenizer.add_token(token)
             if piece := self._detokenizer.last_segment:  # None in the middle of a character.
                 self._pass_on(self._parser.feed(piece))
@@ -126,6 +138,17 @@ class Sequence:
 
     def score(self, position: int, logits: mx.array) -> None:
         """The logits, `[tokens, vocabulary]`, of the prompt from `position` on."""
+        first = self.first_scored
+        tokens = self.prompt.tokens[first + 1 : position + len(logits) + 1]
+        rows, alternatives = logits[first - position :][: len(tokens)], self.request.logprobs or 0
+        self._add_prompt_logprobs(
+            logprobs.of_text(rows, tokens, alternatives, self._template.bytes_of)
+        )
+
+    def _add_prompt_logprobs(self, entries: list[TokenLogprob]) -> None:
+        self._prompt_logprobs += entries
+        if self.first_scored == sys.maxsize:
+            self._emit(Chunk(prompt_logprobs=tuple(self._prompt_logprobs)))
 
     def _pass_on(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -166,9 +189,13 @@ class Sequence:
         self._detokenizer.finalize()
         self._pass_on(parser.feed(self._detokenizer.last_segment))
         self._pass_on(parser.close(cut=reason != "stop"))
+        if tokens and tokens[-1] in self.end_tokens:  # Only now, as it is no part of any text.
+            self._emit(Chunk(logprobs=tuple(self._logprobs[-1:])))
         reason = "tool_calls" if parser.found.calls and reason == "stop" else reason
         parts = parser.found.text, parser.found.reasoning, parser.found.calls
-        return Reply(*parts, tokens, reason, parser.stopped_by, stats, prompt.dropped)
+        reply = Reply[Any](*parts, tokens, reason, parser.stopped_by, stats, prompt.dropped)
+        reply.logprobs, reply.prompt_logprobs = self._logprobs, self._prompt_logprobs
+        return reply
 
     def release(self) -> None:
         """A caller may keep the Sequence, and must not keep the model's memory with it."""

@@ -71,8 +71,9 @@ def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         joined = chunks[:1]
         for chunk in chunks[1:]:
             last = joined[-1]
-            alike = not last.stops and last.has_logits == chunk.has_logits
-            if alike and last.tokens + chunk.tokens <= size:
+            # A chunk with logits is already as long as they have room for.
+            may_join = not (last.stops or last.has_logits or chunk.has_logits)
+            if may_join and last.tokens + chunk.tokens <= size:
                 joined[-1] = chunk._replace(tokens=last.tokens + chunk.tokens)
             else:
                 joined.append(chunk)
