@@ -167,6 +167,19 @@ def rescore(folder, tokens):
     score(load(folder), folder, tokens)
 
 
+def adapt(model, folder, tokens, settings):
+    """A LoRA adapter as PEFT saves it, with the logits that it gives."""
+    import peft
+
+    adapted = peft.get_peft_model(load(model), peft.LoraConfig(**settings)).eval()
+    with torch.no_grad():
+        for name, tensor in adapted.named_parameters():
+            if "lora_" in name:
+                tensor.normal_(0, 0.05)
+    adapted.save_pretrained(folder)
+    score(adapted, folder, tokens)
+
+
 def resave(model, folder):
     """As a fine-tune ends."""
     transformers.AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder)

@@ -82,7 +82,7 @@ class ModelSpec:
             self._model, self._config, self._stored_names = self.checkpoint.lazy_model()
         self.options = options.tuned(load_tuning(self.key))
         named = (options.adapters or {}).items()
-        self.adapters = [AdapterFile.open(name, path, self._model) for name, path in named]
+        self.adapters = [AdapterFile.open(*each, self._model, self._config) for each in named]
         if self.follows:
             self.adapters = [replace(adapter, trunk={}) for adapter in self.adapters]
         self.paged_embedding: Table | None = None  # Settled by `ledger`.

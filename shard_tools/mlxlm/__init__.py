@@ -5,6 +5,7 @@ from .corrections import correct
 from .files import config_bytes, load_config, load_tokenizer, load_weights
 from .imports import base, cache, gated_delta, sample_utils, switch_layers, utils
 from .modules import Weights, evaluate, expert_modules, layout_of, parameters, projections, stacks
+from .names import Names
 from .quantizing import cast_as_convert, quantize
 from .settings import Config, longest_context
 from .weights import CHOICE_BIAS
@@ -12,6 +13,7 @@ from .weights import CHOICE_BIAS
 __all__ = [
     "CHOICE_BIAS",
     "Config",
+    "Names",
     "Weights",
     "base",
     "build",

@@ -26,24 +26,33 @@ _PROJECTIONS = {
 
 def sanitized(model: nn.Module, family: Family | None, weights: Weights) -> Weights:
     """Still lazy. A tensor that is used as it is stored stays the same array."""
-    for pattern, name in family.renames if family else ():
-        weights = {re.sub(pattern, name, key): array for key, array in weights.items()}
+    weights = {renamed(family, key): array for key, array in weights.items()}
     own = getattr(type(model), "sanitize", lambda _, weights: weights)
     ours = _SANITIZERS.get(type(model).__module__.removeprefix("mlx_lm.models."))
     return _stack_experts(model, ours(model, own, weights) if ours else own(model, weights))
 
 
+def renamed(family: Family | None, key: str) -> str:
+    for pattern, name in family.renames if family else ():
+        key = re.sub(pattern, name, key)
+    return key
+
+
+def projection_name(experts: nn.Module, name: str) -> str:
+    known = projections(experts)
+    return next((own for own in _PROJECTIONS.get(name, ()) if own in known), name)
+
+
 def _stack_experts(model: nn.Module, weights: Weights) -> Weights:
     """Give each expert module one tensor for each of its projections."""
     homes = {
-        path.rpartition(".")[0].removesuffix(".experts"): (path, projections(module))
+        path.rpartition(".")[0].removesuffix(".experts"): (path, module)
         for path, module in expert_modules(model)
     }
 
     def name_in(block: str, projection: str) -> str:
-        path, known = homes[block]
-        own = next((name for name in _PROJECTIONS.get(projection, ()) if name in known), projection)
-        return f"{path}.{own}"
+        path, module = homes[block]
+        return f"{path}.{projection_name(module, projection)}"
 
     stacks: dict[str, dict[int, mx.array]] = {}
     rest = {}

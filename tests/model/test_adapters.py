@@ -215,7 +215,10 @@ def test_what_does_not_fit_is_refused_by_name(stock, hybrid, three, tmp_path, cl
     refused(edited("{"), "is damaged")
     refused(edited('{"lora_parameters": {"alpha": 8}}'), "it lacks 'scale'")
     refused(edited('{"fine_tune_type": "dora"}'), "mlx_lm.fuse")
-    refused(edited('{"peft_type": "LORA"}'), "PEFT")
+    refused(edited('{"peft_type": "IA3"}'), "peft_type = IA3")
+    refused(edited('{"peft_type": "LORA", "use_dora": true}'), "use_dora")
+    refused(edited('{"peft_type": "LORA", "init_lora_weights": "pissa"}'), "pissa")
+    refused(edited('{"peft_type": "LORA", "modules_to_save": ["lm_head"]}'), "modules_to_save")
     refused(edited(tensors=lambda weights: dict(sorted(weights.items())[1:])), "It lacks model.")
     refused(edited(tensors=lambda weights: {k: v / 0 for k, v in weights.items()}), "diverged")
     refused(edited('{"lora_parameters": {"scale": NaN}}'), "is damaged")
@@ -246,7 +249,10 @@ def test_load_refuses_what_only_a_session_can_do(stock, three):
 def test_a_checkpoint_of_the_training_and_a_config_saved_by_notepad(stock, three, tmp_path):
     folder = shutil.copytree(three["a"], tmp_path / "my adapter")
     config = folder / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()), indent=1), "utf-8-sig")
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"fine_tune_type": "LORA"}, indent=1),
+        "utf-8-sig",
+    )
     early = shutil.copy(three["b"] / "adapters.safetensors", folder / "0100_adapters.safetensors")
     model, _ = tiny.load(stock, resident=0.25, adapters={"early": early})
     tiny.assert_same(model, lora.resident(stock, three["b"]))

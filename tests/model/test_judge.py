@@ -143,6 +143,55 @@ def test_what_cannot_be_honoured_is_refused_by_its_name(changes, name, tmp_path)
         mep.load(tmp_path)
 
 
+ATTENTION = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj", "o_proj"]}
+EXPERTS = ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+PATTERNS = {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"gate_up_proj": 1}}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", EXPERTS | PATTERNS),
+        ("gpt_oss", EXPERTS),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("qwen3_moe", ATTENTION | {"target_modules": "all-linear"}),
+                ("qwen3_moe", ATTENTION | {"target_parameters": ["experts.down_proj"]}),
+                ("qwen3_moe", ATTENTION | {"target_modules": ["embed_tokens", "lm_head"]}),
+                ("gemma4", EXPERTS | {"target_modules": r".*language.*(q_proj|embed_tokens)"}),
+                ("nemotron_h", ATTENTION | {"target_parameters": ["experts.up_proj", "down_proj"]}),
+                *((family, EXPERTS) for family in ("qwen3_5_moe", "mixtral", "granitemoe")),
+            ]
+        ),
+    ],
+)
+def test_an_adapter_as_peft_saves_it(family, settings, tmp_path):
+    model, adapter = judge.make(tmp_path / "model", family), tmp_path / "adapter"
+    judge.ask("adapt", model=model, folder=adapter, tokens=judge.TOKENS, settings=settings)
+    assert judge.distance(*(judge.np.load(f / "logits.npy") for f in (model, adapter))) > 0.02
+    assert judge.off(paged(model, adapters={"mine": adapter}), adapter) < judge.TOLERANCE
+
+
+def test_an_adapter_with_tensors_for_single_experts(qwen, copy, tmp_path):
+    """As PEFT saved them beside transformers 4. The judge gets W + (α/r)·BA."""
+    mx, adapter, tensors = tiny.mx, tmp_path / "adapter", {}
+    weights = mx.load(str(qwen / "model.safetensors"))
+    for rank, name in enumerate(["0.up_proj", "5.up_proj", "2.down_proj"], 2):
+        path = f"model.layers.1.mlp.experts.{name}"
+        outputs, inputs = weights[f"{path}.weight"].shape
+        a, b = (0.2 * mx.random.normal(shape) for shape in ((rank, inputs), (outputs, rank)))
+        weights[f"{path}.weight"] += 6 / rank * b @ a
+        tensors |= {f"base_model.model.{path}.lora_{k}.weight": m for k, m in zip("AB", (a, b))}
+    adapter.mkdir()
+    mx.save_safetensors(str(adapter / "adapter_model.safetensors"), tensors)
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 6}')
+    mx.save_safetensors(str(copy / "model.safetensors"), weights, {"format": "pt"})
+    judge.ask("rescore", folder=copy, tokens=judge.TOKENS)
+    model = paged(qwen, adapters={"mine": adapter})
+    assert judge.off(model, copy) < judge.TOLERANCE < judge.off(model, qwen)
+
+
 def test_the_command_never_imports_torch(stock):
     run = "from mlx_expert_pager.__main__ import run; import atexit, sys; "
     run += "atexit.register(lambda: print('torch._C' in sys.modules)); run()"

@@ -1,4 +1,4 @@
-"""LoRA adapters as mlx-lm writes them: their files, their arithmetic, and which one is in use."""
+"""LoRA adapters: their files, their arithmetic, and which one is in use."""
 
 from .file import AdapterFile
 from .loaded import Adapters, adapters_of, check_adapter

@@ -52,10 +52,17 @@ class Switch(Adapted):
         return self.lora.switch(x, self.base(x, ids, sorted_indices), ids, sorted_indices)
 
 
-class Embedding(Adapted):
+class Lookup(Adapted):
+    """An embedding as PEFT adapts it: where it is also the output head, that stays as it was."""
+
     def __call__(self, ids: mx.array) -> mx.array:
         return self.lora.embedding(ids, self.base(ids))
 
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self.base.as_linear(x)
+
+
+class Embedding(Lookup):
     def as_linear(self, x: mx.array) -> mx.array:
         return self.lora.tied_head(x, self.base.as_linear(x))
 
