@@ -113,7 +113,6 @@ class ServedConversation:
         given = {key: value for key, value in options.items() if value is not None}
         body = {"model": self.name, "messages": [*map(_for_the_api, messages)], "stream": True}
         body |= {"stream_options": {"include_usage": True}, "task": self.task}
-        body |= {"server_defaults": False}  # The settings file has been applied here.
         return self.server.send("/v1/chat/completions", self._defaults | given | body)
 
 

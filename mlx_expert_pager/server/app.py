@@ -135,7 +135,7 @@ class Server:
         if self.active >= self.models.parallel + self.queue:
             raise Refusal(429, f"{self.queue} requests are waiting already. Try again shortly.")
         caches = request.headers.get(CACHE_HEADER, "").lower() == "on"
-        caller = Caller(request.state.key, caches, self._store)
+        caller = Caller(key := request.state.key, key == self.access.own_key, caches, self._store)
         return Exchange(kind, caller, self.models, self._under_way)
 
     def _listing(self, make: Callable[..., Json]) -> Callable[[Request], Awaitable[Response]]:

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import re
+import secrets
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -26,7 +27,8 @@ class Access:
         hosts: Iterable[str] = (),
         origins: Iterable[str] = (),
     ):
-        self.local, self.keys = local, list(keys)
+        self.local, self.keys = local, list(filter(None, keys))
+        self.own_key = secrets.token_urlsafe(24)  # For this user's `mep chat`, `ps` and the like.
         self.hosts, self.origins = set(map(_named_host, hosts)), set(map(_named_origin, origins))
 
     def shares_with(self, origin: str) -> bool:
@@ -58,8 +60,8 @@ class Access:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         for key in filter(None, offered):
-            known = (hmac.compare_digest(key.encode(), ours.encode()) for ours in self.keys)
-            if not self.keys or any(known):
+            known = (ours.encode() for ours in (*self.keys, self.own_key))
+            if not self.keys or any(hmac.compare_digest(key.encode(), each) for each in known):
                 return key
         if self.keys:
             raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")

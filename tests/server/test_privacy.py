@@ -51,6 +51,8 @@ def test_callers_share_no_cache_and_cannot_guess_a_prompt(stock):
         assert cached(secret) == cached(secret, "bob") == cached(secret, cache_salt="s") == 0
         assert cached(secret) > len(secret) < cached(secret, cache_salt="s")
         assert len({cached(f"My PIN is {digit}") for digit in range(10)}) == 1
+        own = served.app.access.own_key  # Nobody else has it, so its reuse is exact.
+        assert cached(secret, own) == 0 and cached("My PIN is 4", own) > cached("My PIN is 5", own)
 
         body = {"input": "Hi", "max_output_tokens": 1}
         made = served.request("POST", "/v1/responses", body, Authorization="Bearer ann")[2]

@@ -15,7 +15,7 @@ from ...errors import UsageError
 from .. import flags, sampling
 from ..clients import CLIENTS, Target
 from ..command import Command, command
-from .serve import accepted_keys, for_serving, serving
+from .serve import for_serving, serving
 
 if TYPE_CHECKING:
     from ...settings import ModelSettings
@@ -145,20 +145,20 @@ def _start(
     from ...server.models import Models
     from .. import default_model, launcher
 
-    keys, own_key = accepted_keys(api_key)
+    access = Access(keys=api_key)
     try:
-        listener = stack.enter_context(listen(launcher.HOST, port, bool(keys)))
+        listener = stack.enter_context(listen(launcher.HOST, port, bool(access.keys)))
     except UsageError:
         if _was_typed("port"):
             raise
-        listener = stack.enter_context(listen(launcher.HOST, 0, bool(keys)))  # It is taken.
+        listener = stack.enter_context(listen(launcher.HOST, 0, bool(access.keys)))  # It is taken.
     chosen, options, target = _settle(model, options)
     target = replace(target, url=launcher.url(port := listener.getsockname()[1]))
-    runner = Runner(Server(Models.only(chosen, idle), Access(keys=keys)), listener)
+    runner = Runner(Server(Models.only(chosen, idle), access), listener)
     default_model.remember(chosen.name, options)
     report.inform(f"Serving {target.model} at {target.url}, with a context of {target.context}.")
     stack.enter_context(launcher.in_background(runner, port))
-    stack.enter_context(announced(launcher.HOST, port, own_key))
+    stack.enter_context(announced(launcher.HOST, port, access.own_key))
     return target
 
 

@@ -1,6 +1,5 @@
 """serve."""
 
-import secrets
 import signal
 import sys
 from collections.abc import Iterator
@@ -96,14 +95,13 @@ def serve(
 
     options = flags.given(options)
     sampling.take(dict(options))
-    keys, own_key = accepted_keys(api_key)
-    access = Access(is_loopback(host), keys, allow_host, allow_origin)
+    access = Access(is_loopback(host), api_key, allow_host, allow_origin)
     # uvicorn raises the signal again once it has stopped; this way the profile is still saved.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(host, port, bool(keys)))
+        listener = stack.enter_context(listen(host, port, bool(access.keys)))
         address = discovery.url(host, port := listener.getsockname()[1])
-        stack.enter_context(discovery.announced(host, port, own_key))
+        stack.enter_context(discovery.announced(host, port, access.own_key))
         stack.enter_context(journal.stderr_never_blocks())
         if model:
             models = Models.only(for_serving(Settings.read().model(model, **options)), idle)
@@ -118,12 +116,6 @@ def serve(
 
 def for_serving(settings: "ModelSettings") -> "ModelSettings":
     return replace(settings, load=LOADING | settings.load)
-
-
-def accepted_keys(given: tuple[str, ...]) -> tuple[list[str], str]:
-    """The keys that a server asks for, and the one that this user's other commands will send."""
-    keys, own = list(filter(None, given)), secrets.token_urlsafe(24)
-    return [*keys, own] if keys else [], own
 
 
 @contextmanager

@@ -156,6 +156,7 @@ class ChatBody(OpenAiBody):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     prefill_only: bool | None = None
+    unfinished: bool | None = None
     reasoning_effort: str | None = None
     reasoning: Reasoning | None = None
     thinking: ThinkingOptions | bool | None = None

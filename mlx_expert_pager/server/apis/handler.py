@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shard_tools import report
@@ -26,10 +26,11 @@ _SEAL = "mep1:"
 
 @dataclass(frozen=True)
 class Caller:
-    """Who asks. With `always_caches`, their prompts go to disk even if they say `store: false`."""
+    """Who asks."""
 
     key: str | None
-    always_caches: bool
+    is_mep: bool  # This user's `mep chat` or `mep run`, which applies the settings by itself.
+    always_caches: bool  # Their prompts go to disk even if they say `store: false`.
     store: ResponseStore
 
 
@@ -56,6 +57,8 @@ class ApiHandler:
         """With what the request's `model` stands for."""
         self.settings, self.adapter = model.settings, self.body.adapter or adapter
         self.model = self.adapter or model.name
+        if self.caller.is_mep:
+            self.settings = replace(self.settings, reply={}, system=None)
 
     def start(self, session: Session) -> None:
         try:
@@ -102,10 +105,11 @@ class ApiHandler:
         privacy = {
             "store": body.may_be_stored or self.caller.always_caches,
             "cache_salt": json.dumps([key, body.cache_salt]) if key or body.cache_salt else None,
-            "coarse_reuse": True,  # Or `cached_tokens` would tell how much of a guess was right.
+            # Or `cached_tokens` would tell how much of a guess at another's prompt was right.
+            "coarse_reuse": not self.caller.is_mep,
         }
-        greedy = session.sampling == "greedy"
-        return ({} if greedy else sampling) | self.settings.reply | given | privacy
+        as_session = self.caller.is_mep or session.sampling == "greedy"
+        return ({} if as_session else sampling) | self.settings.reply | given | privacy
 
     def variants(self, options: Json) -> Iterator[Json]:
         """The options of each reply that is wanted to one prompt."""

@@ -7,9 +7,11 @@ from contextlib import suppress
 
 from shard_tools.files import fingerprint
 
+from ... import backends
 from ...chat.schemas import Json
 from ...errors import PagerError
 from ...local_models import LocalModel
+from ...memory.system import this_system
 from ...settings import plain
 from ..models import Models, adapters_of
 from ..refusals import Refusal
@@ -50,10 +52,9 @@ def tags(models: Models) -> Json:
 
 
 def running(models: Models) -> Json:
-    loaded, stats = models.loaded, models.stats()
-    if not (loaded and stats) or models.resting:
+    if not (loaded := models.loaded) or models.resting:
         return {"models": []}
-    size = stats.peak_memory_bytes
+    size = this_system(backends.choose("mlx")).footprint()
     entry = _tag(loaded.model.name, loaded.model) | {"size": size, "size_vram": size}
     expires = min(models.expires, time.time() + _YEARS)
     return {

@@ -131,6 +131,7 @@ class ChatCompletion(Choices):
             "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
             "continue_last": self._continues(),
             "prefill_only": body.prefill_only,
+            "unfinished": body.unfinished,
         }
         return body.messages, options | body.reasoning_options()
 
