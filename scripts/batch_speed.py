@@ -13,15 +13,14 @@ Random weights route like no real model, so give them `--trace`, with a file for
 import argparse
 import time
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import mlx.core as mx
 import numpy as np
-from mlx_expert_pager.engine.passes import Passes
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.engine.sequence import Sequence
+from mlx_expert_pager.engine.step import SequenceStep
 from mlx_expert_pager.measure.replay import LookaheadStandIn, Replay
 from mlx_expert_pager.measure.shapes import built_in
 from mlx_expert_pager.model.spec import ModelSpec
@@ -73,13 +72,13 @@ class ReplayByRequest(Replay):
 
 
 def replay_traces(session: mep.Session, paths: list[Path]) -> ReplayByRequest:
-    replay, run = ReplayByRequest(session, paths), Passes.run
+    replay, run = ReplayByRequest(session, paths), session.runtime.runner.run
 
-    def followed(passes: Passes, sequences: list[Sequence], ids: mx.array, *args: Any) -> mx.array:
-        replay.follow(sequences, ids.shape[1])
-        return run(passes, sequences, ids, *args)
+    def followed(step: SequenceStep) -> mx.array | None:
+        replay.follow(step.sequences, step.shape[1])
+        return run(step)
 
-    mock.patch.object(Passes, "run", followed).start()
+    mock.patch.object(session.runtime.runner, "run", followed).start()
     session.runtime.observe(LookaheadStandIn(replay, session.runtime))
     session.runtime.observe(replay)
     return replay

@@ -68,8 +68,7 @@ def contend(args: argparse.Namespace, who: str, fraction: float) -> Result:
     model, _ = mlxlm.utils.load_model(folder, lazy=True)
     slots = [slots_per_layer(fraction, layer.num_experts) for layer in run.catalog.layers]
     assert apply_expert_offload(model, folder, capacity_plan=slots, direct=False) == len(slots)
-    bench.warm(model, run.prompt, run.work, run.replayed(model), run.backend)
-    return vars(run.backend.run(bench.generate, model, run.prompt, run.work))
+    return vars(run.under_mlx_lm(model))
 
 
 def race(names: list[str], fraction: float) -> dict[str, Result]:

@@ -19,6 +19,7 @@ from ..model.adapters import adapters_of
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec, identity_of
+from ..storage.store import Throttle
 from .batch import Batch
 from .drafts import DraftModel
 from .prefill import Prefills
@@ -42,9 +43,9 @@ class Engine:
     """Owns the model and its caches, which only its own thread touches. The public methods
     other than `step` are for any thread."""
 
-    def __init__(self, spec: ModelSpec):
+    def __init__(self, spec: ModelSpec, throttle: Throttle | None = None):
         # Loaded on the caller's thread, where Ctrl-C can stop a download.
-        model = open_model(spec)
+        model = open_model(spec, throttle=throttle)
         self.runtime, self.template = runtime_of(model), ChatTemplate(spec.tokenizer)
         self.name, self.tokenizer = spec.name, spec.tokenizer
         # Not the kernels: a cache from other kernels differs only as a reused one may, by rounding.

@@ -1,9 +1,11 @@
-"""Timing a model under mlx-lm's own generation loop: paged, and resident where that fits."""
+"""Timing a reply as a Session computes it, and as resident mlx-lm does where that fits."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,16 +19,16 @@ from shard_tools.formats.arrays import filled
 from shard_tools.sources.checkpoint import Checkpoint, stacked
 from shard_tools.sources.trunk import read_trunk
 
-from ..backends import Backend
+from ..chat.formats.base import State
+from ..chat.prompt import Prompt
+from ..chat.request import Request
+from ..engine.engine import Engine
+from ..engine.sequence import Sequence
 from ..errors import UsageError
-from ..model import kvcache
-from ..model.forward import runtime_of
-from ..model.loading import open_model
-from ..model.runtime import Runtime
 from ..model.spec import ModelSpec, Name
 from ..options import Options
 from ..placement import curve
-from ..placement.classifier import examples
+from ..placement.classifier import GENERAL, examples
 from ..placement.simulation import Trace
 from ..storage.fetched import FetchedStore
 from ..storage.store import Store, Throttle
@@ -34,6 +36,7 @@ from . import disk
 from .replay import STAND_IN, LookaheadStandIn, Replay
 from .shapes import built_in
 
+WARMING = 600  # Tokens of the prompt, on which kernels are compiled.
 TURN = 16  # Tokens between two pauses.
 SETTLING = 2  # Tokens after a pause that are not timed: the loop runs a step ahead, for free there.
 
@@ -49,51 +52,79 @@ class Workload:
     pause: Callable[[], object] | None = None  # Lets others take their turn, off the clock.
 
     @property
+    def generated(self) -> int:
+        """One is not timed at the end, where no further step is built ahead."""
+        return 1 + self.warm_up + self.tokens + 1
+
+    @property
     def length(self) -> int:
-        return self.prompt_tokens + self.warm_up + self.tokens + 4
+        return self.prompt_tokens + max(self.generated, 6) + 2
 
 
 @dataclass(frozen=True)
 class Timing:
-    prefill: float  # Seconds for the prompt.
-    first_token: float
+    first_token: float  # Seconds from the start of the prompt.
     token: float  # The mean, after the warm-up.
 
 
-def generate(model: nn.Module, prompt: list[int], work: Workload, mark: Any = str) -> Timing:
-    """`mark` is called with the name of each stage as it ends."""
+class Stopwatch:
+    """Times a reply from now on. `mark` is called with the name of each stage as it ends."""
+
+    def __init__(self, work: Workload, mark: Callable[[str], object] = str):
+        self._work, self._mark, self._steps = work, mark, list[float]()
+        self._stages = {0: ["prefill"]}
+        self._stages.setdefault(work.warm_up, []).append("warm-up")
+        self._stages[work.warm_up + work.tokens] = ["end"]
+        self._last = time.perf_counter()
+
+    def token(self) -> None:
+        work, number = self._work, len(self._steps)
+        self._steps.append(time.perf_counter() - self._last)
+        for stage in self._stages.get(number, ()):
+            self._mark(stage)
+        timed = number - work.warm_up
+        if work.pause and 0 <= timed <= work.tokens and timed % TURN == 0:
+            work.pause()
+        self._last = time.perf_counter()
+
+    def timing(self) -> Timing:
+        work = self._work
+        counted = self._steps[1 + work.warm_up :][: work.tokens]
+        if work.pause and work.tokens > SETTLING:
+            counted = [step for i, step in enumerate(counted) if i % TURN >= SETTLING]
+        return Timing(self._steps[0], fmean(counted))
+
+
+def generate(model: nn.Module, prompt: list[int], work: Workload) -> Timing:
+    """Under mlx-lm's own loop."""
     from mlx_lm.generate import generate_step
 
-    cache, ids = kvcache.make(model), mx.array(prompt)
-    began = time.perf_counter()
-    if len(prompt) > 1:
-        model(ids[None, :-1], cache=cache)
-        mx.eval(kvcache.arrays(cache))
-    prefill = time.perf_counter() - began
-    mark("prefill")
-    steps, last = [], began
-    tokens = generate_step(
-        ids[-1:], model, max_tokens=1 + work.warm_up + work.tokens, prompt_cache=cache
-    )
-    for timed, _ in enumerate(tokens, -work.warm_up):
-        steps.append(time.perf_counter() - last)
-        if timed == 0:
-            mark("warm-up")
-        if work.pause and timed >= 0 and timed % TURN == 0:
-            work.pause()
-        last = time.perf_counter()
-    counted = steps[1 + work.warm_up :]
-    if work.pause and work.tokens > SETTLING:
-        counted = [step for i, step in enumerate(counted) if i % TURN >= SETTLING]
-    return Timing(prefill, steps[0], fmean(counted))
+    watch = Stopwatch(work)
+    for _ in generate_step(mx.array(prompt), model, max_tokens=work.generated):
+        watch.token()
+    return watch.timing()
+
+
+class _Timed(Sequence):
+    """A reply that no end token stops."""
+
+    def __init__(self, prompt: list[int], work: Workload, mark: Callable[[str], object]):
+        request = Request(max_tokens=work.generated, cache_salt=secrets.token_hex())
+        super().__init__(Prompt(prompt, GENERAL, state=State.PLAIN), request, lambda _: None)
+        self.watch = Stopwatch(work, mark)
+
+    def append(self, token: int) -> None:
+        self.end_tokens = ()
+        super().append(token)
+        self.watch.token()
 
 
 def warm(
-    model: nn.Module, prompt: list[int], work: Workload, replay: Replay | None, backend: Backend
+    run: Callable[[list[int], Workload], Timing], bench: "Bench", replay: Replay | None
 ) -> None:
     """A GPU compiles its kernels on first use, which no figure should include."""
-    if backend.compiles_kernels:
-        generate(model, prompt, replace(work, warm_up=2, tokens=min(2, work.tokens), pause=None))
+    if bench.backend.compiles_kernels:
+        run(bench.prompt[:WARMING], Workload(tokens=2, warm_up=2))
     if replay:
         replay.seek(0)
 
@@ -124,14 +155,17 @@ class Bench:
     def __init__(self, name: Name, options: Options, work: Workload):
         shape = built_in(str(name))
         context = max(options.context or 0, work.length)
-        self.spec = ModelSpec(shape or name, replace(options, context=context, learn=False))
+        # Drafts would flatter random weights, which repeat themselves.
+        drafts = options.speculation or ("auto" if options.draft_model else "off")
+        options = replace(options, context=context, learn=False, speculation=drafts)
+        self.spec = ModelSpec(shape or name, options)
         self.work = work
         self.routing = "a replayed trace" if work.trace else "the model's own"
         self._synthetic = shape is not None and work.trace is None
         # No limit until the timed run: the warm-up needn't wait.
         self._throttle = Throttle(math.inf) if work.read_rate else None
-        self.model = open_model(self.spec, caller_owns_cache=True, throttle=self._throttle)
-        self.runtime: Runtime = runtime_of(self.model)
+        self.engine = Engine(self.spec, self._throttle)
+        self.runtime = self.engine.runtime
         self.catalog, self.backend = self.spec.catalog, self.runtime.backend
         self.top_k = self.runtime.plan.shape.top_k
         if self._synthetic:
@@ -168,13 +202,26 @@ class Bench:
         fetched = FetchedStore().files() if self.spec.checkpoint.is_remote else []
         return self.spec.checkpoint.local_files() + fetched
 
+    def reply(
+        self, prompt: list[int], work: Workload, mark: Callable[[str], object] = str
+    ) -> Timing:
+        self.engine.add(sequence := _Timed(prompt, work, mark))
+        sequence.future.result()
+        return sequence.watch.timing()
+
+    def under_mlx_lm(self, model: nn.Module) -> Timing:
+        """For a model that mep doesn't run, with the same kernels."""
+        run = partial(self.backend.run, generate, model)
+        warm(run, self, self.replayed(model))
+        return run(self.prompt, self.work)
+
     def paged(self) -> dict[str, Any]:
         """From empty slots."""
         work, runtime = self.work, self.runtime
-        warm(self.model, self.prompt, work, self.replay, self.backend)
+        warm(self.reply, self, self.replay)
         if self._throttle and work.read_rate:
             self._throttle.rate, self._throttle.latency = work.read_rate, work.read_latency
-        runtime.start_cold()
+        self.engine.run(runtime.start_cold)
         # Reads that bypass the cache are still served by pages that it holds already.
         bypassed = self.spec.options.setting("bypass_cache") and disk.evict(self.files)
         marks = {}
@@ -183,9 +230,7 @@ class Bench:
             marks[stage] = vars(runtime.stats()) | runtime.seconds()
 
         mark("start")
-        timing = generate(self.model, self.prompt, work, mark)
-        mark("end")
-        # The loop runs one step ahead, so the counters cover as many steps as the clock.
+        timing = self.reply(self.prompt, work, mark)
         each = {k: (v - marks["warm-up"][k]) / work.tokens for k, v in marks["end"].items()}
         expert = self.catalog.expert_bytes / sum(1 for _ in self.catalog.experts())
         prefill_read = marks["prefill"]["bytes_read"] - marks["start"]["bytes_read"]
@@ -199,7 +244,7 @@ class Bench:
             "page_cache_bypassed": bypassed,
             "resident_fraction": runtime.stats().resident_fraction,
             "decode_tps": 1 / timing.token,
-            "prefill_tps": (work.prompt_tokens - 1) / timing.prefill,
+            "prefill_tps": work.prompt_tokens / timing.first_token,
             "first_token_seconds": timing.first_token,
             "peak_memory_bytes": marks["end"]["peak_memory_bytes"],
             "miss_rate": each["misses"] / max(1, each["hits"] + each["misses"]),
@@ -211,7 +256,7 @@ class Bench:
             # Each expert once, at most.
             "prefill_missed_bytes": min(prefill_read, self.catalog.expert_bytes),
             "token_seconds": timing.token,
-            "prefill_seconds": timing.prefill,
+            "prefill_seconds": timing.first_token,
             "breakdown_seconds": {
                 "compute": timing.token - each["layers"],
                 "router_wait": each["routers"],
@@ -221,9 +266,7 @@ class Bench:
         }
 
     def close(self) -> None:
-        self.runtime.close()
-        vars(self).pop("model", None)
-        self.runtime.return_freed_memory()
+        self.engine.close()
 
     def resident(self) -> Timing | None:
         """With the same kernels. None if mlx-lm can't run it here. Call after `close`."""
@@ -233,15 +276,13 @@ class Bench:
         size = self.catalog.trunk_bytes + self.catalog.expert_bytes
         if unusable or mixed or 1.15 * size > system.auto_budget() - system.footprint():
             return None
-        model = load_resident(self.spec.checkpoint)
-        warm(model, self.prompt, self.work, self.replayed(model), backend)
-        return backend.run(generate, model, self.prompt, self.work)
+        return self.under_mlx_lm(load_resident(self.spec.checkpoint))
 
 
 def compare(result: dict[str, Any], resident: Timing | None, rate: float) -> dict[str, Any]:
     """The limit is the larger of the resident time and the missed bytes over the disk's rate."""
     reads = result["missed_bytes_per_token"] / rate, result["prefill_missed_bytes"] / rate
-    token, prefill = (resident.token, resident.prefill) if resident else (0.0, 0.0)
+    token, prefill = (resident.token, resident.first_token) if resident else (0.0, 0.0)
     limits = max(token, reads[0]), max(prefill, reads[1])
     return {
         "read_rate": rate,

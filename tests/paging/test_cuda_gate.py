@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from test_gate import (  # noqa: F401
     gated,
     step,
-    test_a_stalled_read_is_an_error_under_load_and_a_session_waits,
+    test_a_stalled_read_ends_no_reply,
     test_evaluating_in_mid_pass_or_never,
     test_gates_wait_for_experts_that_are_on_the_hub,
     test_the_guess_may_be_scores_or_ids,
