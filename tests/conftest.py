@@ -12,6 +12,7 @@ from mlx_expert_pager.memory import system
 from shard_tools.sources import hub_api
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["MLX_ENABLE_TF32"] = "0"  # Or float32 on an NVIDIA GPU has only ten bits of precision.
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -46,6 +46,8 @@ class Batch:
         self._waiting: list[Sequence] = []
         # Blocked on memory, and not by a loan. Admit nothing behind them.
         self._blocked: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        # It has what a cancelled request had read, and goes on only if that is sent again.
+        self._suspended: Sequence | None = None
         self._may_admit = False  # Something has happened that a sequence may have been waiting for.
         self._budget = runtime.plan.budget
 
@@ -68,9 +70,11 @@ class Batch:
         """Let the cancelled go and others in, and give each of them memory for its next step."""
         for sequence in [*self._running, *self._waiting]:
             if sequence.cancelled.is_set():
+                self._suspend(sequence)
                 self._end(sequence, Cancelled())
         if (budget := self._runtime.plan.budget) != self._budget:
             self._budget, self._may_admit = budget, True
+            self.drop_suspended()
             for sequence in self._running:
                 self._prefills.drop(sequence)  # A loan is void, and its next step may be far off.
         for sequence in self.running:
@@ -94,6 +98,10 @@ class Batch:
                 self._prefixes.checkpoint(sequence.cache, marked)
             if sequence.finish_reason:
                 self._end(sequence)
+
+    def drop_suspended(self) -> None:
+        if sequence := self._resume():
+            self._end(sequence, Cancelled())
 
     def confirm(self) -> None:
         """Wait for the provisional steps. An error in them ends their sequences and no others."""
@@ -120,7 +128,23 @@ class Batch:
     def _reserve(self, sequence: Sequence) -> bool:
         return self._prefixes.reserve(sequence.cache, len(sequence.history))
 
+    def _suspend(self, cancelled: Sequence) -> None:
+        """A layer-wise prefill adds nothing to the cache until it ends, so all of it is kept, as
+        long as no other request needs its memory."""
+        if self.running == [cancelled] and (heir := self._prefills.hand_over(cancelled)):
+            self._suspended = heir
+            del self._running[cancelled]
+
+    def _resume(self) -> Sequence | None:
+        sequence, self._suspended = self._suspended, None
+        if sequence:
+            self._running[sequence] = sequence.cache
+        return sequence
+
     def _admit(self) -> None:
+        resumed = self._resume() if self._waiting else None
+        if resumed and not any(self._follows(sequence, resumed) for sequence in self._waiting):
+            self._end(resumed, Cancelled())
         passed = 0  # They wait for a loan to end, and a place is kept for each.
         for sequence in list(self._waiting):
             if len(self._running) + passed >= self._places:
@@ -227,7 +251,7 @@ class Batch:
             with translated():
                 if sequence in self._running:
                     self._leave(sequence, broke_off)
-                else:
+                elif sequence in self._waiting:
                     self._waiting.remove(sequence)
                 if isinstance(error, Cancelled):
                     sequence.finish_reason, error = "cancelled", None

@@ -15,6 +15,7 @@ from ..chat import grammar
 from ..chat.messages import Message
 from ..chat.template import ChatTemplate
 from ..errors import PagerError
+from ..memory.ledger import OnLoan
 from ..model.adapters import adapters_of
 from ..model.forward import runtime_of
 from ..model.loading import open_model
@@ -95,7 +96,12 @@ class Engine:
 
     def run(self, work: Callable[[], T]) -> T:
         """On the engine's thread, after the requests that came before."""
-        return self._thread.call(work).result()
+
+        def run() -> T:
+            self._batch.drop_suspended()
+            return work()
+
+        return self._thread.call(run).result()
 
     def call_soon(self, work: Callable[[], object]) -> None:
         """The same between two steps, and without waiting for it."""
@@ -134,12 +140,19 @@ class Engine:
 
     def charge(self, name: str, nbytes: int) -> None:
         """Slots have made room when this returns. Raises BudgetError if they can't."""
-        self._thread.call(lambda: self.runtime.charge(name, nbytes), urgent=True).result()
+
+        def charge() -> None:
+            with suppress(OnLoan):
+                return self.runtime.charge(name, nbytes)
+            self._batch.drop_suspended()
+            self.runtime.charge(name, nbytes)
+
+        self._thread.call(charge, urgent=True).result()
 
     def set_budget(self, budget: str | int) -> None:
         self.runtime.set_budget(budget)
         if not self._thread.busy:
-            self._thread.call(self.runtime.apply_budget, urgent=True).result()
+            self._thread.call(self._apply_budget, urgent=True).result()
 
     def prefetch(self, task: str | None) -> None:
         if not self._thread.busy:
@@ -177,6 +190,10 @@ class Engine:
         """Cancels every sequence first. Closing twice is harmless."""
         self._thread.close(self._free).result()
 
+    def _apply_budget(self) -> None:
+        self._batch.drop_suspended()
+        self.runtime.apply_budget()
+
     def _restore(self, conversation: saved.Saved) -> list[int]:
         try:
             return self._prefixes.adopt(conversation.length, conversation.cache)
@@ -200,6 +217,7 @@ class Engine:
 
     def _free(self) -> None:
         try:
+            self._batch.drop_suspended()
             self._prefixes.flush()
         finally:
             try:

@@ -91,9 +91,15 @@ class Prefills:
         """The one that is being read layer by layer."""
         return self._borrower if self._layerwise else None
 
-    def hand_over(self, sequence: Sequence) -> None:
-        """It goes on with the layer-wise prefill of another, whose cache it has taken."""
-        self._borrower = sequence
+    def hand_over(self, sequence: Sequence) -> Sequence | None:
+        """A new sequence that takes its cache and its layer-wise prefill, and ends with that. None
+        if it has none that is worth keeping."""
+        layerwise = self._layerwise if self._borrower is sequence else None
+        if not (layerwise and layerwise.running and layerwise.progress >= BARELY_BEGUN):
+            return None
+        report.progress(PROGRESS, 1, 1)
+        self._borrower = sequence.heir(len(sequence.cache.tokens) + layerwise.loan.tokens)
+        return self._borrower
 
     def repay(self, early: bool = False) -> None:
         """Give up a loan that is only kept for the next layer-wise prefill, or if `early` one whose

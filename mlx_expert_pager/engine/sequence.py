@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -87,6 +88,14 @@ class Sequence:
         if prompt.scored_from == 0:  # Nothing predicts the first token.
             first = prompt.tokens[0]
             self._add_prompt_logprobs([TokenLogprob(first, template.bytes_of(first))])
+
+    def heir(self, length: int) -> "Sequence":
+        """One that nobody waits for, which reads its prompt on to this length and says nothing."""
+        request = replace(self.request, prefill_only=True)
+        heir = Sequence(replace(self.prompt, scored_from=None), request, lambda _: None)
+        heir.adapter, heir.prefill_ends = self.adapter, [length]
+        heir.start(self.cache, self.sampler, self._template, len(self.history), self._before)
+        return heir
 
     @property
     def tokens_left(self) -> int:

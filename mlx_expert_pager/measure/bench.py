@@ -234,7 +234,8 @@ class Bench:
         each = {k: (v - marks["warm-up"][k]) / work.tokens for k, v in marks["end"].items()}
         expert = self.catalog.expert_bytes / sum(1 for _ in self.catalog.experts())
         prefill_read = marks["prefill"]["bytes_read"] - marks["start"]["bytes_read"]
-        waits = each["routers"] + each["reads"]
+        # Reads behind gates also go on while the next step is built, and nobody waits for those.
+        reads = min(each["reads"], each["layers"] - each["routers"])
         return {
             "hardware": self.backend.describe(),
             "kernels": self.backend.kernels,
@@ -260,8 +261,8 @@ class Bench:
             "breakdown_seconds": {
                 "compute": timing.token - each["layers"],
                 "router_wait": each["routers"],
-                "read_wait": each["reads"],
-                "bookkeeping": max(0, each["layers"] - waits),
+                "read_wait": reads,
+                "bookkeeping": each["layers"] - each["routers"] - reads,
             },
         }
 

@@ -29,13 +29,15 @@ from mlx_expert_pager.measure import shapes, synthetic
 from mlx_expert_pager.memory import costs
 from mlx_expert_pager.memory.ledger import Ledger
 from mlx_expert_pager.memory.lending import Chunk
+from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.kvcache import rows
 from mlx_expert_pager.model.layerwise import LayerwisePrefill
 from mlx_expert_pager.model.runner import Runner
 from mlx_expert_pager.paging.slots.gates import Gates
 from mlx_expert_pager.paging.trial import Trials
 
-pytestmark = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
+# A GPU's batches round differently. In float32 that is too little to change a token.
+PRECISE = {} if tiny.ON_CPU else {"dtype": mx.float32}
 KINDS = ["stock", "hybrid", "windowed"]
 TEXT = "".join(random.Random(0).choices("abcdefghij ", k=3000))  # A token for each letter.
 REQUESTS = [
@@ -46,6 +48,19 @@ REQUESTS = [
     (TEXT[400:470], {"max_tokens": 9}),
     (TEXT[500:501], {"max_tokens": 14}),
 ]
+
+
+def model_fixture(name, family, **changes):
+    @pytest.fixture(scope="module", name=name)
+    def made(tmp_path_factory):
+        return tiny.make(tmp_path_factory.mktemp("models") / name, family, **changes | PRECISE)
+
+    return made
+
+
+_stock = model_fixture("stock", "qwen3_moe", num_experts=16)
+_hybrid = model_fixture("hybrid", "qwen3_5_moe")
+_windowed = model_fixture("windowed", "gpt_oss")
 
 
 def session_on(folder, parallel=4, **options):
@@ -125,14 +140,18 @@ def test_logits_are_the_same_alone_as_in_any_batch(family, options, tmp_path, wi
         return {key: np.concatenate(logits.pop(key)) for key in list(logits)}
 
     monkeypatch.setattr(Sampler, "__call__", watched)
-    folder = tiny.make(tmp_path / family, family)
+    options = options | {"kv_bits": None} if not kvcache.device_can_quantize() else options
+    folder = tiny.make(tmp_path / family, family, **PRECISE)
     wanted, wanted_logits = alone(folder, REQUESTS, **options), taken()
     assert set(widths) == {1}
     with session_on(folder, **options) as session:
         assert together(session, REQUESTS) == wanted
         session.runtime.check()
     assert {2, 3, 4} <= set(widths) and max(widths) == 4
-    np.testing.assert_equal(taken(), wanted_logits)
+    got = taken()
+    assert got.keys() == wanted_logits.keys()
+    for key, rows_alone in wanted_logits.items():
+        tiny.assert_close(mx.array(got[key]), mx.array(rows_alone))
 
 
 def test_each_has_its_own_grammar_penalties_and_adapter(stock, tmp_path, widths):
