@@ -1,9 +1,7 @@
 """A conversation, and the ways to ask for its next reply."""
 
-import asyncio
 import os
-from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -12,8 +10,9 @@ from ..chat.messages import Message, are_results, check_messages, storable
 from ..chat.replies import Reply
 from ..errors import UsageError
 from .calls import inside_a_tool_of
+from .loop import caller_is_async
 from .stream import Stream
-from .turn import History, Raw, Turn
+from .turn import History, Turn
 
 if TYPE_CHECKING:
     from .session import Session
@@ -59,22 +58,20 @@ class Conversation:
     @overload
     async def achat(self, prompt: Input, **options: Any) -> Reply[Any]: ...
     async def achat(self, prompt: Input, **options: Any) -> Reply[Any]:
-        """Nothing of it blocks the caller's loop, on which its async tools run."""
-        stream = self._turn(prompt, options).start()
-        async with aclosing(stream.chunks()) as chunks:
-            async for _ in chunks:
-                pass
-        return stream.result()
+        return await self.stream(prompt, **options).aresult()
 
     @overload
     def stream(self, prompt: Input, *, schema: type[T], **options: Any) -> Stream[T]: ...
     @overload
     def stream(self, prompt: Input, **options: Any) -> Stream[Any]: ...
     def stream(self, prompt: Input, **options: Any) -> Stream[Any]:
-        """A bad request is refused here, before the stream is read."""
-        turn = self._turn(prompt, options)
-        turn.prepare()
-        return turn.start()
+        """A bad request is refused here. In an async function, where building the prompt would
+        block the loop, it is refused when the stream is read."""
+        continues = isinstance(prompt, str) or are_results(prompt, self.messages)
+        if continues:
+            self._refuse_own_tools()
+        turn = Turn(self._session, self._history if continues else None, prompt, options)
+        return turn.start(prepared=not caller_is_async())
 
     def complete(self, text: str | Sequence[int], **options: Any) -> Stream[Any]:
         """Continue a text or its token ids as they are, with no chat template."""
@@ -82,49 +79,19 @@ class Conversation:
         if not isinstance(text, str):
             text = prompts.check_ids(text, "A prompt that is not a string")
         size = text if isinstance(text, str) else " " * len(text)
-        return self._continue(size, options, partial(prompts.completion, text))
+        turn = Turn(self._session, None, size, options, partial(prompts.completion, text))
+        return turn.start(prepared=not caller_is_async())
 
     def reset(self) -> None:
-        """Forget everything but the system prompt."""
-
-        def forget(history: History) -> None:
-            history.messages = [m for m in history.messages[:1] if m["role"] == "system"]
-            history.tokens, history.task, history.tool_options = [], None, {}
-
-        self._between_turns(forget)
+        """Forget everything but the system prompt. Turns under way go on, and are forgotten."""
+        self._history = History([m for m in self.messages[:1] if m["role"] == "system"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The messages and their KV cache, for `Session.resume`."""
-        messages, tokens = self._between_turns(lambda history: (history.messages, history.tokens))
-        self._session.engine.save(Path(path).expanduser(), storable(messages), tokens)
-
-    def _turn(self, prompt: Input, options: dict[str, Any]) -> Turn:
-        continues = isinstance(prompt, str) or are_results(prompt, self.messages)
-        if continues:
-            self._refuse_own_tools()
-        return Turn(self._session, self._history if continues else None, prompt, options)
-
-    def _continue(self, text: Input, options: dict[str, Any], build: Raw) -> Stream[Any]:
-        """With the prompt that `build` makes. `text` is of its size, for the memory it takes."""
-        if options.get("images"):
-            raise UsageError("A picture needs the chat template. Use chat or stream.")
-        turn = Turn(self._session, None, text, options, build)
-        turn.prepare()
-        return turn.start()
-
-    def _between_turns(self, work: Callable[[History], T]) -> T:
-        """After the turns that were asked for before."""
+        """The messages and their KV cache, for `Session.resume`. It waits for turns under way."""
         self._refuse_own_tools()
-        history = self._history
-
-        async def in_turn() -> T:
-            await asyncio.sleep(0)  # As a turn does before it joins the line.
-            history.waiting += 1
-            async with history.lock:
-                history.waiting -= 1
-                return work(history)
-
-        return self._session.start(in_turn()).result()
+        engine = self._session.engine
+        messages, tokens = self._session.start(self._history.settled()).result()
+        engine.save(Path(path).expanduser(), storable(messages), tokens)
 
     def _refuse_own_tools(self) -> None:
         if inside_a_tool_of(self._history):

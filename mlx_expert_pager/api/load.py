@@ -10,6 +10,7 @@ from .. import settings
 from ..counters import Stats
 from ..errors import UsageError, translated
 from ..model.adapters import adapters_of
+from ..model.finalizer import refuse_if_forked
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec
@@ -28,11 +29,11 @@ def load(
     call that would pass it raises ContextError. Dropping the model frees everything. It takes one
     adapter at most, which applies to every call.
     """
+    refuse_if_forked()
     _refuse_session_options(Options.of(**options))
     source, checked, _ = resolve(source, budget, resident, options)
-    checked = replace(
-        checked, draft_model=None, parallel=None
-    )  # The settings file's, for Sessions.
+    # The settings file may have set these, for Sessions.
+    checked = replace(checked, draft_model=None, parallel=None)
     if len(checked.adapters or ()) > 1:
         raise UsageError("Several adapters need a Session, whose requests choose among them.")
     with translated():

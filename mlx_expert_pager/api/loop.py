@@ -2,7 +2,8 @@
 
 import asyncio
 import contextvars
-import os
+import inspect
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -12,7 +13,6 @@ from typing import Any, TypeVar
 from ..errors import CLOSED, PagerError
 
 T = TypeVar("T")
-FORKED = "A session can't be used after os.fork(). Open one in the new process."
 
 
 class ReplyLoop:
@@ -23,13 +23,10 @@ class ReplyLoop:
         self.closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(target=self._serve, name="mep-replies", daemon=True)
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Coroutines start in the order in which they were submitted."""
-        if os.getpid() != self._process:
-            work.close()
-            raise PagerError(FORKED)
         with self._lock:
             if self.closed:
                 work.close()
@@ -41,8 +38,6 @@ class ReplyLoop:
 
     def close(self) -> None:
         """Waits for what was submitted, which must end once it is `closed`."""
-        if os.getpid() != self._process:
-            return
         with self._lock:
             if not self.closed:
                 self.closed = True
@@ -59,6 +54,12 @@ class ReplyLoop:
             loop.run_until_complete(asyncio.wait(tasks))
         loop.run_until_complete(asyncio.sleep(0))  # For the callbacks of those that have ended.
         loop.close()
+
+
+def caller_is_async() -> bool:
+    """Whether the function that asks was called by a coroutine, whose loop it must not block."""
+    flags = sys._getframe(2).f_code.co_flags
+    return bool(flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:

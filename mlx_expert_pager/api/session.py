@@ -1,15 +1,12 @@
 """A loaded model that any thread can talk to."""
 
 import asyncio
-import inspect
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -24,19 +21,19 @@ from ..counters import Stats
 from ..engine.engine import Engine
 from ..engine.prefixes.saved import Saved
 from ..engine.sequence import Sequence
-from ..errors import CLOSED, BudgetError, Cancelled, PagerError, UsageError, translated
+from ..errors import CLOSED, BudgetError, PagerError, UsageError, translated
 from ..model.adapters import check_adapter
-from ..model.finalizer import close_with
+from ..model.finalizer import close_with, is_forked, refuse_if_forked
 from ..model.runtime import Runtime
 from ..model.spec import ModelSpec
 from ..placement.classifier import check_task, classify
 from .conversation import Conversation, Input
 from .load import resolve
-from .loop import ReplyLoop, ended, in_thread, result_of
+from .loop import ReplyLoop, caller_is_async, ended, in_thread, result_of
 from .stream import Stream
+from .turn import Turn
 
 T = TypeVar("T")
-_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ class Session(Conversation):
         self._closed, self._replies = False, ReplyLoop()
         # They also run at exit: MLX may not be left computing while the interpreter goes down.
         self._finalizers = [close_with(self, self._replies.close)]
-        if not sys._getframe(1).f_code.co_flags & _ASYNC:
+        if not caller_is_async():
             self._loaded()
 
     def __enter__(self) -> Self:
@@ -152,23 +149,12 @@ class Session(Conversation):
     def score(self, context: Input, continuation: str, **options: Any) -> Score:
         """The log probability that `continuation` follows a text, or starts the reply to a list of
         messages. A context that was scored before is not read again."""
-        if not isinstance(continuation, str):
-            raise UsageError("The continuation must be a string.")
-        messages = given_messages(context)
-        if any("images" in message for message in messages):
-            raise UsageError("score takes no pictures. Use chat with logprobs.")
-        before = context if isinstance(context, str) else messages
-        build = partial(self.prompts.scoring, before, continuation)
-        options |= {"prefill_only": True, "prompt_logprobs": True}
-        options["logprobs"] = options.get("logprobs") or 1
-        size = [*messages, {"role": "assistant", "content": continuation}]
-        reply = self._continue(size, options, build).result()
-        if reply.finish_reason == "cancelled":
-            raise Cancelled("The scoring was cancelled.")
-        return Score.of(reply.prompt_logprobs)
+        turn = self._scoring(context, continuation, options)
+        return Score.of(turn.start(prepared=True).result())
 
     async def ascore(self, context: Input, continuation: str, **options: Any) -> Score:
-        return await asyncio.to_thread(self.score, context, continuation, **options)
+        turn = self._scoring(context, continuation, options)
+        return Score.of(await turn.start(prepared=False).aresult())
 
     def set_budget(self, budget: str | int) -> None:
         """Takes effect at the next token. Too small a budget is refused, and the old one holds."""
@@ -196,6 +182,8 @@ class Session(Conversation):
 
     def close(self) -> None:
         """Frees the memory, the threads and the files. Closing twice is harmless."""
+        if is_forked():
+            return
         with self._loading:
             if self._model:
                 self._last_stats = self._model.engine.runtime.stats()
@@ -286,7 +274,24 @@ class Session(Conversation):
             raise PagerError(CLOSED)
         return sequence.reply(stats)
 
+    def _scoring(self, context: Input, continuation: str, options: dict[str, Any]) -> Turn:
+        if not isinstance(continuation, str):
+            raise UsageError("The continuation must be a string.")
+        messages = given_messages(context)
+        if any("images" in message for message in messages):
+            raise UsageError("score takes no pictures. Use chat with logprobs.")
+
+        def build(request: Request, task: str | None) -> Prompt:
+            before = context if isinstance(context, str) else messages
+            return self.prompts.scoring(before, continuation, request, task)
+
+        options |= {"prefill_only": True, "prompt_logprobs": True}
+        options["logprobs"] = options.get("logprobs") or 1  # For `is_greedy`.
+        whole = [*messages, {"role": "assistant", "content": continuation}]
+        return Turn(self, None, whole, options, build)
+
     def _loaded(self) -> _Model:
+        refuse_if_forked()
         if model := self._model:
             return model
         with self._loading:

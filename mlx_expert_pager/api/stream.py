@@ -4,11 +4,12 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 from ..chat.replies import Chunk, Reply, TokenLogprob
+from ..model.finalizer import is_forked, refuse_if_forked
 from .calls import Calls
 from .loop import call_on, ended, in_thread
 
@@ -42,7 +43,7 @@ class Stream(Generic[T]):
 
     def cancel(self) -> None:
         """From any thread. What was generated so far stands, with the finish reason "cancelled"."""
-        if not self._finished:
+        if not (self._finished or is_forked()):
             self.cancelled.set()
             if stop := self._stop:
                 stop()
@@ -51,11 +52,11 @@ class Stream(Generic[T]):
         """Cancels it, and waits until its conversation is settled."""
         self.cancel()
         with self._changed:
-            self._changed.wait_for(lambda: self._finished)
+            self._changed.wait_for(lambda: self._finished or is_forked())
 
     def result(self) -> Reply[T]:
         """Waits for the reply, and runs its tools meanwhile."""
-        self.has_reader, self._loop = True, None
+        self._read_from(None)
         try:
             while not self._finished:
                 with self._changed:
@@ -69,8 +70,15 @@ class Stream(Generic[T]):
         assert self.reply
         return self.reply
 
+    async def aresult(self) -> Reply[T]:
+        """The same, without blocking the caller's loop, on which its async tools run."""
+        async with aclosing(self.chunks()) as chunks:
+            async for _ in chunks:
+                pass
+        return self.result()
+
     def __iter__(self) -> Iterator[Chunk]:
-        self.has_reader, self._loop = True, None
+        self._read_from(None)
         reader = threading.current_thread()
         try:
             while True:
@@ -97,7 +105,8 @@ class Stream(Generic[T]):
     async def chunks(self, heartbeat: float | None = None) -> AsyncGenerator[Chunk, None]:
         """With a `heartbeat`, an empty chunk comes after so many silent seconds."""
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        self.has_reader, self._loop, self._wake = True, loop, lambda: call_on(loop, ready.set)
+        self._read_from(loop)
+        self._wake = lambda: call_on(loop, ready.set)
         try:
             while True:
                 ready.clear()
@@ -162,6 +171,10 @@ class Stream(Generic[T]):
     @property
     def _finished(self) -> bool:
         return self.reply is not None or self._error is not None
+
+    def _read_from(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        refuse_if_forked()
+        self.has_reader, self._loop = True, loop
 
     def _notify(self) -> None:
         self._changed.notify_all()

@@ -3,17 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shard_tools import report
+from shard_tools.power import stay_awake
 
 from ..chat.messages import Message, assistant_message, check_results, given_messages
 from ..chat.prompt import Prompt
 from ..chat.replies import Chunk, Reply, ToolCall
 from ..chat.request import Request
-from ..errors import BudgetError, ContextError, PagerError, translated
+from ..errors import BudgetError, ContextError, PagerError, UsageError, translated
+from ..model.finalizer import refuse_if_forked
 from ..placement.classifier import GENERAL
 from .calls import Calls
 from .loop import call_on, ended, in_thread, result_of
@@ -38,12 +41,25 @@ class History:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     waiting: int = 0  # Turns that wait for the lock.
 
+    async def acquire(self) -> None:
+        self.waiting += 1
+        try:
+            await self.lock.acquire()
+        finally:
+            self.waiting -= 1
+
+    async def settled(self) -> tuple[list[Message], list[int]]:
+        """Its messages and tokens, after the turns that were asked for before."""
+        await asyncio.create_task(self.acquire())  # A task, as a turn's is, to keep their order.
+        self.lock.release()
+        return self.messages, self.tokens
+
 
 class Turn:
     """It owns the memory that its request was granted. Once started, it runs on the reply loop.
 
     Without a `history` the messages are a whole conversation. With `raw`, which makes its prompt,
-    there is no chat template.
+    there is no chat template, and the messages say only how much memory it takes.
     """
 
     def __init__(
@@ -56,13 +72,15 @@ class Turn:
     ):
         self.stream = Stream[Any]()
         self._session, self._history, self._raw = session, history, raw
-        self._given, self._options = given, options
+        self._given, self._options = copy(given), options
+        if raw and options.get("images"):
+            raise UsageError("A picture needs the chat template. Use chat or stream.")
         self._request, self._prompt = Request(), Prompt([], GENERAL)
         self._new: list[Message] = []  # What was given, checked.
         self._built_on: tuple[list[Message], str | None] | None = None
         self._held = 0
 
-    def prepare(self) -> None:
+    def _prepare(self) -> None:
         """Checks the request, and builds its first prompt. It blocks, and is done again only if
         another turn has changed the history."""
         history = self._history or History()
@@ -79,13 +97,18 @@ class Turn:
         self._build(earlier[0] + self._new, earlier[1])
         self._built_on, self.stream.prompt_tokens = earlier, len(self._prompt.tokens)
 
-    def start(self) -> Stream[Any]:
+    def start(self, prepared: bool) -> Stream[Any]:
+        """If `prepared`, its first prompt is built now, on this thread."""
+        refuse_if_forked()
         try:
+            if prepared:
+                self._prepare()
             running = self._session.start(self._outcome(), self.stream)
         except BaseException:
             self._release()
             raise
-        # Only once the coroutine is gone, which keeps a Session that is dropped from closing.
+        # The reply is passed on after the coroutine has ended, and so let go of the Session.
+        # Dropping the Session then closes it at once.
         stream = self.stream
         running.add_done_callback(lambda done: stream.put(done.result()))
         return stream
@@ -104,7 +127,7 @@ class Turn:
             try:
                 now = (history.messages, history.task) if history else ([], None)
                 if self._built_on != now:
-                    await self._in_thread(self.prepare)
+                    await self._in_thread(self._prepare)
                 return await self._rounds(now[0] + self._new)
             finally:
                 if history:
@@ -114,11 +137,9 @@ class Turn:
 
     async def _acquire(self, history: History) -> bool:
         """Waits for the earlier turns. False if it is cancelled first."""
-        loop, acquiring = asyncio.get_running_loop(), asyncio.ensure_future(history.lock.acquire())
+        loop, acquiring = asyncio.get_running_loop(), asyncio.create_task(history.acquire())
         self.stream.on_cancel(lambda: call_on(loop, acquiring.cancel))
-        history.waiting += 1
         await asyncio.wait([acquiring])
-        history.waiting -= 1
         return not acquiring.cancelled()
 
     async def _rounds(self, messages: list[Message]) -> Reply[Any]:
@@ -167,6 +188,7 @@ class Turn:
         stream.on_cancel(calls.cancel)
         stream.offer(calls)
         while not (calls.done.done() or self._session.closed):
+            stay_awake()
             with suppress(TimeoutError):
                 await asyncio.wait_for(ended(calls.done), PATIENCE)
             if not stream.has_reader or (history and history.waiting):

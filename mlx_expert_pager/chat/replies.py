@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ..counters import Stats
-from ..errors import AnswerError
+from ..errors import AnswerError, Cancelled
 from .typed import Shape
 
 T = TypeVar("T")
@@ -60,9 +60,11 @@ class Score(float):
     tokens: list[TokenLogprob]
 
     @classmethod
-    def of(cls, tokens: list[TokenLogprob]) -> "Score":
-        score = cls(sum(token.logprob or 0.0 for token in tokens))
-        score.tokens = tokens
+    def of(cls, reply: "Reply[Any]") -> "Score":
+        if reply.finish_reason == "cancelled":
+            raise Cancelled("The scoring was cancelled.")
+        score = cls(sum(token.logprob or 0.0 for token in reply.prompt_logprobs))
+        score.tokens = reply.prompt_logprobs
         return score
 
     @property

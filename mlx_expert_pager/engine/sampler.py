@@ -18,7 +18,7 @@ class Sampler:
 
     def __init__(self, request: Request, constraint: Constraint | None):
         self._request, self._constraint = request, constraint
-        self.watchful = False  # `force` may be called soon, so no token may be chosen ahead.
+        self.may_force_token = False  # While it is set, no token is chosen ahead.
         self._forced: list[int] = []
         self.measured: dict[int, Measured] = {}  # Log probabilities, by their token's position.
         biases = request.logit_bias
@@ -26,20 +26,20 @@ class Sampler:
         self.key = mx.random.key(
             secrets.randbits(64) if request.seed is None else request.seed % 2**64
         )
-        r = request
+        penalises = request.repetition_penalty != 1
         self._penalties = mlxlm.sample_utils.make_logits_processors(
-            repetition_penalty=None if r.repetition_penalty == 1 else r.repetition_penalty,
+            repetition_penalty=request.repetition_penalty if penalises else None,
             repetition_context_size=PENALTY_WINDOW,
-            presence_penalty=r.presence_penalty,
+            presence_penalty=request.presence_penalty,
             presence_context_size=PENALTY_WINDOW,
-            frequency_penalty=r.frequency_penalty,
+            frequency_penalty=request.frequency_penalty,
             frequency_context_size=PENALTY_WINDOW,
         )
 
     @property
     def constrained(self) -> bool:
         """Whether each token must be accepted before the next is chosen."""
-        return bool(self._constraint or self.watchful or self._forced)
+        return bool(self._constraint or self.may_force_token or self._forced)
 
     @property
     def needs_history(self) -> bool:

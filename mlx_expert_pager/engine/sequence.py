@@ -74,7 +74,7 @@ class Sequence:
         request, self._template = self.request, template
         most = 0 if request.prefill_only else request.max_tokens or context
         self._end = min(len(prompt.tokens) + most, context)
-        self._parser = template.parser(request, prompt.state)
+        self._parser = template.parser(request, prompt.state, prompt.begun)
         # An answer that must follow a schema is of no use cut short, so it keeps half the tokens.
         budgets = (request.reasoning_budget, self.tokens_left // 2 if request.shaped else None)
         self._reasoning_left = min((b for b in budgets if b is not None), default=math.inf)
@@ -167,7 +167,7 @@ class Sequence:
         """Once its budget is spent, the marker that ends reasoning is put in the model's mouth."""
         parser, sampler, template = self._parser, self.sampler, self._template
         may_reason = template.think_end and not (parser.found.text or parser.found.calls)
-        sampler.watchful = bool(may_reason) and self._reasoning_left <= 2 * MAX_DRAFT
+        sampler.may_force_token = bool(may_reason) and self._reasoning_left <= 2 * MAX_DRAFT
         if self._reasoning_left <= 0 and parser.is_reasoning and not sampler.forcing:
             answer_next = not self.request.callable or self._times_cut > 0
             sampler.force(template.end_of_reasoning(answer_next))

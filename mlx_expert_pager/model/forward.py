@@ -15,6 +15,7 @@ from ..memory.lending import Chunk, Loan
 from ..paging.layer import Phase
 from . import kvcache
 from .embedding import PagedEmbedding
+from .finalizer import refuse_if_forked
 from .layerwise import LayerwisePrefill
 from .runtime import Runtime
 from .step import Step
@@ -59,6 +60,7 @@ class _Caller:
 
     def forward(self, model: nn.Module, inputs: mx.array, kwargs: dict[str, Any]) -> mx.array:
         """In as many chunks as the workspace needs."""
+        refuse_if_forked()
         runtime, given = self._runtime, {k: v for k, v in kwargs.items() if v is not None}
         embeddings, cache = given.pop("input_embeddings", None), given.pop("cache", None)
         rows, tokens = (inputs if embeddings is None else embeddings).shape[:2]

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from shard_tools.power import stay_awake
+
 from ..errors import GateGaveUp, GpuLost, GpuTimeout, PagerError, translated
 from ..memory.costs import Costs
 from ..paging.layer import PagedLayers, Pass, Phase
@@ -67,6 +69,7 @@ class Runner:
         If a gate or the GPU gives up, the step is taken again. A provisional one gives None
         instead, and may have taken the one before with it. A layer-wise step always gives None.
         """
+        stay_awake()
         with self._lock:
             while True:
                 past_gates = 0 if self._unreported else len(self._undos)

@@ -340,3 +340,47 @@ def test_an_answer_that_is_cut_or_broken_is_not_parsed(talk, monkeypatch):
 def test_a_warning_holds_nothing_of_the_schema(talk, caplog):
     talk.chat("Go", schema={"type": "string", "format": "acme-merger"}, max_tokens=1)
     assert "not enforced: format" in caplog.text and "acme" not in caplog.text
+
+
+def test_nothing_blocks_the_loop_while_a_prompt_is_built(shared, talk, monkeypatch):
+    built_on = []
+    for name in ("chat", "completion", "scoring"):
+        build = getattr(shared.prompts, name)
+        monkeypatch.setattr(
+            shared.prompts,
+            name,
+            lambda *args, build=build: built_on.append(threading.current_thread()) or build(*args),
+        )
+
+    async def main():
+        await talk.achat("Hi", max_tokens=1)
+        await talk.stream("Hi", max_tokens=1).aresult()
+        await talk.complete("Hi", max_tokens=1).aresult()
+        await shared.ascore("Hi", " there")
+        with pytest.raises(mep.ContextError):
+            [chunk async for chunk in talk.stream("word " * 2000)]
+
+    run(main())
+    assert len(built_on) == 5 and threading.current_thread() not in built_on
+
+
+def test_a_reset_waits_for_no_tool_and_saving_waits_for_the_turn(shared, script, tmp_path):
+    talk = shared.conversation("Be brief.")
+
+    async def start_over() -> str:
+        talk.reset()
+        return "done"
+
+    script += [call("start_over"), "Gone.", "Kept."]
+    assert run(talk.achat("Go", tools=[start_over])).text == "Gone."
+    talk.stream("Next")
+    talk.save(tmp_path / "talk")
+    saved = shared.resume(tmp_path / "talk").messages
+    assert [message["content"] for message in saved] == ["Be brief.", "Next", "Kept."]
+
+
+def test_a_call_that_continues_a_fence_is_text(talk, script):
+    script.append(shown := call("add", a=1) + "\n```")
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Like so:\n```\n"}]
+    reply = talk.chat(begun, tools=[add], continue_last=True)
+    assert (reply.text, reply.tool_calls) == (shown, [])
