@@ -1,6 +1,6 @@
 """The counters that programs and commands read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,13 @@ class Stats:
     bytes_fetched: int
     resident_fraction: float
     peak_memory_bytes: int
+    # Of experts, in the steps that `router_bias` applied to: all, and those that it changed.
+    biased_choices: int = field(default=0, kw_only=True)
+    changed_choices: int = field(default=0, kw_only=True)
+
+    @property
+    def changed_fraction(self) -> float:
+        return self.changed_choices / max(1, self.biased_choices)
 
     @property
     def hit_rate(self) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, InstanceOf
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
 from .checks import checked, must_be, whole
 from .errors import UsageError
@@ -14,6 +14,8 @@ from .placement.classifier import check_task
 from .sizes import parse_size
 
 MAX_PARALLEL = 16
+# In standard deviations of a router's scores. docs/router-bias.md has what each value costs.
+AUTO_ROUTER_BIAS, MAX_ROUTER_BIAS = 0.4, 1
 NO_ADAPTER = "none"  # What a request names to get the bare model, whatever its task.
 # What `mep tune` searches, and the values that hold until it has.
 TUNABLE: dict[str, Any] = {
@@ -35,6 +37,16 @@ Mode = Annotated[
     BeforeValidator(lambda mode: ("on" if mode else "off") if isinstance(mode, bool) else mode),
     must_be("auto, on or off"),
 ]
+
+
+def _number_or_word(value: Any) -> Any:
+    """As it was typed, or as True or False."""
+    if isinstance(value, bool):
+        return "auto" if value else "off"
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return value
 
 
 @checked
@@ -72,6 +84,11 @@ class Options:
         Mapping[str, Location] | None, must_be('names with paths, as in {"code": "adapters/code"}')
     ] = None
     distributed: bool = False
+    router_bias: Annotated[
+        Literal["off", "auto"] | Annotated[float, Field(ge=0, le=MAX_ROUTER_BIAS)] | None,
+        BeforeValidator(_number_or_word),
+        must_be(f"off, auto or a number from 0 to {MAX_ROUTER_BIAS}"),
+    ] = None
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -96,6 +113,8 @@ class Options:
             raise UsageError(f"The trace {self.trace} is a folder. Name a file in it.")
         if self.distributed and self.one_graph == "on":
             raise UsageError("Ranks exchange rows at every layer, so one_graph can't be on.")
+        if self.distributed and self.router_bias_strength:
+            raise UsageError("router_bias doesn't work across several machines. Leave it out.")
         for name, path in (self.adapters or {}).items():
             if not name.strip() or name == NO_ADAPTER:
                 raise UsageError(f"{name!r} can't name an adapter. Choose another name.")
@@ -107,6 +126,13 @@ class Options:
     def budget_bytes(self) -> int | None:
         automatic = self.budget is None or str(self.budget).strip().lower() == "auto"
         return None if automatic or self.budget is None else parse_size(self.budget)
+
+    @property
+    def router_bias_strength(self) -> float:
+        """Zero if it is off."""
+        if isinstance(self.router_bias, float):
+            return self.router_bias
+        return AUTO_ROUTER_BIAS if self.router_bias == "auto" else 0.0
 
     @property
     def disk_budget_bytes(self) -> int | None:

@@ -76,7 +76,7 @@ class Command(click.Command):
             # In these commands --task says what to work on, which is no setting of the model's.
             keys = (model.load.keys() & untyped.keys()) - {"task"}
             given |= {"model": model.source} | {key: model.load[key] for key in keys}
-            if "against" in given:
+            if given.get("against"):
                 reference = resolve(settings, given["against"], bits=given["against_bits"])
                 given |= {"against": reference.source, "against_bits": reference.load.get("bits")}
 

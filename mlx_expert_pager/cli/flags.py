@@ -138,6 +138,12 @@ loading = together(
     switch("--on-demand", help="Download only the experts that are used."),
     source,
 )
+router_bias = click.option(
+    "--router-bias",
+    metavar="off|auto|F",
+    help="Read less from disk, by preferring experts that are in memory. Replies change a little. "
+    "F is a strength from 0 to 1. [default: off]",
+)
 paging = together(
     click.option(
         "--policy",
@@ -159,6 +165,7 @@ generating = together(
     loading,
     adapters,
     paging,
+    router_bias,
     click.option(
         "--speculation",
         type=MODES,

@@ -40,6 +40,7 @@ def summary(reply: Reply) -> str:
         f"{s.decode_tps:.1f} tokens/s",
         f"prompt {s.prompt_tokens} ({s.cached_tokens} reused)",
         f"{s.hit_rate:.0%} from memory",
+        s.biased_choices and f"{s.changed_fraction:.0%} of choices changed",
         f"peak {size(s.peak_memory_bytes)}",
         s.task,
         s.bytes_fetched and f"downloaded {size(s.bytes_fetched)}",

@@ -50,8 +50,9 @@ class Engine:
         self.runtime, self.template = runtime_of(model), ChatTemplate(spec.tokenizer)
         self.name, self.tokenizer = spec.name, spec.tokenizer
         # Not the kernels: a cache from other kernels differs only as a reused one may, by rounding.
-        self._identity = [identity_of(spec.checkpoint), spec.options.kv_bits]
-        self._version_1_identity = [spec.checkpoint.version_1_identity, spec.options.kv_bits]
+        lossy = [spec.options.kv_bits, *filter(None, [spec.options.router_bias_strength])]
+        self._identity = [identity_of(spec.checkpoint), *lossy]
+        self._version_1_identity = [spec.checkpoint.version_1_identity, *lossy]
         try:
             trust, backend = spec.options.trust_remote_code, self.runtime.backend
             draft = (

@@ -78,6 +78,6 @@ class Rounding:
                 cache.restore(snapshot, length)
 
     def _run(self, sequences: list[Sequence], ids: mx.array, caches: list[Cache]) -> mx.array:
-        step = step_for(sequences, Phase.DECODE, ids, caches=caches, learns=False)
+        step = step_for(sequences, Phase.DECODE, ids, caches=caches, learns=False, biased=False)
         mx.eval(logits := self._runtime.runner.run(step))
         return logits

@@ -22,6 +22,7 @@ from .prompt_cache import SPACING, PromptCache
 from .sampler import Sampler
 
 _COUNTERS = ("hits", "misses", "prefetched", "foreseen", "bytes_read", "bytes_fetched")
+_COUNTERS += ("biased_choices", "changed_choices")
 
 
 class Sequence:

@@ -25,6 +25,8 @@ def step_for(sequences: list[Sequence], phase: Phase, ids: mx.array, **more: Any
         "adapter": sequences[0].adapter,
         "learns": len({s.prompt.task for s in sequences}) == 1
         and all(sequence.request.store for sequence in sequences),
+        "biased": phase is Phase.DECODE
+        and all(s.generated or s.next_token is not None for s in sequences),
         "cancelled": lambda: all(sequence.cancelled.is_set() for sequence in sequences),
     }
     return SequenceStep(phase, ids, sequences=sequences, **fields | more)

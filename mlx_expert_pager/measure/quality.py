@@ -15,6 +15,7 @@ import numpy as np
 from shard_tools import mlxlm, report
 from shard_tools.files import require_disk, scratch_folder
 
+from ..counters import Stats
 from ..errors import UsageError
 from ..memory.costs import WAVE
 from ..memory.plan import Plan
@@ -48,12 +49,14 @@ def widen(model: nn.Module, plan: Plan) -> int:
 
 
 class Scorer:
-    def __init__(self, name: Name, options: Options, tokens: int, float32: bool | None):
-        self._tokens = tokens
+    def __init__(
+        self, name: Name, options: Options, tokens: int, float32: bool | None, decoding: bool
+    ):
+        """With `decoding`, it takes one token at a time, as a reply does."""
+        self._tokens, self._chunk = tokens, 1 if decoding else CHUNK
         # The same chunks for both models, or their rounding would differ.
-        options = replace(
-            options, context=tokens + 1, learn=False, prefill_chunk=CHUNK, lookahead="off"
-        )
+        options = replace(options, context=tokens + 1, learn=False, prefill_chunk=CHUNK)
+        options = replace(options, lookahead=options.lookahead or "off")
         spec = ModelSpec(name, options)
         self._model = open_model(spec, caller_owns_cache=True)
         self.tokenizer, self._runtime = spec.tokenizer, runtime_of(self._model)
@@ -71,11 +74,15 @@ class Scorer:
     def log_probabilities(self, ids: list[int]) -> Iterator[np.ndarray]:
         """For each token but the last, of the one that follows."""
         cache = kvcache.make(self._model)
-        for start in range(0, len(ids) - 1, CHUNK):
-            logits = self._model(mx.array([ids[:-1][start : start + CHUNK]]), cache=cache)[0]
+        for start in range(0, len(ids) - 1, self._chunk):
+            chunk = ids[:-1][start : start + self._chunk]
+            logits = self._model(mx.array([chunk]), cache=cache)[0]
             logits = logits.astype(mx.float32)
             yield from np.asarray(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
-            report.progress("Scoring", min(start + CHUNK, len(ids) - 1), len(ids) - 1, "tokens")
+            report.progress("Scoring", start + len(chunk), len(ids) - 1, "tokens")
+
+    def stats(self) -> Stats:
+        return self._runtime.stats()
 
     @contextmanager
     def recording(self) -> Iterator[RoutingRecorder]:
@@ -106,9 +113,17 @@ class Reference:
     """A model's predictions, kept on disk while other models are scored against them."""
 
     def __init__(
-        self, name: Name, options: Options, texts: dict[str, str], tokens: int, float32: bool | None
+        self,
+        name: Name,
+        options: Options,
+        texts: dict[str, str],
+        tokens: int,
+        float32: bool | None,
+        decoding: bool = False,
     ):
-        self._settings = tokens, float32
+        """A router's bias shows only with `decoding`, which also compares the bytes read."""
+        self._settings, self._decoding = (tokens, float32, decoding), decoding
+        self._bytes_read: dict[str, int] = {}
         self._texts = texts
         folder = scratch_folder()
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -118,8 +133,10 @@ class Reference:
                 raise UsageError(f"The text for {short[0]} is too short to score. Give more.")
             self._vocabulary = scorer.vocabulary
             require_disk(folder, 4 * scorer.vocabulary * sum(map(len, self._ids.values())))
-            for ids in self._ids.values():
+            for task, ids in self._ids.items():
+                before = scorer.stats().bytes_read
                 self._file.writelines(row.tobytes() for row in scorer.log_probabilities(ids))
+                self._bytes_read[task] = scorer.stats().bytes_read - before
 
     def compare(self, name: Name, options: Options) -> dict[str, dict[str, Any]]:
         self._file.seek(0)
@@ -130,12 +147,23 @@ class Reference:
                     raise UsageError(
                         "The two models' tokenizers differ, so they can't be compared."
                     )
+                before = scorer.stats()
                 with scorer.recording() as recorder:
                     pairs = zip(scorer.log_probabilities(ids), ids[1:])
                     rows = [self._row(ours, token) for ours, token in pairs]
                 results[task] = _summary(np.array(rows, float))
                 results[task]["expert_bytes_per_token"] = scorer.bytes_per_token(recorder)
+                if self._decoding:
+                    results[task] |= self._reads(task, before, scorer.stats(), len(rows))
         return results
+
+    def _reads(self, task: str, before: Stats, after: Stats, tokens: int) -> dict[str, float]:
+        choices = after.biased_choices - before.biased_choices
+        return {
+            "bytes_read_per_token": (after.bytes_read - before.bytes_read) / tokens,
+            "reference_bytes_read_per_token": self._bytes_read[task] / tokens,
+            "changed_fraction": (after.changed_choices - before.changed_choices) / max(1, choices),
+        }
 
     def _row(self, ours: np.ndarray, token: int) -> tuple[float, float, float, bool]:
         theirs = np.frombuffer(self._file.read(4 * self._vocabulary), np.float32)

@@ -56,7 +56,7 @@ class _Caller:
     one thread at a time, as mlx-lm's models do."""
 
     def __init__(self, runtime: Runtime):
-        self._runtime, self._widest = runtime, 1
+        self._runtime, self._widest, self._decoding = runtime, 1, False
 
     def forward(self, model: nn.Module, inputs: mx.array, kwargs: dict[str, Any]) -> mx.array:
         """In as many chunks as the workspace needs."""
@@ -76,7 +76,10 @@ class _Caller:
         caches = [cache] if cache else [] if whole else [kvcache.make(model)]
         # These callers don't say what a pass is for, and only decoding feeds one token at a time.
         phase = Phase.DECODE if tokens == 1 else Phase.PREFILL
-        step = Step(phase, inputs, caches, embeddings, given, model._mep_adapters.active)
+        # mlx-lm feeds a prompt's last token alone, so the first such step is still the prompt's.
+        biased, self._decoding = self._decoding and tokens == 1 and position > 0, tokens == 1
+        adapter = model._mep_adapters.active
+        step = Step(phase, inputs, caches, embeddings, given, adapter, biased=biased)
         if whole:
             return runtime.runner.run(step)
         logits: list[mx.array] = []

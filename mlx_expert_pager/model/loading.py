@@ -17,6 +17,7 @@ from shard_tools.sources.trunk import read_trunk
 
 from ..memory.ledger import Ledger
 from ..options import Options
+from ..paging.bias import RouterBias
 from ..storage.download import Downloader, by_popularity, pull
 from ..storage.store import Store, Throttle
 from .adapters import Adapters
@@ -71,12 +72,15 @@ def _open(
     try:
         model, config = _read_model(spec, store, ledger)
         _mask_absent(model, config, spec.whole_catalog)
+        bias = RouterBias(
+            model, catalog, spec.options.router_bias_strength, ledger.plan.shape.top_k
+        )
         modules = [module_at(model, layer.path) for layer in catalog.layers]
         routers = find_routers(model, catalog)
         # Each layer that is built splits MLX's random key lazily, and the key keeps that graph.
         mx.eval(mx.random.state)
         spec.system.return_freed_memory()
-        runtime = Runtime(ledger, spec.system, store, spec.profiles(), modules, routers)
+        runtime = Runtime(ledger, spec.system, store, spec.profiles(), modules, routers, bias)
     except BaseException:
         store.close()
         raise
@@ -96,6 +100,8 @@ def _warn_of_changes(spec: ModelSpec) -> None:
         report.warn(f"Changed or removed since the model was sharded: {', '.join(changed)}.")
     if spec.options.kv_bits:
         report.warn(f"The KV cache is quantised to {spec.options.kv_bits} bits, which is lossy.")
+    if spec.options.router_bias_strength:
+        report.warn("The router prefers experts that are in memory, which is lossy.")
 
 
 def _read_model(spec: ModelSpec, store: Store, ledger: Ledger) -> tuple[nn.Module, dict[str, Any]]:

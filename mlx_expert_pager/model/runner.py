@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ from shard_tools.power import stay_awake
 
 from ..errors import GateGaveUp, GpuLost, GpuTimeout, PagerError, translated
 from ..memory.costs import Costs
+from ..paging.bias import Choices, RouterBias
 from ..paging.layer import PagedLayers, Pass, Phase
 from . import kvcache
 from .kvcache.attention import with_our_caches
@@ -30,6 +31,7 @@ MOST_TIMEOUTS = 2  # In a row. After about three, macOS ignores the process's GP
 class _Unreported(NamedTuple):
     step: Step
     layers: Pass
+    choices: Choices | None
 
 
 class Runner:
@@ -40,13 +42,14 @@ class Runner:
         self,
         layers: PagedLayers,
         learner: Learner,
+        bias: RouterBias,
         costs: Costs,
         lock: "threading.RLock",
         prepare: Callable[[Phase], None],
     ):
         """`prepare` makes the slots ready for a step. `lock` gives this thread the Pager."""
         self._layers, self._learner, self._backend = layers, learner, costs.backend
-        self._lock, self._prepare = lock, prepare
+        self._bias, self._lock, self._prepare = bias, lock, prepare
         self._window = max((layer.window or 0 for layer in costs.shape.cache), default=0)
         # In a sliding window, the second step overwrites a key that the first one reads.
         self._undoes_two = self._window <= 1
@@ -109,9 +112,10 @@ class Runner:
         else:
             self._undos.append(undo_for(written))
         with self._layers.running(step.phase, *step.shape, step.cancelled) as layers:
-            logits = self._backend.run(self._call, step, cache)
+            with self._biasing(step) as choices:
+                logits = self._backend.run(self._call, step, cache)
             self._layers.submit(logits)
-        self._unreported.append(_Unreported(step, layers))
+        self._unreported.append(_Unreported(step, layers, choices))
         if not (step.provisional and layers.only_gates and self._undoes_two):
             self._report(keep=0)
         if self._joined and len(step.caches) > 1:
@@ -122,6 +126,12 @@ class Runner:
         if not step.provisional:
             self._confirmed(keep=0)
         return logits
+
+    def _biasing(self, step: Step) -> AbstractContextManager[Choices | None]:
+        if not (step.biased and self._bias.strength):
+            return nullcontext()
+        running = self._unreported[-1].choices if self._unreported else None
+        return self._bias.applied(self._layers.resident(), running)
 
     def _advance(self, step: Step, prefill: LayerwisePrefill) -> None:
         with self._layers.running(step.phase, *step.shape, step.cancelled):
@@ -155,9 +165,11 @@ class Runner:
     def _report(self, keep: int) -> None:
         """Check the gates of all steps but the last `keep`, and learn from their routing."""
         while len(self._unreported) > keep:
-            step, layers = self._unreported.pop(0)
+            step, layers, choices = self._unreported.pop(0)
             self._layers.report(layers, last=not self._unreported)
             self._learn(step, layers.tokens)
+            if choices:
+                self._bias.count(choices, layers.tokens)
 
     def _learn(self, step: Step, tokens: int) -> None:
         with nullcontext() if step.learns else self._learner.paused():

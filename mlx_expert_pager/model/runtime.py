@@ -17,6 +17,7 @@ from ..memory.limits import MlxLimits
 from ..memory.plan import Plan
 from ..memory.system import System
 from ..paging import mode
+from ..paging.bias import RouterBias
 from ..paging.experts import Adapt
 from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
@@ -52,8 +53,9 @@ class Runtime:
         profiles: Profiles,
         modules: list[nn.Module],
         routers: list[Any],
+        bias: RouterBias,
     ):
-        self._ledger, self._system, self._store = ledger, system, store
+        self._ledger, self._system, self._store, self._bias = ledger, system, store, bias
         plan, self.backend = ledger.plan, system.backend
         self._lock = threading.RLock()
         self._policy = new_policy(plan.options.policy, *plan.catalog.shape, plan.shape.top_k)
@@ -72,7 +74,7 @@ class Runtime:
         self._layers = layers = PagedLayers(
             self._pager, self._lookahead, gating, self.backend, self._lock, early
         )
-        self.runner = Runner(layers, self.learner, plan.costs, self._lock, self._prepare)
+        self.runner = Runner(layers, self.learner, bias, plan.costs, self._lock, self._prepare)
         self.lender = Lender(ledger, self._pager, layers)
         self._closed = False
         self._downloader: Downloader | None = None
@@ -202,6 +204,8 @@ class Runtime:
             bytes_fetched=self._store.bytes_fetched,
             resident_fraction=self.plan.fraction(self._pager.slots),
             peak_memory_bytes=self._system.peak_footprint(),
+            biased_choices=self._bias.choices,
+            changed_choices=self._bias.changed_choices,
         )
 
     def seconds(self) -> dict[str, float]:
@@ -209,6 +213,17 @@ class Runtime:
         timings = self._layers.timings
         reads = self._pager.counters.read_seconds
         return {"layers": timings.layer_seconds, "routers": timings.router_seconds, "reads": reads}
+
+    @property
+    def bias_would_help(self) -> bool:
+        """Whether decoding has waited for the disk a third of the time, and nobody has said whether
+        to use `router_bias`."""
+        timings = self._layers.timings
+        slow = (
+            timings.decoded_tokens >= 16
+            and 3 * timings.decode_read_seconds > timings.decode_seconds
+        )
+        return slow and self._bias.possible and self.plan.options.router_bias is None
 
     def trouble(self) -> str | None:
         """Why no step can end just now, if so. It takes no lock."""

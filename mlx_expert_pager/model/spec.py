@@ -25,6 +25,7 @@ from ..memory import system as systems
 from ..memory.costs import Costs
 from ..memory.ledger import Ledger
 from ..options import Options
+from ..paging import bias
 from ..sizes import spell_up
 from ..storage.download import by_popularity, within_budget
 from ..storage.profiles import Profiles, model_key
@@ -86,6 +87,7 @@ class ModelSpec:
         if self.follows:
             self.adapters = [replace(adapter, trunk={}) for adapter in self.adapters]
         self.paged_embedding: Table | None = None  # Settled by `ledger`.
+        self.bias_obstacle: str | None = None  # Likewise: why its routers can't be biased.
 
     @property
     def name(self) -> str:
@@ -158,6 +160,12 @@ class ModelSpec:
         beside the trunk: a draft model's, or a follower's routers."""
         backend, model = self.system.backend, self._model
         figures = shape.measure(model, self._config, self.options.kv_bits, self.options.context)
+        self.bias_obstacle = bias.obstacle(model, self.whole_catalog, figures.top_k)
+        if self.bias_obstacle and self.options.router_bias_strength:
+            raise UsageError(
+                f"The router of {self._config['model_type']} models can't be biased: "
+                f"{self.bias_obstacle}. Leave out --router-bias."
+            )
         if self.adapters:
             figures = replace(figures, itemsize=4)  # Their products are float32.
         weights, draft_token_bytes = _draft_costs(self.draft) if self.draft else (0, 0)

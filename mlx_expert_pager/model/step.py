@@ -23,6 +23,7 @@ class Step:
     arguments: Mapping[str, Any] = field(default_factory=dict)  # Others for the model, as a mask.
     adapter: str | None = None
     learns: bool = True  # Whether its routing counts in the saved profile.
+    biased: bool = False  # Whether `router_bias` applies. It never does to a token of a prompt.
     cancelled: Callable[[], bool] = bool  # Asked at each layer.
     # A provisional step may still be running when the Runner returns, and may yet be undone. Its
     # logits count only once `Runner.confirm` says so.

@@ -39,6 +39,9 @@ class Timings:
     whole_hits: int = 0  # Uses of experts in whole layers, which the Pager never hears of.
     router_seconds: float = 0.0
     layer_seconds: float = 0.0  # All time in paged layers, with the waits for routers and reads.
+    decoded_tokens: int = 0
+    decode_seconds: float = 0.0
+    decode_read_seconds: float = 0.0  # The part of them spent waiting for reads.
 
 
 @dataclass
@@ -115,6 +118,10 @@ class PagedLayers:
         """A copy, which any thread may ask for."""
         return replace(self._timings)
 
+    def resident(self) -> np.ndarray:
+        """See `Pager.resident`."""
+        return self._pager.resident()
+
     def add_observer(self, observer: Observer) -> None:
         with self._lock:
             self._observers.append(observer)
@@ -181,6 +188,9 @@ class PagedLayers:
         began, before = max((done.began, done.counted), self._reported, key=lambda at: at[0])
         now, after = self._reported = time.perf_counter(), self._pager.counters
         waited, misses = after.read_seconds - before.read_seconds, after.misses - before.misses
+        self._timings.decoded_tokens += done.tokens
+        self._timings.decode_seconds += now - began
+        self._timings.decode_read_seconds += waited
         usual = self._usual_misses
         self._usual_misses = usual = usual + (misses / done.tokens - usual) / (16 if usual else 1)
         seconds = now - began - waited + (waited * usual * done.tokens / misses if misses else 0)

@@ -153,7 +153,11 @@ def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
 
 @command("eval")
 @click.argument("model")
-@click.option("--against", required=True, metavar="REFERENCE", help="The model to compare with.")
+@click.option(
+    "--against",
+    metavar="REFERENCE",
+    help="The model to compare with. With --router-bias, the default is MODEL without it.",
+)
 @click.option("--against-bits", type=int, help="--bits for the reference.")
 @click.option(
     "--text",
@@ -167,10 +171,11 @@ def tune(model: str, minutes: float, tokens: int, **options: Any) -> None:
 )
 @click.option("--float32/--native", default=None, help="Compute in float32. [default: on the CPU]")
 @flags.loading
+@flags.router_bias
 @flags.as_json
 def evaluate(
     model: str,
-    against: str,
+    against: str | None,
     against_bits: int | None,
     files: tuple[Path, ...],
     tokens: int,
@@ -178,8 +183,8 @@ def evaluate(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Measure what a build costs in quality. --bits, --kv-bits and --revision apply to MODEL
-    alone; --task picks one built-in text."""
+    """Measure what a build or a setting costs in quality. --bits, --kv-bits, --router-bias and
+    --revision apply to MODEL alone; --task picks one built-in text."""
     from dataclasses import replace
 
     from ...measure.quality import Reference, built_in_texts
@@ -188,6 +193,9 @@ def evaluate(
     from ...texts import read_text
 
     ours = Options.of(**flags.given(options))
+    biased = bool(ours.router_bias_strength)
+    if not against and (against_bits or not biased):
+        raise UsageError("Name the model to compare with, as in --against REFERENCE.")
     if ours.context:
         report.warn("--context does nothing here. --tokens sets how much of each text is scored.")
     texts = {str(file): read_text(file, tokens) for file in files} or built_in_texts()
@@ -195,9 +203,12 @@ def evaluate(
         if ours.task not in texts:
             raise UsageError(f"There is no built-in text for {ours.task}. Give some with --text.")
         texts = {ours.task: texts[ours.task]}
-    ModelSpec(model, ours)  # A mistake here shouldn't cost the reference's whole run.
-    theirs = replace(ours, bits=against_bits, kv_bits=None, revision=None)
-    results = Reference(against, theirs, texts, tokens, float32).compare(model, ours)
+    ModelSpec(model, ours).ledger()  # A mistake here shouldn't cost the reference's whole run.
+    theirs = replace(ours, router_bias=None)
+    if against:
+        theirs = replace(theirs, bits=against_bits, kv_bits=None, revision=None)
+    reference = Reference(against or model, theirs, texts, tokens, float32, decoding=biased)
+    results = reference.compare(model, ours)
     if as_json:
         return show_json(results)
 
@@ -205,17 +216,22 @@ def evaluate(
         error = r[f"{name}_standard_error"]
         return format(r[value], form) + ("" if error is None else f" ± {error:{form}}")
 
+    def reads(r: dict[str, Any]) -> tuple[str, ...]:
+        read = (size(r[f"{whose}bytes_read_per_token"]) for whose in ("", "reference_"))
+        return (f"{r['changed_fraction']:.1%}", *read) if biased else ()
+
     rows = [
         (
             *(task, r["tokens"], f"{r['perplexity']:.2f}", f"{r['reference_perplexity']:.2f}"),
             spread(r, "kl", "kl_divergence", ".4f"),
             spread(r, "top1", "top1_agreement", ".1%"),
+            *reads(r),
         )
         for task, r in results.items()
     ]
-    show_table(
-        ("text", "tokens", "perplexity", "reference's", "KL divergence", "top-1 agreement"), rows
-    )
+    columns = ("text", "tokens", "perplexity", "reference's", "KL divergence", "top-1 agreement")
+    more = ("choices changed", "read a token", "reference's") if biased else ()
+    show_table(columns + more, rows)
 
 
 @command()

@@ -58,6 +58,10 @@ KEYS = {
     "Alt-Enter": 'start a new line; so does \\ before Enter, and Enter between """ and """',
     "Ctrl-C": "stop a reply",
 }
+BIAS_HINT = (
+    "Replies are waiting for the disk. `--router-bias auto` reads less, and changes them a little. "
+    "`--router-bias off` hides this note."
+)
 _THINKING = {"on": True, "off": False, "auto": None}
 
 
@@ -69,6 +73,7 @@ class Chat:
         self._conversation: Conversation | ServedConversation = model
         self._pictures: list[Picture] = []  # For the next message.
         self._unanswered: tuple[str, list[Picture]] | None = None  # It never got a reply.
+        self._mentioned_bias = False
         self._history, self._typeahead = keyboard.History(), Typeahead(self._read_ahead)
 
     def run(self) -> None:
@@ -145,6 +150,11 @@ class Chat:
             self._unanswered = None
             self._keep()
         display().say(summary(reply))
+        if self._mentioned_bias or isinstance(self._model, ServedConversation):
+            return
+        if self._model.runtime.bias_would_help:
+            self._mentioned_bias = True
+            display().say(BIAS_HINT)
 
     def _on_typing(self, text: str) -> None:
         is_command = _is_command(next(iter(text.split(maxsplit=1)), "")) or text == "/"
@@ -297,6 +307,8 @@ class Chat:
             ("downloaded", size(s.bytes_fetched)),
             ("peak memory", size(s.peak_memory_bytes) + (f" of {size(budget)}" if budget else "")),
         ]
+        if s.biased_choices:
+            rows.append(("changed by --router-bias", f"{s.changed_fraction:.1%} of choices"))
         show_table(None, rows)
 
     def do_map(self, _: str) -> None:

@@ -11,6 +11,7 @@ from shard_tools.routers import module_at, replace_module
 from ...backends.fast_cpu import FastCpuBackend
 from ...errors import BudgetError, UsageError, translated
 from ...options import NO_ADAPTER
+from ...paging.bias import unwrapped
 from ..runtime import Runtime
 from .file import AdapterFile
 from .layers import Linear, Lora, Projections
@@ -73,8 +74,9 @@ class Adapters:
 
     def _apply(self, file: AdapterFile, matrices: dict[str, Lora]) -> None:
         for path, kind in file.trunk.items():
-            self._replaced[path] = base = module_at(self._model, path)
-            replace_module(self._model, path, kind(base, matrices[path]))
+            place = unwrapped(self._model, path)
+            self._replaced[place] = base = module_at(self._model, place)
+            replace_module(self._model, place, kind(base, matrices[path]))
         layers: dict[int, Projections] = defaultdict(Projections)
         for path, (layer, projection) in file.experts.items():
             layers[layer][projection] = matrices[path]
