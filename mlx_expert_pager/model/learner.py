@@ -44,7 +44,7 @@ class Learner:
         with self._lock:
             self._rates = rates
             if self._learned and rates:
-                mean = sum(rates.values()) / len(rates)
+                mean = np.mean(list(rates.values()), axis=0)
                 self._learned.expect(rates.get(self._task or "", mean))
 
     def use_weights(self, weights: Weights | None) -> None:

@@ -62,7 +62,8 @@ class Predictor:
 
     def untrained(self) -> "Predictor":
         """Another, for the same model."""
-        return Predictor(*self.weights.bias.shape, self._top_k)
+        layers, experts = self.weights.bias.shape
+        return Predictor(layers, experts, self._top_k)
 
     def take(self, weights: Weights) -> None:
         for ours, theirs in zip(self.weights, weights):
@@ -127,8 +128,8 @@ class Predictor:
         logits = self.prior(history, layers).swapaxes(0, 1) + recent @ affinity
         errors = 0.5 + 0.5 * np.tanh(logits / 2) - _targets(uses).swapaxes(0, 1)
         # A layer with a slot for every expert doesn't report its routing.
-        reported = uses.any(axis=2).all(axis=0)
-        errors *= LEARNING_RATE / self._top_k * reported[:, None, None].astype(np.float32)
+        reported = uses.max(axis=2).min(axis=0)
+        errors *= LEARNING_RATE / self._top_k * reported[:, None, None]
         affinity -= (recent - self._mean_use).swapaxes(1, 2) @ errors
         bias -= BIAS_RATE * errors.sum(axis=1)
 
