@@ -91,8 +91,9 @@ def _stored_models(stored: list[Item]) -> Iterator[tuple[str, dict[str, Any]]]:
         if _has_experts(_config(folder)) and any(_weights(hf_cache.repo_folder(repo), "*/*/")):
             yield repo, _revision(repo)
     for item in stored:
-        if item.kind == "fetched" and _listings(item.name):
-            yield item.name, _revision(item.name)
+        repo = item.name.partition(":")[0]
+        if item.kind in ("fetched", "download") and item.nbytes and _listings(repo):
+            yield item.name, _revision(repo)
     for shards in sorted(_shards(stored), key=os.path.getmtime):
         name = shards.name.replace("--", "/", 1).rpartition("@")[0]
         if not _listings(repo := name.partition(":")[0]):

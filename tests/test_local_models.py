@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import tiny_gguf
 from huggingface_hub import snapshot_download
 
 from mlx_expert_pager.local_models import find, local_models
@@ -41,6 +42,22 @@ def test_every_way_that_a_model_comes_here(hub, stock, wide, cli):
         assert find(models, name).own_bytes == find(models, name).nbytes == weights
     assert find(models, "org/wide").own_bytes == 0
     assert {"download", "shards"} <= {item.kind for item in find(models, "org/wide").stored}
+
+
+def test_each_gguf_file_of_a_repository_is_a_model(hub, cli, tmp_path):
+    (folder := tmp_path / "quants").mkdir()
+    _, metadata, tensors = tiny_gguf.contents()
+    for name in ("F32", "F16"):
+        tiny_gguf.write(folder / f"tiny-{name}.gguf", metadata | {"general.name": name}, tensors)
+    repo = hub.add("org/tiny", folder)
+    for name in ("F32", "F16"):
+        cli("pull", f"{repo}:{name}")
+    assert {m.name for m in local_models(Settings())} == {f"{repo}:F32", f"{repo}:F16"}
+    cli("rm", f"{repo}:f32")
+    assert [path.name for path in (tmp_path / "hf").rglob("*.gguf")] == ["tiny-F16.gguf"]
+    assert [(m.name, m.family, m.own_bytes) for m in local_models(Settings())] == [
+        (f"{repo}:F16", "qwen3_moe", 0)
+    ]
 
 
 def bytes_under(folder):

@@ -24,7 +24,6 @@ _MUST_MATCH = (
 )
 _LOSSY = ("bits", "kv_bits", "router_bias")
 _OFF = (None, "off")
-WAITING = "Waiting for the server"
 _BY_REQUEST = ("task", "sampling", "prompt_cache", "trust_remote_code")
 
 
@@ -68,12 +67,9 @@ def _obstacle(server: Server, entry: Json, model: ModelSettings) -> str | None:
     if other := _differing(asked, entry["mep"]["options"]):
         return f"Its model has another {other}."
     try:
-        report.progress(WAITING, 0, 1)
         server.load(entry["id"])
     except PagerError as error:  # Most likely a part of the model is still to be downloaded.
         return str(error)
-    finally:
-        report.progress(WAITING, 1, 1)
     return None
 
 

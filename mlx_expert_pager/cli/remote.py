@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -9,6 +10,8 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import psutil
 
 from shard_tools import report
 
@@ -26,6 +29,7 @@ from ..pictures import Picture, without_marks
 from ..server.discovery import find_running
 
 Json = dict[str, Any]
+PATIENCE = 2.0  # Seconds before it says what it is waiting for.
 _GONE = (OSError, http.client.HTTPException)
 
 
@@ -36,8 +40,14 @@ class Server:
 
     @classmethod
     def find(cls) -> "Server | None":
-        running = find_running()
-        return cls(running.url, running.api_key) if running else None
+        if not (running := find_running()):
+            return None
+        with suppress(psutil.Error):
+            if psutil.Process(running.pid).status() == psutil.STATUS_STOPPED:
+                raise PagerError(
+                    f"The server at {running.url} is suspended. Type `fg` in its terminal."
+                )
+        return cls(running.url, running.api_key)
 
     def models(self) -> list[Json]:
         return self._ask("/v1/models")["data"]
@@ -69,6 +79,8 @@ class Server:
 
     def _ask(self, path: str, body: Json | None = None) -> Json:
         with closing(self.send(path, body)) as link:
+            if not select.select([link.sock], [], [], PATIENCE)[0]:
+                report.inform(f"Waiting for the server at {self.url}, which is loading or busy.")
             try:
                 return _checked(json.load(link.getresponse()))
             except (*_GONE, ValueError) as error:

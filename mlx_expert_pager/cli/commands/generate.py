@@ -96,7 +96,8 @@ def run(
     from ..piped import PipedPrompt
     from ..replies import summary, write_reply
 
-    if prompt is None and not (images or as_json) and sys.stdin and sys.stdin.isatty():
+    wants_one_reply = prompt is not None or images or as_json or options["distributed"]
+    if not wants_one_reply and sys.stdin and sys.stdin.isatty():
         context = click.get_current_context()  # As in Ollama, this starts a chat.
         return context.invoke(chat, model=model, no_server=no_server, **options)
     chosen = _resolve(model, typed := flags.given(options))

@@ -1,5 +1,6 @@
 """The interactive chat."""
 
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -157,10 +158,10 @@ class Chat:
             display().say(BIAS_HINT)
 
     def _on_typing(self, text: str) -> None:
-        is_command = _is_command(next(iter(text.split(maxsplit=1)), "")) or text == "/"
-        self._typeahead.typed(
-            "" if is_command else _tidy(keyboard.so_far(text)) + " " * text.endswith(" ")
-        )
+        if text == "/" or _is_command(text):
+            text = ""
+        # A space shows that the word before it is finished.
+        self._typeahead.typed(_tidy(keyboard.so_far(text)) + " " * text.endswith(" "))
 
     def _read_ahead(self, draft: Draft) -> ReplyStream:
         """Nothing of it reaches the disk, since it may never be sent."""
@@ -343,9 +344,9 @@ def _experts_in_memory(session: "Session") -> str:
     return f"{session.stats().resident_fraction:.0%} of the model's experts fit in memory"
 
 
-def _is_command(word: str) -> bool:
+def _is_command(line: str) -> bool:
     """A path such as /etc/hosts starts a message."""
-    return word.startswith("/") and word[1:].isalpha()
+    return bool(re.match(r"\s*/[^\W\d_]+(\s|$)", line))
 
 
 def _tidy(typed: str) -> str:
