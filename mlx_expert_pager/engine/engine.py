@@ -21,6 +21,7 @@ from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec, identity_of
 from ..storage.store import Throttle
+from . import suspension
 from .batch import Batch
 from .drafts import DraftModel
 from .prefill import Prefills
@@ -80,6 +81,7 @@ class Engine:
         speculator = Speculator(runtime, rounding, draft)
         self._scheduler = Scheduler(runtime, batch, turns, prefills, provisional, speculator)
         self._thread = EngineThread(lambda sequence: self._batch.accept(sequence), self.step)
+        suspension.engines.add(self)
 
     def step(self) -> bool:
         """Schedule, run, commit. Returns whether there is more to do."""

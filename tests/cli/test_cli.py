@@ -8,8 +8,10 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import pexpect
+import psutil
 import pytest
 import tiny
+from waiting import wait_until
 
 import mlx_expert_pager as mep
 from mlx_expert_pager import backends
@@ -63,6 +65,10 @@ def test_chat_in_a_terminal(stock, monkeypatch):
         chat.expect(answer)
 
     say("Hi", "aaa")
+    chat.sendcontrol("z")
+    wait_until(lambda: psutil.Process(chat.pid).status() == psutil.STATUS_STOPPED)
+    chat.kill(signal.SIGCONT)
+    chat.expect("aaa")
     chat.sendintr()
     chat.expect(r"tokens/s.*% from memory.*stopped")
     say("/stats", "peak memory")

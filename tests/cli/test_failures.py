@@ -1,9 +1,12 @@
 """Signals, other processes and a home that can't be written lose no work."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import pexpect
 import pytest
@@ -11,6 +14,8 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.cli import signals
+from mlx_expert_pager.model.runner import Runner
 from mlx_expert_pager.storage.traces import load_trace
 from shard_tools import files
 
@@ -19,10 +24,10 @@ TEXT = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 HOLD_THE_SPLIT = """
 import os, sys, time, shard_tools.writer as writer
 from mlx_expert_pager.__main__ import run
-finish = writer._Writer.run
+finish, go_on, sys.stdin = writer._Writer.run, sys.stdin, None
 def slowly(self):
     print("holding", file=sys.stderr, flush=True)
-    sys.stdin.readline()
+    go_on.readline()
     finish(self)
 writer._Writer.run = slowly
 run()
@@ -63,6 +68,27 @@ def test_a_chat_that_is_ended_from_outside_saves_what_it_learned(
     chat.ptyproc.fileobj.close() if end == "hang up" else chat.kill(signal.SIGTERM)
     wait_until(lambda: not chat.isalive())
     assert load_trace(tmp_path / "trace.npz")[0].size and list(home.glob("data/profiles/*.npz"))
+
+
+def test_ctrl_z_waits_for_the_end_of_the_step(stock, monkeypatch):
+    events, run = [], Runner.run
+
+    def interrupted(runner, step):
+        events.append("step")
+        if len(events) == 1:
+            os.kill(os.getpid(), signal.SIGTSTP)
+            wait_until(lambda: any(t.name == "mep-suspend" for t in threading.enumerate()))
+            time.sleep(0.2)  # Enough for a stop that doesn't wait.
+            events.append("still in it")
+        return run(runner, step)
+
+    monkeypatch.setattr(signal, "raise_signal", events.append)
+    with mep.Session(stock, resident=0.25) as session, signals.unwinding():
+        monkeypatch.setattr(Runner, "run", interrupted)
+        stream = session.stream("Hi", max_tokens=3)
+        wait_until(lambda: signal.SIGSTOP in events)
+        assert len(stream.result().tokens) == 3
+    assert events[:4] == ["step", "still in it", signal.SIGSTOP, "step"]
 
 
 @pytest.mark.parametrize("source", ["folder", "hub"])
@@ -124,7 +150,7 @@ def test_the_docs_send_nobody_to_catch_what_is_never_raised(stock):
     with mep.Session(stock, resident=0.25) as session:
         (stream := session.stream("Hi", max_tokens=5000)).cancel()
         assert stream.result().finish_reason == "cancelled"
-    assert "A Session never raises `Cancelled`" in (tiny.ROOT / "docs/python.md").read_text()
+    assert "A cancelled reply raises nothing" in (tiny.ROOT / "docs/python.md").read_text()
 
 
 RESTING_TOGETHER = """
