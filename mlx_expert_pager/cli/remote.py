@@ -6,7 +6,7 @@ import select
 import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -65,8 +65,9 @@ class Server:
         """With no timeout, since the server may be loading a model or reading a long prompt."""
         link = http.client.HTTPConnection(urlsplit(self.url).netloc)
         headers = {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
+        method, text = ("POST", json.dumps(body)) if body else ("GET", None)
         try:
-            link.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+            link.request(method, path, text, headers)
         except _GONE as error:
             raise self.gone() from error
         return link
@@ -201,10 +202,7 @@ class ServedStream:
     def _finish(self) -> None:
         if self._reply:
             return
-        unknown = {f.name: 0 for f in fields(ReplyStats) if f.default is MISSING}
-        known = {
-            f.name: self._figures[f.name] for f in fields(ReplyStats) if f.name in self._figures
-        }
+        figures = {field.name: self._figures.get(field.name, 0) for field in fields(ReplyStats)}
         self._reply = Reply(
             text=self._text,
             reasoning=self._reasoning,
@@ -212,7 +210,7 @@ class ServedStream:
             tokens=self._figures.get("tokens", []),
             finish_reason=self._reason or "cancelled",
             stop_sequence=None,
-            stats=ReplyStats(**unknown | known),
+            stats=ReplyStats(**figures),
             dropped_messages=self._dropped,
         )
         if self._text or self._reasoning or self._reply.tokens:

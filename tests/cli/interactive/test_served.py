@@ -43,15 +43,25 @@ def test_run_uses_it_and_gives_the_same_reply(served, model, cli):
         return json.loads(result.stdout), result.stderr
 
     flags = ("--temp", 1, "--seed", 3, "--top-k", 9, "--system", "Be brief.", "--no-thinking")
-    reply, said = run("qwen3", *flags, "--budget", "9GB")
-    assert f"Using the server at {served.url}" in said and "--budget can't apply" in said
+    reply, said = run("qwen3", *flags, "--budget", "9GB", "--context", 200, "--lookahead", "auto")
+    assert f"Using the server at {served.url}" in said and "within its own budget" in said
     assert run(model("qwen3"), *flags)[0]["tokens"] == reply["tokens"] and len(served.loads) == 1
     own, said = run("qwen3", *flags, "--no-server")
     assert own.keys() == reply.keys() and "server" not in said
     assert [own[key] for key in ("text", "tokens")] == [reply[key] for key in ("text", "tokens")]
-    said = run("qwen3", "--kernels", "mlx")[1]
-    assert "another --kernels" in said and "`mep stop` frees" in said and len(served.loads) == 3
     cli("run", "qwen3", "word " * 300, fails="context")
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [(("--kernels", "mlx"), "another --kernels"), (("--context", 512), "only 256 tokens")],
+)
+def test_what_it_lacks_is_loaded_here_once_it_has_made_room(flags, why, served, cli):
+    cli("run", "qwen3", "Hi", *SHORT)
+    cli("run", "./mistyped", "Hi", fails="neither a folder nor")
+    assert Server.find().loaded()
+    assert why in cli("run", "qwen3", "Hi", *SHORT, *flags).stderr
+    assert len(served.loads) == 2 and not Server.find().loaded()
 
 
 def test_ps_and_stop(served, cli):
