@@ -44,8 +44,8 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
         show_table(None, [(names.get(k, k), size(n)) for k, n in result["memory_bytes"].items()])
         first, last = result["resident_fraction"], result["resident_fraction_at_full_context"]
         click.echo(
-            f"\n{first:.0%} of {size(result['expert_bytes'])} of experts have slots at first, "
-            f"and {last:.0%} once the context is full."
+            f"\nOf the {size(result['expert_bytes'])} of experts, {first:.0%} fit in memory at "
+            f"first, and {last:.0%} once the context is full."
         )
     else:
         click.echo(f"It does not fit{within}. {smallest}")
