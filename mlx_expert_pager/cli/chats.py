@@ -7,6 +7,7 @@ import click
 
 from ..errors import UsageError
 from ..pictures import without_marks
+from ..storage import inventory
 from ..storage.chats import KeptChat, kept_chats
 from .display import show_table
 
@@ -28,8 +29,12 @@ def find(number: str | None) -> KeptChat:
 
 
 def delete(chat: KeptChat, history: "History") -> None:
-    """Its lines in the keyboard's history go too."""
+    """Its lines in the keyboard's history go too, and any model's prompt cache that holds it."""
     history.forget([*chat.typed, *_questions(chat)])
+    names = [name for source in chat.cached_by for name in inventory.names_of(source)]
+    for item in inventory.items() if names else ():
+        if item.kind == "prompts" and item.belongs_to(names):
+            item.remove()
     chat.remove()
 
 

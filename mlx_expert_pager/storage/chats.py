@@ -10,7 +10,7 @@ from typing import Any
 from shard_tools.files import data_home, read_state, replacing, saving
 
 VERSION = 1
-_LISTS = ("messages", "dropped", "typed")
+_LISTS = ("messages", "dropped", "typed", "cached_by")
 
 
 def chats_home() -> Path:
@@ -26,13 +26,15 @@ def write_private(path: Path, value: Any) -> None:
 @dataclass
 class KeptChat:
     """`options` are the flags that it runs with. `dropped` are its oldest messages, which no longer
-    fit the context, and `typed` the lines that it added to the keyboard's history."""
+    fit the context, `typed` the lines that it added to the keyboard's history, and `cached_by` the
+    sources of the models whose prompt caches may hold it."""
 
     model: str
     options: dict[str, Any]
     messages: list[dict[str, Any]] = field(default_factory=list)
     dropped: list[dict[str, Any]] = field(default_factory=list)
     typed: list[str] = field(default_factory=list)
+    cached_by: list[str] = field(default_factory=list)
     number: int | None = None  # None until it is first saved.
     modified: float = 0.0
 
@@ -67,14 +69,11 @@ def kept_chats() -> list[KeptChat]:
 
 def _read(number: int) -> KeptChat | None:
     state = read_state(_path(number), VERSION) or {}
-    model, options, lists = (
-        state.get("model"),
-        state.get("options"),
-        [state.get(n, []) for n in _LISTS],
-    )
-    if isinstance(model, str) and isinstance(options, dict) and all(type(x) is list for x in lists):
-        messages, dropped, typed = lists
-        return KeptChat(model, options, messages, dropped, typed, number, _modified(number))
+    model, options = state.get("model"), state.get("options")
+    lists = {name: state.get(name, []) for name in _LISTS}
+    is_sound = all(isinstance(each, list) for each in lists.values())
+    if is_sound and isinstance(model, str) and isinstance(options, dict):
+        return KeptChat(model, options, **lists, number=number, modified=_modified(number))
     return None
 
 

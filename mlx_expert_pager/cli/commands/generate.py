@@ -1,7 +1,6 @@
 """chat, run and chats."""
 
 import sys
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,6 +38,7 @@ def chat(
     model: str | None, latest: bool, number: str | None, no_server: bool, **options: Any
 ) -> None:
     """Chat with a model. Without MODEL, the last one as it was set up, or one that fits."""
+    from ...options import Options
     from ...storage.chats import KeptChat
     from .. import chats, default_model
     from ..interactive.repl import Chat
@@ -57,10 +57,13 @@ def chat(
         request.setdefault("adapter", own[0])
     elif own and "adapter" not in request:
         display().say(f"No adapter applies until /adapter chooses one of {', '.join(own)}.")
-    kept = replace(earlier or KeptChat("", {}), model=setup.model, options=setup.flags)
-    with opened(chosen, typed, server) as source:
+    source = default_model.portable(chosen.source, {}).model
+    cached_by = [source] if Options.of(**chosen.load).prompt_cache_bytes else []
+    with opened(chosen, typed, server) as opened_model:
         default_model.remember_chat(setup)
-        Chat(source, request, kept).run()
+        Chat(opened_model, request, KeptChat(setup.model, setup.flags, cached_by=cached_by)).run(
+            earlier
+        )
 
 
 @command(

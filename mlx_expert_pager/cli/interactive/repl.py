@@ -70,17 +70,19 @@ class Chat:
     """Owns the conversation, its settings, and the record of it that is kept on disk."""
 
     def __init__(self, model: "Session | ServedConversation", request: Values, kept: KeptChat):
+        """`kept` has no messages yet."""
         self._model, self._request, self._kept = model, request, kept
+        self._cached_by = kept.cached_by
         self._conversation: Conversation | ServedConversation = model
         self._pictures: list[Picture] = []  # For the next message.
         self._unanswered: tuple[str, list[Picture]] | None = None  # It never got a reply.
         self._mentioned_bias = False
         self._history, self._typeahead = keyboard.History(), Typeahead(self._read_ahead)
 
-    def run(self) -> None:
+    def run(self, earlier: KeptChat | None = None) -> None:
         display().say(f"{self._banner()} /help lists commands.")
-        if self._kept.messages:
-            self._resume(self._kept, self._kept.options.get("system"))
+        if earlier:
+            self._resume(earlier, self._kept.options.get("system"))
         if at_a_terminal := keyboard.at_a_terminal():
             names = [usage.split()[0] for usage in HELP]
             read = keyboard.from_terminal(names, self._history, self._on_typing)
@@ -184,13 +186,14 @@ class Chat:
 
     def _begin(self, kept: KeptChat | None = None) -> None:
         """From here on it is another conversation, with this chat's model and settings."""
-        self._kept = replace(
-            kept or KeptChat("", {}), model=self._kept.model, options=self._kept.options
-        )
+        kept, now = kept or KeptChat("", {}), self._kept
+        cached_by = sorted({*kept.cached_by, *self._cached_by})
+        self._kept = replace(kept, model=now.model, options=now.options, cached_by=cached_by)
         self._unanswered, self._pictures = None, []
 
     def _resume(self, kept: KeptChat, system: str | None = None) -> None:
         self._conversation.messages = messages = check_messages(kept.messages)
+        self._begin(kept)
         if system is not None:
             self._set_system(system)
         display().say(f"Continuing a conversation of {len(messages)} messages. It ended:")
@@ -270,12 +273,13 @@ class Chat:
         chats.show_list()
 
     def do_resume(self, number: str) -> None:
-        self._resume(kept := chats.find(number))
-        self._begin(kept)
+        self._resume(chats.find(number))
         self._kept.options = self._kept.options | {"system": self._system() or ""}
 
     def do_clear(self, _: str) -> None:
         self._kept.typed += self._history.take_new()
+        if self._cached_by and not isinstance(self._model, ServedConversation):
+            self._model.rest()  # What it has yet to write would bring the conversation back.
         chats.delete(self._kept, self._history)
         self._conversation.reset()
         self._begin()

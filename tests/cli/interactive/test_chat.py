@@ -19,6 +19,7 @@ from mlx_expert_pager.cli.interactive import keyboard
 from mlx_expert_pager.cli.interactive.attachments import take_pictures
 from mlx_expert_pager.settings import Settings
 from mlx_expert_pager.storage.chats import KeptChat, kept_chats
+from mlx_expert_pager.storage.prompts import prompts_home
 
 REPLY = """# Title
 
@@ -169,6 +170,21 @@ def test_clear_leaves_nothing_of_what_was_typed(at_a_terminal, model, home):
     assert b"[secret]" not in stored()
     assert "[kept]" in keyboard.History().load_history_strings()
     assert (home / "data/history").stat().st_mode & 0o077 == 0
+
+
+def test_a_deleted_conversation_leaves_the_prompt_cache(chat, cli, model, monkeypatch):
+    def is_cached(lines, *flags):
+        chat(lines, *flags, "--max-tokens", 1, name=None)
+        return bool(list(prompts_home().glob("*/*")))
+
+    monkeypatch.chdir(model("qwen3"))
+    long, first = "word " * 40, (".", "--resident", 1, "--prompt-cache", "1GB")
+    assert not is_cached(f"{long}\n/clear\n", *first)
+    assert is_cached(f"{long}\n")
+    assert is_cached("Hi\n/clear\n", "--prompt-cache", "off"), "it was never in there"
+    monkeypatch.chdir("/")
+    cli("chats", "remove", 1)
+    assert not list(prompts_home().glob("*/*"))
 
 
 @pytest.mark.parametrize(
