@@ -4,14 +4,13 @@ import http.client
 import json
 import subprocess
 import sys
-import threading
 from contextlib import closing, contextmanager
 
 from waiting import wait_until
 
+from mlx_expert_pager.server import listener
 from mlx_expert_pager.server.app import MAX_QUEUE, Server
 from mlx_expert_pager.server.discovery import find_running
-from mlx_expert_pager.server.listener import Runner, listen
 from mlx_expert_pager.server.models import Models
 from mlx_expert_pager.settings import ModelSettings
 
@@ -86,11 +85,6 @@ def serving(folder, loading=(), defaults=(), idle=0, **more):
 
 @contextmanager
 def running(models, access=None, queue=MAX_QUEUE):
-    with listen("127.0.0.1", 0, False) as listener:
-        runner = Runner(app := Server(models, access, queue), listener)
-        (thread := threading.Thread(target=runner.run_until_stopped)).start()
-        try:
-            yield Served(app, listener.getsockname()[1])
-        finally:
-            runner.should_exit = True
-            thread.join()
+    app = Server(models, access, queue)
+    with listener.listen("127.0.0.1", 0, False) as bound, listener.running(app, bound):
+        yield Served(app, bound.getsockname()[1])

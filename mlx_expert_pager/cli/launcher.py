@@ -6,11 +6,10 @@ import os
 import shlex
 import signal
 import subprocess
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 from shard_tools import report
@@ -19,9 +18,6 @@ from shard_tools.files import data_home, saving
 from ..errors import PagerError, UsageError
 from .clients import KEY, PATIENCE_MS, Settings, Target
 from .display import display
-
-if TYPE_CHECKING:
-    from ..server.listener import Runner
 
 HOST = "127.0.0.1"
 # An agent's instructions and tools alone take 10,000 to 20,000 tokens.
@@ -108,10 +104,9 @@ def agent_context(model: str, options: dict[str, Any]) -> tuple[str, int]:
 
 
 @contextmanager
-def in_background(runner: "Runner", port: int) -> Iterator[None]:
+def logging_to_file(port: int) -> Iterator[None]:
     """The client owns the terminal meanwhile, so the server's notes go to a file."""
     path = data_home() / f"launch-{port}.log"
-    thread = threading.Thread(target=runner.run_until_stopped, name="mep-server")
     with ExitStack() as stack:
         log = stack.enter_context(Path(os.devnull).open("w"))
         with saving("The server's log"):
@@ -119,12 +114,7 @@ def in_background(runner: "Runner", port: int) -> Iterator[None]:
             log = stack.enter_context(path.open("w", encoding="utf-8"))
             report.inform(f"The server's log is {path}.")
         stack.enter_context(display().diverted(log))
-        thread.start()
-        try:
-            yield
-        finally:
-            runner.should_exit = True
-            thread.join()
+        yield
 
 
 def run_client(program: str, settings: Settings, arguments: tuple[str, ...]) -> int:

@@ -1,16 +1,10 @@
-"""The server's log: a line for each request, with no prompt or reply, that nothing waits for."""
+"""The server's log: a line for each request, with none of its text."""
 
-import io
 import logging
-import os
-import queue
 import re
-import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
-from typing import Any
+from contextlib import contextmanager
 
 from shard_tools import report
 
@@ -18,7 +12,7 @@ from ..chat.replies import Reply
 from .refusals import Refusal
 
 _POLLED = ("/health", "/metrics", "/api/ps")  # Worth a line only when they are refused.
-MAX_UNWRITTEN = MAX_WARNINGS = 1000
+MAX_WARNINGS = 1000
 
 
 class Entry:
@@ -67,50 +61,3 @@ def warning_once() -> Iterator[None]:
         yield
     finally:
         report.log.removeFilter(is_new)
-
-
-@contextmanager
-def stderr_never_blocks() -> Iterator[None]:
-    """A pipe that nobody reads, or a terminal that is paused, must not stop the server."""
-    with ExitStack() as stack:
-        with suppress(io.UnsupportedOperation):  # It is no file, so it can't be full.
-            writer = _BackgroundWriter(sys.stderr.fileno())
-            text = io.TextIOWrapper(writer, sys.stderr.encoding, "replace", write_through=True)
-            stack.callback(writer.drain, 1.0)
-            stack.enter_context(redirect_stderr(text))
-        yield
-
-
-class _BackgroundWriter(io.RawIOBase):
-    """Its own thread does the writing, and holds no lock meanwhile. When too much is waiting for
-    that thread, the rest is dropped."""
-
-    name = "<stderr>"
-
-    def __init__(self, fd: int):
-        self._fd, self._waiting = fd, queue.SimpleQueue[bytes | threading.Event]()
-        threading.Thread(target=self._run, name="mep-log", daemon=True).start()
-
-    def writable(self) -> bool:
-        return True
-
-    def isatty(self) -> bool:
-        return os.isatty(self._fd)
-
-    def write(self, data: Any) -> int:
-        if self._waiting.qsize() < MAX_UNWRITTEN:
-            self._waiting.put(bytes(data))
-        return len(data)
-
-    def drain(self, seconds: float) -> None:
-        self._waiting.put(written := threading.Event())
-        written.wait(seconds)
-
-    def _run(self) -> None:
-        while True:
-            if isinstance(item := self._waiting.get(), threading.Event):
-                item.set()
-                continue
-            with suppress(OSError):
-                while item:
-                    item = item[os.write(self._fd, item) :]

@@ -1,13 +1,13 @@
-"""Running the application under uvicorn, from binding the port to the process's exit."""
+"""Running the application under uvicorn, from binding the port to closing the model."""
 
 import asyncio
 import os
-import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
@@ -26,7 +26,7 @@ CLOSING_SECONDS = 30  # For saving the prompt cache and the profile, once told t
 
 
 def listen(host: str, port: int, has_key: bool) -> Listener:
-    """Before the model loads, so that a port in use costs no wait."""
+    """Call it before loading a model, so that a port in use is reported at once."""
     if not is_loopback(host) and not has_key:
         raise UsageError(f"Anyone who can reach {host} could use this server. Add --api-key.")
     try:
@@ -38,76 +38,71 @@ def listen(host: str, port: int, has_key: bool) -> Listener:
         ) from error
 
 
-class Runner(uvicorn.Server):
-    """`run_until_stopped` ends at a signal, or when `should_exit` is set."""
+@contextmanager
+def running(app: Server, listener: Listener) -> Iterator[Future[None]]:
+    """Serves on a thread of its own, so signals stay with the caller. Leaving the block ends the
+    replies and closes the model. The future ends before that only if the server fails."""
+    stop, ended = Future[None](), Future[None]()
 
-    def __init__(self, app: Server, listener: Listener):
-        async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
-            with listener.in_use(scope["client"]):
-                await app(scope, receive, send)
-
-        self._app, self._listener, self._closed = app, listener, threading.Event()
-        config = uvicorn.Config(
-            tracked,
-            loop="asyncio",  # uvloop would not call the listener's `accept`.
-            ws="none",
-            lifespan="off",
-            log_level="error",
-            proxy_headers=False,
-            limit_concurrency=MAX_CONNECTIONS,
-            # uvicorn's own 5 s is also httpx's, which could then send on a closing connection.
-            timeout_keep_alive=int(connections.IDLE_SECONDS),
-            timeout_graceful_shutdown=10,
-        )
-        super().__init__(config)
-
-    def run_until_stopped(self) -> None:
-        """It closes the application's model before it returns."""
+    def run() -> None:
         try:
-            with warning_once():
-                self.run([self._listener])
-        finally:
             try:
-                self._app.models.close()
+                asyncio.run(_serve(app, listener, stop))
             finally:
-                self._closed.set()
+                app.models.close()
+        except BaseException as error:
+            ended.set_exception(error)
+        else:
+            ended.set_result(None)
 
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """A closed terminal's too, unless it is ignored, as under nohup."""
-        with super().capture_signals(), ExitStack() as stack:
-            main = threading.current_thread() is threading.main_thread()
-            if main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-                before = signal.signal(signal.SIGHUP, self.handle_exit)
-                stack.callback(signal.signal, signal.SIGHUP, before)
-            yield
+    with warning_once():
+        threading.Thread(target=run, name="mep-server").start()
+        try:
+            yield ended
+        finally:
+            stop.set_result(None)
+            _wait_or_exit(ended, app)
+            ended.result()
 
-    async def main_loop(self) -> None:
-        async def close_idle_connections() -> None:
-            while True:
-                await asyncio.sleep(1)
-                self._listener.close_idle()
 
-        chores = map(asyncio.create_task, (close_idle_connections(), self._app.models.maintain()))
-        with ExitStack() as stack:
-            for chore in chores:
-                stack.callback(chore.cancel)
-            await super().main_loop()
+async def _serve(app: Server, listener: Listener, stop: Future[None]) -> None:
+    async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
+        with listener.in_use(scope["client"]):
+            await app(scope, receive, send)
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._app.stop()
-        threading.Thread(target=self._exit_if_stuck, name="mep-watchdog", daemon=True).start()
-        await super().shutdown(sockets)
+    config = uvicorn.Config(
+        tracked,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        proxy_headers=False,
+        limit_concurrency=MAX_CONNECTIONS,
+        # Longer than httpx's 5 s, or that client could send on a connection that is closing.
+        timeout_keep_alive=int(connections.IDLE_SECONDS),
+        timeout_graceful_shutdown=10,
+    )
+    server = uvicorn.Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    upkeep, stopped = asyncio.create_task(app.models.maintain()), asyncio.wrap_future(stop)
+    while not (serving.done() or stopped.done()):
+        listener.close_idle()
+        await asyncio.wait([serving, stopped], timeout=1, return_when=asyncio.FIRST_COMPLETED)
+    upkeep.cancel()
+    app.stop()
+    server.should_exit = True
+    await serving
 
-    def _exit_if_stuck(self) -> None:
-        """A thread that waits for a dead disk can't be stopped, and closing would wait for it."""
-        trouble = None
-        for _ in range(CLOSING_SECONDS):
-            if self._closed.wait(1):
+
+def _wait_or_exit(ended: Future[None], app: Server) -> None:
+    """A thread that waits for a dead disk can't be stopped, so then the process exits."""
+    deadline, trouble = time.monotonic() + CLOSING_SECONDS, None
+    while not trouble and time.monotonic() < deadline:
+        with suppress(KeyboardInterrupt):  # A second Ctrl-C must not cut the saving short.
+            if wait([ended], timeout=1).done:
                 return
-            if trouble := self._app.models.trouble():
-                break
-        cause = trouble or f"The model has not closed in {CLOSING_SECONDS} s."
-        report.warn(f"{cause} The server exits without waiting for it.")
-        time.sleep(0.2)  # For the log's thread.
-        os._exit(1)
+            trouble = app.models.trouble()
+    cause = trouble or f"The model has not closed in {CLOSING_SECONDS} s."
+    report.warn(f"{cause} The server exits without waiting for it.")
+    time.sleep(0.2)  # So that the warning is written.
+    os._exit(1)

@@ -141,7 +141,7 @@ def _start(
     from ...server.app import Server
     from ...server.discovery import announced
     from ...server.guard import Access
-    from ...server.listener import Runner, listen
+    from ...server.listener import listen, running
     from ...server.models import Models
     from .. import default_model, launcher
 
@@ -154,10 +154,11 @@ def _start(
         listener = stack.enter_context(listen(launcher.HOST, 0, bool(access.keys)))  # It is taken.
     chosen, options, target = _settle(model, options)
     target = replace(target, url=launcher.url(port := listener.getsockname()[1]))
-    runner = Runner(Server(Models.only(chosen, idle), access), listener)
+    server = Server(Models.only(chosen, idle), access)
     default_model.remember(chosen.name, options)
     report.inform(f"Serving {target.model} at {target.url}, with a context of {target.context}.")
-    stack.enter_context(launcher.in_background(runner, port))
+    stack.enter_context(launcher.logging_to_file(port))
+    stack.enter_context(running(server, listener))
     stack.enter_context(announced(launcher.HOST, port, access.own_key))
     return target
 

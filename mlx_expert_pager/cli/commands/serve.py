@@ -1,7 +1,6 @@
 """serve."""
 
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,6 +11,7 @@ import click
 from shard_tools import report
 
 from ...errors import UsageError
+from ...server import discovery, stderr
 from .. import flags, sampling
 from ..command import command
 
@@ -86,23 +86,21 @@ def serve(
     Without MODEL it serves every model on this machine, and loads each when it is asked for. The
     flags for the reply are defaults, which a request may override.
     """
-    from ...server import discovery, journal
+    stderr.never_block()
     from ...server.app import Server
     from ...server.guard import Access, is_loopback
-    from ...server.listener import Runner, listen
+    from ...server.listener import listen, running
     from ...server.models import Models
     from ...settings import Settings
 
     options = flags.given(options)
     sampling.take(dict(options))
     access = Access(is_loopback(host), api_key, allow_host, allow_origin)
-    # uvicorn raises the signal again once it has stopped; this way the profile is still saved.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with ExitStack() as stack:
+    with _sigterm_is_no_failure(), ExitStack() as stack:
         listener = stack.enter_context(listen(host, port, bool(access.keys)))
         address = discovery.url(host, port := listener.getsockname()[1])
-        stack.enter_context(discovery.announced(host, port, access.own_key))
-        stack.enter_context(journal.stderr_never_blocks())
+        announcement = stack.enter_context(ExitStack())
+        announcement.enter_context(discovery.announced(host, port, access.own_key))
         if model:
             models = Models.only(for_serving(Settings.read().model(model, **options)), idle)
             name = models.catalog()[0].name
@@ -111,7 +109,19 @@ def serve(
             models = stack.enter_context(_every_local_model(options, idle))
             names = ", ".join(each.name for each in models.catalog())
             report.inform(f"Serving at {address}: {names or 'no model yet. `mep pull` gets one'}.")
-        Runner(Server(models, access, max_queue), listener).run_until_stopped()
+        # The announcement ends first, so that no command is sent to a port that has been closed.
+        with running(Server(models, access, max_queue), listener) as ended, announcement:
+            ended.result()
+
+
+@contextmanager
+def _sigterm_is_no_failure() -> Iterator[None]:
+    """It is how launchd and systemd stop a service."""
+    try:
+        yield
+    except SystemExit as stop:
+        if stop.code != 128 + signal.SIGTERM:
+            raise
 
 
 def for_serving(settings: "ModelSettings") -> "ModelSettings":
