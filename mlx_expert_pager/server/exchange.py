@@ -20,6 +20,7 @@ from .refusals import Refusal, refusal_for
 
 KEEP_ALIVE = 5.0
 SEND_SECONDS = 60.0  # A client that stops reading must not keep its model loaded for ever.
+SCORE_BYTES = 1000  # For a scored token or an alternative: its object, its JSON, and that as text.
 
 
 class Exchange(Response):
@@ -48,7 +49,7 @@ class Exchange(Response):
         try:
             async with self._held, self._deadline:
                 answer = await self._answer(request, entry)
-            last = "" if answer is None else json_response(answer)
+                last = "" if answer is None else json_response(answer)
         except Exception as error:
             alone = len(self._under_way) == 1
             entry.refusal = refusal_for(self._interruption or error, alone)
@@ -87,6 +88,8 @@ class Exchange(Response):
         for stream in handler.streams:
             async for chunk in stream.chunks(KEEP_ALIVE):
                 handler.take(chunk)
+                if scores := handler.new_scores:
+                    await self._charge(SCORE_BYTES * sum(1 + len(score.top) for score in scores))
                 if chunk.reply:
                     await asyncio.to_thread(handler.finish, chunk.reply)
                 if not handler.streamed:

@@ -58,6 +58,7 @@ class Models:
         self.resting = False
         self.expires = math.inf  # When it will be freed, by `time.time`.
         self._engine: Engine | None = None  # The loaded model's, until it has quite closed.
+        self._lasting_trouble: str | None = None  # The GPU stays lost after its model is unloaded.
         self._waiting: list[_Claim] = []
         self._using: set[_Claim] = set()
         self._keep: float | None = None  # What the last request asked for in place of `idle`.
@@ -163,7 +164,7 @@ class Models:
         loaded, engine = self.loaded, self._engine
         if loaded and loaded.model.settings.load.get("distributed") and (lost := join().reason):
             return lost
-        return engine.trouble() if engine and hasattr(engine, "trouble") else None
+        return self._lasting_trouble or (engine.trouble() if engine else None)
 
     async def maintain(self) -> None:
         """Runs for as long as the server does."""
@@ -280,7 +281,7 @@ class Models:
             if loaded:
                 loaded.session.close()
         finally:
-            self._engine = None
+            self._lasting_trouble, self._engine = self.trouble(), None
         if loaded and not self.pinned:
             report.inform(f"Unloaded {loaded.model.name}.")
 

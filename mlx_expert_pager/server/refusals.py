@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from shard_tools import report
 
 from ..chat.prompt import PromptTooLong
-from ..errors import BudgetError, ContextError, PagerError, UsageError
+from ..errors import BudgetError, ContextError, GpuLost, PagerError, UsageError
 
 # A message about a bad request may quote it, but not in its first three words.
 _OPENING = re.compile(r"(?:[\w`.]+(?: |$)){0,3}")
@@ -46,7 +46,7 @@ def refusal_for(error: Exception, alone: bool = True) -> Refusal:
             429, "Other requests hold the memory that this one needs. Try again shortly."
         )
     if isinstance(error, PagerError):
-        return Refusal(500, str(error))
+        return Refusal(503 if isinstance(error, GpuLost) else 500, str(error))
     # Without the error's own message, which may quote the request.
     frames = "".join(traceback.format_tb(error.__traceback__))
     report.log.error("A request failed with %s. Traceback:\n%s", type(error).__name__, frames)

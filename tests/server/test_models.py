@@ -85,6 +85,22 @@ def test_it_unloads_when_idle_or_when_told(served):
     wait_until(lambda: not loaded(served))
 
 
+def test_health_fails_for_good_once_macos_ignores_the_gpus_work(served, monkeypatch):
+    def ignored(*_, **__):
+        raise RuntimeError(
+            "[METAL] Command buffer execution failed: Ignored (for causing prior/excessive GPU "
+            "errors) (00000004:kIOGPUCommandBufferCallbackErrorSubmissionsIgnored)"
+        )
+
+    served.post("/api/generate", model="a")
+    assert ask(served, path="/health")[0] == 200
+    monkeypatch.setattr(served.session.runtime.runner, "_forward", ignored)
+    error = served.post("chat/completions", 503, model="a", messages=HI)["error"]
+    served.post("/api/generate", model="a", keep_alive=0)
+    status, text = ask(served, path="/health")
+    assert status == 503 and "Restart" in error["message"] and error["message"] in text
+
+
 def test_a_request_starts_no_download_and_a_broken_model_harms_no_other(
     hub, stock, three, home, cli
 ):

@@ -2,30 +2,28 @@
 
 import json
 import os
+import signal
 import subprocess
 
+import pytest
 from serving import HI, Process, ask, send
 from waiting import wait_until
 
 from mlx_expert_pager.server.discovery import find_running
 
-# The engine's thread hangs once the file exists, as it would in a read from a dead disk.
+# Every read of an expert takes ten minutes.
 HANGS = """
-import os, sys, time
 from mlx_expert_pager.__main__ import run
-from mlx_expert_pager.engine import engine, sequence
-flag, start = sys.argv.pop(1), sequence.Sequence.start
-def hang(*args):
-    if os.path.exists(flag):
-        engine.Engine.trouble = lambda self: "A read has stalled."
-        time.sleep(600)
-    start(*args)
-sequence.Sequence.start = hang
+from mlx_expert_pager.model import runtime, spec
+from mlx_expert_pager.storage.store import Throttle
+store, runtime.STALL_SECONDS = spec.ModelSpec.store, 0.2
+spec.ModelSpec.store = lambda self, _=None: store(self, Throttle(1e12, 600))
 run()
 """
 
 
-def test_with_a_full_stderr_it_answers_and_sigterm_ends_replies_with_an_error(stock, home):
+@pytest.mark.parametrize(("stop", "status"), [("SIGTERM", 0), ("SIGHUP", 129), ("SIGINT", 130)])
+def test_with_a_full_stderr_it_answers_and_a_signal_ends_replies(stop, status, stock, home):
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     os.write(writing, bytes(2**20))
@@ -44,25 +42,26 @@ def test_with_a_full_stderr_it_answers_and_sigterm_ends_replies_with_an_error(st
         streamed.readline()
         waiting = send(server, endless, **own)
         wait_until(lambda: "mep_active_requests 2" in ask(server, path="/metrics", **own)[1])
-        server.process.terminate()
+        server.process.send_signal(getattr(signal, stop))
         last = streamed.read().decode().strip().splitlines()[-1]
         assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
         answer = waiting.getresponse()
         assert answer.status == 503 and "shutting down" in answer.read().decode()
-        assert server.process.wait(60) == 0 and not record.exists()
+        assert server.process.wait(60) == status and not record.exists()
     os.close(reading), os.close(writing)
 
 
-def test_a_read_that_hangs_fails_health_and_sigterm_still_ends_it(stock, tmp_path):
-    (flag := tmp_path / "hang").touch()
-    command = ["-c", HANGS, flag, "serve", stock, "--port", 0, "--resident", 0.25]
+def test_a_read_that_hangs_fails_health_and_sigterm_still_ends_it(stock):
+    command = ["-c", HANGS, "serve", stock, "--port", 0, "--resident", 0.25, "--policy", "lru"]
     with Process(*command, stderr=subprocess.PIPE, text=True) as server:
         assert ask(server, path="/health")[0] == 200
         waiting = send(server, {"messages": HI})
         wait_until(lambda: ask(server, path="/health")[0] == 503)
-        assert "stalled" in ask(server, path="/health")[1]
+        assert "Check its disk" in ask(server, path="/health")[1]
+        behind = send(server, {"messages": [{"role": "user", "content": "word " * 1000}]})
+        wait_until(lambda: "mep_active_requests 2" in ask(server, path="/metrics")[1])
         server.process.terminate()
-        assert waiting.getresponse().status == 503
+        assert waiting.getresponse().status == behind.getresponse().status == 503
         assert server.process.wait(20) == 1
         log = server.process.stderr.read()
         assert "exits without waiting" in log and "Traceback" not in log

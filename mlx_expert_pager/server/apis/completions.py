@@ -53,7 +53,7 @@ class Completion(Choices):
 
     def parts(self, index: int, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
         text, self._echoes[index] = self._echoes[index] + chunk.text, ""
-        yield self._fields(text, self.scored(chunk)), chunk.reply
+        yield self._fields(text, self.new_scores), chunk.reply
         if chunk.reply:
             self._offset = 0
 

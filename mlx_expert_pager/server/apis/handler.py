@@ -51,6 +51,7 @@ class ApiHandler:
         self.streams: list[Stream] = []
         self.replies: list[Reply] = []
         self.scores: list[list[TokenLogprob]] = [[]]  # For each reply, as far as it has come.
+        self.new_scores: tuple[TokenLogprob, ...] = ()  # Those of the latest chunk.
         self._cancelled = False
 
     def choose(self, model: LocalModel, adapter: str | None) -> None:
@@ -117,15 +118,22 @@ class ApiHandler:
 
     def take(self, chunk: Chunk) -> None:
         """Each chunk comes here first, whether it is streamed or not."""
-        self.scores[-1] += self.scored(chunk)
+        self.new_scores = self.scored(chunk)
+        self.scores[-1] += self.new_scores
         if chunk.reply:
             self.replies.append(chunk.reply)
             self.scores.append([])
 
     def scored(self, chunk: Chunk) -> tuple[TokenLogprob, ...]:
-        """Its tokens that are part of the answer's text."""
-        ends = chunk.reply and chunk.reply.finish_reason != "length"
-        return () if chunk.reasoning or chunk.call or ends else chunk.logprobs
+        """The chunk's tokens that are part of the answer's text."""
+        scores, ends = chunk.logprobs, chunk.reply and chunk.reply.finish_reason != "length"
+        if chunk.reasoning or chunk.call or ends:
+            return ()
+        if chunk.text and not self.scores[-1]:  # Markers such as </think> come with the first text.
+            text = chunk.text.encode(errors="replace")
+            while text in b"".join(score.bytes for score in scores[1:]):
+                scores = scores[1:]
+        return scores
 
     def finish(self, reply: Reply) -> None:
         """Before the reply's end is sent."""

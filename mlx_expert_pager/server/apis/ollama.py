@@ -91,8 +91,8 @@ class Ollama(ApiHandler):
     def events(self, chunk: Chunk) -> Iterator[str]:
         """A call is sent whole, once the reply has ended."""
         lines = []
-        if (scores := self.scored(chunk)) or chunk.text or chunk.reasoning:
-            lines.append(self._line(self.content(chunk.text, chunk.reasoning), scores))
+        if chunk.text or chunk.reasoning or self.new_scores:
+            lines.append(self._line(self.content(chunk.text, chunk.reasoning), self.new_scores))
         if reply := chunk.reply:
             if reply.tool_calls:
                 lines.append(self._line(self.content("", calls=_calls(reply))))

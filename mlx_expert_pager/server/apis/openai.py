@@ -153,8 +153,8 @@ class ChatCompletion(Choices):
     def parts(self, index: int, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
         if chunk.reasoning:
             yield {"delta": {"reasoning_content": chunk.reasoning}}, None
-        if (scores := self.scored(chunk)) or chunk.text:
-            yield {"delta": {"content": chunk.text}, **self._logprobs(scores)}, None
+        if chunk.text or self.new_scores:
+            yield {"delta": {"content": chunk.text}, **self._logprobs(self.new_scores)}, None
         if call := chunk.call:
             whole = call_entry(call.id, call.name, call.arguments)
             delta = whole if call.first else {"function": {"arguments": call.arguments}}

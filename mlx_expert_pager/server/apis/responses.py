@@ -97,8 +97,8 @@ class Responses(ApiHandler):
                 CallDelta(index, call.id, call.name, call.arguments_json, True, True)
                 for index, call in enumerate(reply.tool_calls)
             )
-            text = Chunk(text=reply.text, logprobs=tuple(self.scores[0]))
-            parts = [Chunk(reasoning=reply.reasoning), text]
+            self.new_scores = tuple(self.scores[0])
+            parts = [Chunk(reasoning=reply.reasoning), Chunk(text=reply.text)]
             for chunk in (*parts, *(Chunk(call=call) for call in calls)):
                 list(self.events(chunk))
         self._ending = list(self._close("incomplete" if _is_cut(reply) else "completed"))
@@ -138,7 +138,7 @@ class Responses(ApiHandler):
         if chunk.text:
             if self._item.get("type") != "message":
                 yield from self._open({"type": "message", "role": "assistant", "content": []})
-            yield self._add_text(chunk.text, list(map(score_entry, self.scored(chunk))))
+            yield self._add_text(chunk.text, list(map(score_entry, self.new_scores)))
         if chunk.call:
             yield from self._call_events(chunk.call)
         if chunk.reply:

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import shlex
-import signal
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,9 @@ from serving import serving
 from waiting import occupied, wait_until
 
 from mlx_expert_pager.cli import display
+from mlx_expert_pager.cli.commands.serve import LOADING
 from mlx_expert_pager.cli.main import main
-from mlx_expert_pager.server import connections, listener
+from mlx_expert_pager.server import listener
 from mlx_expert_pager.server.guard import Access
 from shard_tools import report
 
@@ -66,14 +66,13 @@ def test_one_line_for_each_request_and_refusal_and_no_prompt(server, say, caplog
 def test_the_flags_of_serve(model, cli, script, monkeypatch):
     seen = []
 
-    def look(runner):
-        app, loaded = runner._app, runner._app.models.loaded
+    async def look(app, *_):
+        loaded = app.models.loaded
         options = loaded.session.runtime.plan.options
         seen.append((options, loaded.model.settings.reply, app.access, app.models.idle))
         assert loaded.session.sampling == "model"
-        app.models.close()
 
-    monkeypatch.setattr(listener.Runner, "run_until_stopped", look)
+    monkeypatch.setattr(listener, "_serve", look)
     flags = "--temp 0.3 --no-thinking --reasoning-budget 9 --allow-origin HTTPS://Chat.example:443/"
     cli(
         "serve", model("qwen3"), "--port", 0, "--resident", 1, *flags.split(), "--allow-host", "a:1"
@@ -142,21 +141,6 @@ def test_an_idle_server_gives_its_slots_back_and_warms_them_again(roomy):
         assert stats().resident_fraction == 0.5 and stats().prefetched > before.prefetched
 
 
-def test_a_closed_terminal_stops_the_server_as_sigterm_does(server):
-    running, passed_on = listener.Runner(server("qwen3").app, None), []
-    before = signal.signal(signal.SIGHUP, lambda *_: passed_on.append(running.should_exit))
-    try:
-        with running.capture_signals():
-            signal.raise_signal(signal.SIGHUP)
-        assert passed_on == [True]
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # As nohup does.
-        with running.capture_signals():
-            assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    finally:
-        signal.signal(signal.SIGHUP, before)
-    assert running.config.timeout_keep_alive == connections.IDLE_SECONDS
-
-
 @pytest.fixture
 def claude(tmp_path, monkeypatch):
     """A stand-in for the agent. It asks the server once, notes what it got, and exits as told."""
@@ -182,6 +166,12 @@ def test_launch_starts_a_server_and_stops_it_with_the_agent(claude, model, home,
     assert "POST /v1/messages 200" in next(home.rglob("launch-*.log")).read_text()
     listener.listen("127.0.0.1", int(told["ANTHROPIC_BASE_URL"].rpartition(":")[2]), None).close()
     cli("launch", "codex", fails="npm install -g @openai/codex")
+
+
+def test_launchs_help_says_that_prompts_are_kept(cli):
+    text = " ".join(cli("launch", "--help").stdout.split())
+    assert "keeps the agent's prompts on disk" in text
+    assert LOADING["prompt_cache"] in text.rpartition("--prompt-cache")[2].partition(" --")[0]
 
 
 def test_launch_uses_a_server_that_runs(claude, server, stock, cli):
