@@ -26,7 +26,12 @@ def openai(models: Models, name: str | None = None) -> Json:
     entries: list[Json] = []
     for each, model in _named(models):
         settings = model.settings
-        entry = {"id": each, "object": "model", "created": int(model.modified), "owned_by": "mep"}
+        entry: Json = {
+            "id": each,
+            "object": "model",
+            "created": int(model.modified),
+            "owned_by": "mep",
+        }
         entry |= {"type": "model", "display_name": each, "lifecycle": "active"}
         entry["created_at"] = timestamp(int(model.modified))
         # Clients know it by OpenRouter's name, by vLLM's or by Anthropic's.
@@ -42,7 +47,7 @@ def openai(models: Models, name: str | None = None) -> Json:
         paging = {"first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else None}
         return {"object": "list", "data": entries, "has_more": False, **paging}
     for entry in entries:
-        if plain(name) in map(plain, (entry["id"], *entry["aliases"])):
+        if plain(name) in map(plain, [entry["id"], *entry["aliases"]]):
             return entry
     raise Refusal(404, f"This server has only: {', '.join(ids) or 'none'}.", "model_not_found")
 

@@ -162,7 +162,7 @@ def test_langchain_lists_chats_streams_and_calls_a_tool_as_with_ollama(server, s
     assert "<tool_response>\n3\n" in script.turns[-2].prompt
 
 
-def test_the_evaluation_harness_gets_the_models_own_log_likelihoods(stock, reference, tmp_path):
+def test_the_evaluation_harness_gets_the_models_own_log_likelihoods(precise, tmp_path):
     questions = [
         {"question": "The sky is", "choices": ["blue", "a loud noise"], "answer": 0},
         {"question": "Two and two make", "choices": ["soup", "four"], "answer": 1},
@@ -172,21 +172,21 @@ def test_the_evaluation_harness_gets_the_models_own_log_likelihoods(stock, refer
     task |= {"dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
     task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
     (tmp_path / "mine.yaml").write_text(json.dumps(task))
-    with serving(stock, {"resident": 0.25, "parallel": 2}) as served:
-        settings = f"model=tiny,tokenizer={stock},base_url={served.url}/v1/completions"
+    with serving(precise, {"resident": 0.5, "parallel": 2}) as served:
+        settings = f"model=tiny,tokenizer={precise},base_url={served.url}/v1/completions"
         flags = ["--model", "local-completions", "--model_args", settings, "--batch_size", 3]
         flags += ["--tasks", "mine", "--include_path", tmp_path, "--log_samples"]
         run_client(["-m", "lm_eval"], *flags, "--output_path", tmp_path / "out", cwd=tmp_path)
     (samples,) = (tmp_path / "out").rglob("samples_*.jsonl")
     got = [float(r[0]) for line in samples.open() for r in json.loads(line)["filtered_resps"]]
-    wanted = []
+    wanted, reference = [], tiny.resident(precise)
     for question in questions:
         for choice in question["choices"]:
             ids = mx.array(tiny.encode(f"{question['question']} {choice}"))
-            logits = reference(ids[None, :-1])[0].astype(mx.float32)
+            logits = reference(ids[None, :-1])[0]
             scores = (logits - mx.logsumexp(logits, -1, keepdims=True))[
                 mx.arange(len(ids) - 1), ids[1:]
             ]
             wanted.append(scores[len(tiny.encode(question["question"])) - 1 :].sum().item())
     print(got, wanted)
-    assert got == pytest.approx(wanted, rel=1e-3)
+    assert got == pytest.approx(wanted, rel=1e-5)

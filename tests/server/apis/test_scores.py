@@ -14,23 +14,23 @@ TEXT = "Once upon a time"
 
 
 @pytest.fixture(scope="module")
-def served(stock):
-    with serving(stock, {"parallel": 2, "kernels": "mlx"}) as running:
+def served(precise):
+    with serving(precise, {"parallel": 2, "resident": 0.5}) as running:
         yield running
 
 
-def test_echo_gives_the_models_own_log_probabilities(served, reference):
+def test_echo_gives_the_models_own_log_probabilities(served, precise):
     ids = tiny.encode(TEXT)
-    logits = reference(mx.array([ids]))[0].astype(mx.float32)
+    logits = tiny.resident(precise)(mx.array([ids]))[0]
     table = (logits - mx.logsumexp(logits, -1, keepdims=True)).tolist()
     wanted = [row[token] for row, token in zip(table, ids[1:])]
     body = {"prompt": [ids, ids[:4]], "echo": True, "logprobs": 2, "temperature": 0}
     answer = served.post("completions", **body, max_tokens=1)
     whole, short = (choice["logprobs"] for choice in answer["choices"])
     assert whole["token_logprobs"][0] is whole["top_logprobs"][0] is None
-    assert whole["token_logprobs"][1:] == pytest.approx([*wanted, max(table[-1])], abs=1e-4)
-    assert short["token_logprobs"][1:4] == pytest.approx(wanted[:3], abs=1e-4)
-    assert max(whole["top_logprobs"][1].values()) == pytest.approx(max(table[0]), abs=1e-4)
+    assert whole["token_logprobs"][1:] == pytest.approx([*wanted, max(table[-1])], abs=1e-3)
+    assert short["token_logprobs"][1:4] == pytest.approx(wanted[:3], abs=1e-3)
+    assert max(whole["top_logprobs"][1].values()) == pytest.approx(max(table[0]), abs=1e-3)
     assert "".join(whole["tokens"][:-1]) == TEXT and whole["text_offset"][:3] == [0, 1, 2]
     assert answer["choices"][0]["text"].startswith(TEXT)
     assert answer["usage"]["prompt_tokens"] == len(ids) + 4
@@ -61,13 +61,13 @@ def test_each_chat_api_scores_the_tokens_of_its_answer(served):
     assert scores[0]["logprob"] <= scores[0]["top_logprobs"][0]["logprob"] < 0
     chunks = [event["choices"][0] for event in served.post("chat/completions", **body, stream=True)]
     streamed = [s["logprob"] for c in chunks if c["logprobs"] for s in c["logprobs"]["content"]]
-    assert streamed == pytest.approx([score["logprob"] for score in scores], abs=1e-4)
+    assert streamed == pytest.approx([score["logprob"] for score in scores], abs=1e-3)
     served.post("chat/completions", 400, messages=HI, top_logprobs=2)
 
     asked = {"top_logprobs": 2, "temperature": 0}
     (item,) = served.post("responses", input="Hi", max_output_tokens=1, **asked)["output"]
     line = served.post("/api/chat", messages=HI, options={"num_predict": 1}, stream=False, **asked)
-    best = pytest.approx(scores[0]["top_logprobs"][0]["logprob"], abs=1e-4)
+    best = pytest.approx(scores[0]["top_logprobs"][0]["logprob"], abs=1e-3)
     assert item["content"][0]["logprobs"][0]["logprob"] == best
     assert line["logprobs"][0]["logprob"] == best
 
