@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from shard_tools.errors import explain
 
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 Given: TypeAlias = "Picture | str | os.PathLike[str] | bytes | Image"
 MAX_BYTES = 50 * 10**6
 MAX_PIXELS = 65 * 10**6  # A phone's camera has 48 or 50 million.
+DECODING_BYTES = 16  # For each pixel: up to four copies, at Pillow's four bytes.
 MAX_PICTURES = 64  # In one conversation.
+FIRST_PICTURE_ID = 2**30  # The ids of pictures' tokens lie from here to twice as far.
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".heic", ".heif", ".gif", ".tif", ".tiff", ".bmp")
 NEEDS_EXTRA = (
     'Pictures need the vision extra. In mep\'s folder, run `pip install ".[vision]"`, or '
@@ -32,6 +34,7 @@ NEEDS_EXTRA = (
 MARK = re.compile("\ufffc([0-9a-f]{64})\ufffc")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "HEIF")
 _ORIENTATION, _ON_ITS_SIDE = 0x0112, (5, 6, 7, 8)  # The EXIF tag, and its values that swap sides.
+_sound: set[str] = set()  # Digests of the pictures that have been decoded.
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,26 @@ class Picture:
         return f"\ufffc{self.digest}\ufffc"
 
     @property
-    def decoding_bytes(self) -> int:
-        """A bound on what `decode` holds: three copies, at Pillow's four bytes a pixel."""
-        return 12 * self.width * self.height
+    def pixels(self) -> int:
+        return self.width * self.height
+
+    @property
+    def checking_bytes(self) -> int:
+        """What `damage` takes for a moment."""
+        return 0 if self.digest in _sound else DECODING_BYTES * self.pixels
+
+    def damage(self) -> str | None:
+        """What is wrong past its header, if anything. Only the first call decodes a sound one."""
+        try:
+            if self.digest not in _sound:
+                self.decode()
+                _sound.add(self.digest)
+        except UsageError as error:
+            return str(error)
+        return None
+
+    def scaled(self, width: int, height: int) -> "Image":
+        return self.decode().resize((width, height), _pillow().Resampling.BICUBIC)
 
     def decode(self) -> "Image":
         """Upright and in RGB, with white behind what is transparent."""
@@ -104,6 +124,35 @@ class Picture:
             white = _pillow().new("RGB", image.size, "white")
             white.paste(image, mask=image)
             return white
+
+
+class Grid(NamedTuple):
+    """How a picture is divided into tokens."""
+
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A picture among a prompt's tokens."""
+
+    picture: Picture
+    grid: Grid
+    start: int
+    whole: bool  # Its tokens attend to each other both ways, so one step must read them all.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.grid.tokens
+
+    def is_cut_at(self, length: int) -> bool:
+        """Whether a step that ends there would part tokens that must stay together."""
+        return self.whole and self.start < length < self.end
 
 
 def without_marks(text: str, instead: str = "[picture]") -> str:

@@ -166,6 +166,7 @@ def send(folder: Path, repo: str, private: bool) -> str:
 def _verify(source: Source, model: Manifest) -> None:
     files = LocalFiles(source, keep_open=False)
     blobs = model.trunk_blocks + [model.expert(*pair) for pair in model.experts()]
+    blobs += model.tower.values()
     for done, blob in enumerate(blobs, 1):
         files.read(blob, [memoryview(bytearray(blob.nbytes))])
         report.progress("Checking", done, len(blobs))

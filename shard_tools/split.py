@@ -149,7 +149,8 @@ def _split(
             "or the shards won't load."
         )
     headers = PAGE * sum(1 for _ in plan.experts()) // recipe.experts_per_shard
-    require_disk(out, plan.trunk_bytes + plan.expert_bytes + headers - folder_size(out))
+    tower = sum(spec.nbytes for spec in checkpoint.tower)
+    require_disk(out, plan.trunk_bytes + plan.expert_bytes + tower + headers - folder_size(out))
     checkpoint.source.download(checkpoint.files)
     previous = set_cache_limit(0)
     try:

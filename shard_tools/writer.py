@@ -17,6 +17,7 @@ from .formats.catalog import BLOCK, Blob, Extent, Layer, Layout, Quantization
 from .formats.counts import Counts
 from .formats.manifest import Manifest, Place, TrunkFile
 from .formats.tensorfile import Spec, make_header
+from .formats.tower import write_tower
 from .recipe import Blueprint, Recipe, convert, requantize
 from .sources.checkpoint import Checkpoint
 from .sources.folder import JOURNAL, Source
@@ -68,6 +69,8 @@ class _Writer:
         if self.checkpoint.manifest:
             origin = self.checkpoint.manifest.source
         result = Manifest(origin, plan.recipe, plan.trunk, trunk, plan.layers, places, plan.lossy)
+        if tower := self.checkpoint.tower:
+            result.tower = write_tower(tower, self.out, self.inputs.read)
         result.companions = self._write_companions()
         result.profile = self.finished and self.finished.profile
         card.write(self.out, result, source.folder, self.finished)

@@ -180,6 +180,37 @@ def adapt(model, folder, tokens, settings):
     score(adapted, folder, tokens)
 
 
+def processor_of(folder):
+    qwen = "qwen" in transformers.AutoConfig.from_pretrained(folder).model_type
+    kind = transformers.Qwen2VLImageProcessorPil if qwen else transformers.Gemma4ImageProcessorPil
+    return kind.from_pretrained(folder)
+
+
+def process(folder, files):
+    """The processor's output, and each picture's number of tokens."""
+    from PIL import Image
+
+    inputs = dict(processor_of(folder)([Image.open(f) for f in files], return_tensors="pt"))
+    if "image_grid_thw" in inputs:
+        return inputs, (inputs["image_grid_thw"].prod(-1) // 4).tolist()
+    return inputs, [int(count) for count in inputs.pop("num_soft_tokens_per_image")]
+
+
+def picture_tokens(folder, files):
+    return process(folder, files)[1]
+
+
+def see(folder, parts, out):
+    """Saves the logits of `parts`, each a list of tokens or a picture's file."""
+    inputs, counts = process(folder, [part for part in parts if isinstance(part, str)])
+    start, image, end = (SPECIAL[f"{name}_token_id"] for name in ("boi", "image", "eoi"))
+    parts = [[start, *[image] * counts.pop(0), end] if isinstance(p, str) else p for p in parts]
+    ids = torch.tensor([[token for part in parts for token in part]])
+    with torch.no_grad():
+        output = load(folder)(ids, mm_token_type_ids=(ids == image).int(), **inputs)
+    np.save(out, output.logits[0].numpy())
+
+
 def resave(model, folder):
     """As a fine-tune ends."""
     transformers.AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder)

@@ -306,7 +306,9 @@ class Session(Conversation):
         self._finalizers.append(close_with(self, engine.close))
         self._name, plan = engine.name, engine.runtime.plan
         shape = plan.shape
-        prompts = PromptBuilder(engine.template, plan.context, shape.vocabulary, not shape.rewinds)
+        prompts = PromptBuilder(
+            engine.template, plan.context, shape.vocabulary, not shape.rewinds, engine.tower
+        )
         classify("")  # The first prompt shouldn't wait for the classifier to load.
         engine.runtime.return_freed_memory()
         return _Model(engine, prompts)

@@ -252,6 +252,9 @@ class Turn:
             self._held = held
         finally:
             session.release(building + held - self._held)
+        if self._prompt.pictures:  # Here, where a download holds up no other reply.
+            with translated():
+                session.engine.tower.fetch()
 
     async def _in_thread(self, build: Callable[[], None]) -> None:
         """A turn that is cancelled needs no prompt, and its session may be closed."""

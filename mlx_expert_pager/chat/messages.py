@@ -113,6 +113,11 @@ def text_of(content: Any, result: bool = False, pictures: list[Picture] | None =
     return (content or "").encode(errors="replace").decode()
 
 
+def left_out(reason: str) -> str:
+    """The note in the place of a picture that can't be shown."""
+    return f"[An image was left out here. {reason}]"
+
+
 def joined(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
@@ -185,7 +190,7 @@ def _part(part: Any, result: bool, sees: bool) -> str | Picture:
         except UsageError as error:
             if not result:
                 raise
-            return f"[An image was left out here. {error}]"
+            return left_out(str(error))
     if result and isinstance(part, dict):
         return f"[{'An image' if 'image' in str(kind) else 'A file'} was left out here.]"
     if kind in (None, "text"):

@@ -12,11 +12,13 @@ import numpy as np
 from shard_tools import report
 
 from ..errors import ContextError, PagerError, UsageError
+from ..pictures import Placed, without_marks
 from ..placement.classifier import GENERAL, classify
 from . import grammar
 from .formats.base import State
 from .grammar import Grammar
 from .messages import Message, first_turn, joined
+from .pictures import Sight, pictures_in, showable, tokens_with
 from .request import Request
 from .template import ChatTemplate, continues
 
@@ -48,6 +50,7 @@ class Prompt:
     dropped: int = 0  # Old messages that were left out.
     begun: str = ""  # The start of the answer, where the prompt holds it.
     scored_from: int | None = None  # The first of its tokens whose log probability is wanted.
+    pictures: list[Placed] = field(default_factory=list)
 
     @property
     def continues(self) -> bool:
@@ -64,9 +67,11 @@ def shared_length(a: list[int], b: list[int]) -> int:
 class PromptBuilder:
     """It doesn't use the engine's thread, so a bad request is refused without waiting its turn."""
 
-    def __init__(self, template: ChatTemplate, context: int, vocabulary: int, needs_marks: bool):
+    def __init__(
+        self, template: ChatTemplate, context: int, vocabulary: int, needs_marks: bool, sight: Sight
+    ):
         self._template, self._context, self._needs_marks = template, context, needs_marks
-        self._vocabulary = vocabulary
+        self._vocabulary, self._sight = vocabulary, sight
 
     @property
     def model_sampling(self) -> dict[str, Any]:
@@ -89,6 +94,9 @@ class PromptBuilder:
         tokens = min(length, self._context)
         # The rendered text is joined, cleaned and cut, at up to four bytes a character.
         building, held = TOKENIZER_BYTES * tokens + 12 * length, 40 * tokens + SCHEMA_BYTES * schema
+        if (pictures := pictures_in(messages)) and not self._sight.problem:
+            building += max(picture.checking_bytes for picture in pictures)
+            held += 3 * 40 * sum(self._sight.place(p, 0).grid.tokens for p in pictures)
         scored = tokens if request.prompt_logprobs else 0
         if request.logprobs is not None and not request.prefill_only:
             scored += min(request.max_tokens or self._context, self._context)
@@ -155,7 +163,7 @@ class PromptBuilder:
         may_drop: bool = False,
         previous_task: str | None = None,
     ) -> Prompt:
-        messages = kept = self._with_schema(messages, request)
+        messages = kept = self._with_schema(showable(messages, self._sight), request)
         template = self._template
         text, tokens, length = self._render(kept, request)
         room = min(request.max_tokens or self._context, self._context // 4)
@@ -183,17 +191,20 @@ class PromptBuilder:
         asked = next((m["content"] for m in reversed(kept) if m["role"] == "user"), "")
         return Prompt(
             tokens,
-            task or ("tools" if request.shaped else classify(asked, previous_task)),
+            task
+            or ("tools" if request.shaped else classify(without_marks(asked, ""), previous_task)),
             compiled,
             state,
             marks=self._marks(kept, request, tokens) if self._needs_marks else [],
             dropped=len(messages) - len(kept),
+            pictures=self._encode(text, kept)[1] if pictures_in(kept) else [],
             begun=last["content"] if continues(kept, request) else "",
             scored_from=_scored_from(request),
         )
 
     def count(self, messages: list[Message], request: Request) -> int:
-        text, tokens, _ = self._render(self._with_schema(messages, request), request)
+        messages = self._with_schema(showable(messages, self._sight), request)
+        text, tokens, _ = self._render(messages, request)
         return len(tokens) or self._template.count(text)
 
     def _with_schema(self, messages: list[Message], request: Request) -> list[Message]:
@@ -218,8 +229,11 @@ class PromptBuilder:
         """The text, its tokens and their number. Far too long a text gets a lower bound only."""
         text = self._template.render(messages, request)
         enormous = self._template.overflow(text, self._context)
-        tokens = [] if enormous else self._template.encode(text)
+        tokens = [] if enormous else self._encode(text, messages)[0]
         return text, tokens, enormous or len(tokens)
+
+    def _encode(self, text: str, messages: list[Message]) -> tuple[list[int], list[Placed]]:
+        return tokens_with(pictures_in(messages), text, self._template.encode, self._sight)
 
     def _latest_turns(self, messages: list[Message], request: Request) -> list[Message]:
         """The latest turns that fit half the context, or else the last one. Dropping any means
@@ -267,7 +281,7 @@ class PromptBuilder:
                 text = self._template.render(variant, replace(request, continue_last=False))
             except UsageError:
                 continue
-            marks.add(shared_length(tokens, self._template.encode(text)))
+            marks.add(shared_length(tokens, self._encode(text, variant)[0]))
         return sorted(mark for mark in marks if mark < len(tokens))
 
 

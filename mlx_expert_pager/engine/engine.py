@@ -20,10 +20,12 @@ from ..model.adapters import adapters_of
 from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec, identity_of
+from ..model.vision.tower import Tower
 from ..storage.store import Throttle
 from . import suspension
 from .batch import Batch
 from .drafts import DraftModel
+from .pictures import PictureEncoder
 from .prefill import Prefills
 from .prefixes import saved
 from .prefixes.cache import PrefixCache
@@ -49,7 +51,7 @@ class Engine:
         # Loaded on the caller's thread, where Ctrl-C can stop a download.
         model = open_model(spec, throttle=throttle)
         self.runtime, self.template = runtime_of(model), ChatTemplate(spec.tokenizer)
-        self.name, self.tokenizer = spec.name, spec.tokenizer
+        self.name, self.tokenizer, self.tower = spec.name, spec.tokenizer, Tower(spec)
         # Not the kernels: a cache from other kernels differs only as a reused one may, by rounding.
         lossy = [spec.options.kv_bits, *filter(None, [spec.options.router_bias_strength])]
         self._identity = [identity_of(spec.checkpoint), *lossy]
@@ -71,7 +73,8 @@ class Engine:
         self._vocabulary: Any = None
         provisional = Provisional(runtime.runner)
         rounding = Rounding(model, runtime, provisional)
-        prefills = Prefills(runtime, self._prefixes, rounding)
+        pictures = PictureEncoder(runtime, self.tower)
+        prefills = Prefills(runtime, self._prefixes, rounding, pictures)
         parts = self._prefixes, adapters_of(model), prefills, provisional
         self._batch = batch = Batch(runtime, *parts, self._prepare, self._start)
         chosen = runtime.plan.shape.top_k / runtime.plan.catalog.shape[1]
@@ -79,7 +82,9 @@ class Engine:
             rounding.may_batch, chosen, runtime.trials, lambda: runtime.seconds()["reads"]
         )
         speculator = Speculator(runtime, rounding, draft)
-        self._scheduler = Scheduler(runtime, batch, turns, prefills, provisional, speculator)
+        self._scheduler = Scheduler(
+            runtime, batch, turns, prefills, provisional, speculator, pictures
+        )
         self._thread = EngineThread(lambda sequence: self._batch.accept(sequence), self.step)
         suspension.engines.add(self)
 

@@ -9,6 +9,7 @@ from ..model import kvcache
 from ..model.layerwise import LayerwisePrefill
 from ..model.runtime import Runtime
 from ..paging.layer import Phase
+from .pictures import PictureEncoder, uncut
 from .prefixes.cache import PrefixCache
 from .prompt_cache import SHORT, SPACING
 from .rounding import Rounding
@@ -33,6 +34,7 @@ def pauses(sequence: Sequence) -> list[int]:
             found.append(last := mark)
     if not cache.rewinds:
         found += range(start - start % SPACING + SPACING, end, SPACING)
+    found = [at for at in found if not any(p.is_cut_at(at) for p in sequence.prompt.pictures)]
     return sorted({*found, end}) if start < end else []
 
 
@@ -40,9 +42,11 @@ class Prefills:
     """Cuts prompts into steps. It owns the layer-wise prefill, of which there is one at a time.
     Only the engine's thread uses it."""
 
-    def __init__(self, runtime: Runtime, prefixes: PrefixCache, rounding: Rounding):
+    def __init__(
+        self, runtime: Runtime, prefixes: PrefixCache, rounding: Rounding, pictures: PictureEncoder
+    ):
         self._runtime, self._prefixes, self._rounding = runtime, prefixes, rounding
-        self._lender = runtime.lender
+        self._lender, self._pictures = runtime.lender, pictures
         self._borrower: Sequence | None = None  # It keeps its loan from one prefill to its next.
         self._layerwise: LayerwisePrefill | None = None
 
@@ -61,7 +65,7 @@ class Prefills:
         # Where experts are paged, a shorter chunk would read nearly as many.
         if count > brief and not alone and self._runtime.all_resident:
             count = _even(brief, ends[0] - done) if self._rounding.may_regroup(sequence) else count
-        return self._step(sequence, count)
+        return self._step(sequence, uncut(sequence, done, count, ends[0]))
 
     def commit(self, step: SequenceStep, logits: mx.array | None) -> None:
         (sequence,), cache = step.sequences, step.sequences[0].cache
@@ -118,7 +122,8 @@ class Prefills:
         return True
 
     def _step(self, sequence: Sequence, count: int) -> SequenceStep:
-        return step_for([sequence], Phase.PREFILL, mx.array([sequence.uncached[:count]]))
+        ids = mx.array([sequence.uncached[:count]])
+        return self._pictures.show(step_for([sequence], Phase.PREFILL, ids))
 
     def _give_back(self, sequence: Sequence) -> None:
         if self._borrower is sequence:
@@ -183,7 +188,7 @@ class Prefills:
         if _is_scored(sequence, done + count):
             fitting = max(2, plan.workspace // (SCORE_BYTES * plan.shape.vocabulary))
             count = min(count, max(fitting, sequence.first_scored - done))
-        return _even(count, end - done)
+        return uncut(sequence, done, _even(count, end - done), end)
 
 
 def _is_scored(sequence: Sequence, end: int) -> bool:

@@ -36,7 +36,7 @@ class Rounding:
             return False  # Too few tokens are tried below to fill a window.
         if (adapter := sequence.cache.adapter) not in self._chunks_alike:
             self._provisional.confirm()
-            ids = mx.array([(sequence.history * 4)[-4:]])
+            ids = mx.array([(sequence.words * 4)[-4:]])
             together, apart = kvcache.make(self._model), kvcache.make(self._model)
             singles = [self._run([sequence], ids[:, i : i + 1], [apart]) for i in range(4)]
             whole = self._run([sequence], ids, [together])

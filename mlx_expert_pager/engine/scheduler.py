@@ -9,6 +9,7 @@ import mlx.core as mx
 from ..model.runtime import Runtime
 from ..paging.layer import Phase
 from .batch import Batch
+from .pictures import PictureEncoder
 from .prefill import Prefills
 from .provisional import Provisional
 from .sequence import Sequence
@@ -33,9 +34,10 @@ class Scheduler:
         prefills: Prefills,
         provisional: Provisional,
         speculator: Speculator,
+        pictures: PictureEncoder,
     ):
         self._runtime, self._batch, self._turns, self._prefills = runtime, batch, turns, prefills
-        self._provisional, self._speculator = provisional, speculator
+        self._provisional, self._speculator, self._pictures = provisional, speculator, pictures
         self._announced: tuple[Phase, list[Sequence]] | None = None
 
     def schedule(self) -> SequenceStep | None:
@@ -45,9 +47,10 @@ class Scheduler:
         for sequence in batch.running:
             if sequence.request.prefill_only and not sequence.prefill_ends:
                 batch.deliver(sequence, [])
-        if not batch.running:
+        self._encode_picture()
+        if not (ready := list(filter(self._pictures.is_ready, batch.running))):
             return None
-        chosen = self._turns.next(batch.running)
+        chosen = self._turns.next(ready)
         if chosen != self._provisional.sequences:
             self._deliver_all()
             chosen = [sequence for sequence in chosen if sequence in batch.running]
@@ -55,7 +58,7 @@ class Scheduler:
             if chosen and chosen[0].prefill_ends:
                 return self._prefills.next_step(chosen[0], alone=len(batch.running) == 1)
             if chosen:
-                return self._decode_step(chosen)
+                return self._pictures.show(self._decode_step(chosen))
         return None
 
     def commit(self, step: SequenceStep, logits: mx.array | None) -> None:
@@ -94,6 +97,17 @@ class Scheduler:
                 if step.cancelled():
                     runtime.quiesce()
         self._turns.done()
+
+    def _encode_picture(self) -> None:
+        """One at most, for each sequence that needs any. Other replies take a step between two."""
+        batch, pictures = self._batch, self._pictures
+        pictures.update(batch.running)
+        for sequence in [s for s in batch.running if not pictures.is_ready(s)]:
+            self._deliver_all()
+            self._prefills.repay()
+            with batch.failing([sequence]):
+                pictures.prepare(sequence, batch.running)
+            pictures.update(batch.running)
 
     def _decode_step(self, sequences: list[Sequence]) -> SequenceStep:
         first = sequences[0]

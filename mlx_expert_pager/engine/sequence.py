@@ -16,6 +16,7 @@ from ..chat.replies import Chunk, Reply, ReplyStats, TokenLogprob
 from ..chat.request import Request
 from ..chat.template import ChatTemplate
 from ..counters import Stats
+from ..pictures import FIRST_PICTURE_ID
 from . import logprobs
 from .drafts import MAX_DRAFT, Ngrams
 from .prompt_cache import SPACING, PromptCache
@@ -113,6 +114,13 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.history) - len(self.prompt.tokens)
+
+    @property
+    def words(self) -> list[int]:
+        """Its history without the tokens of pictures."""
+        if not self.prompt.pictures:
+            return self.history
+        return [token for token in self.history if token < FIRST_PICTURE_ID]
 
     @property
     def uncached(self) -> list[int]:

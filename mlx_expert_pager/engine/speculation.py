@@ -50,12 +50,12 @@ class Speculator:
         """A draft can't follow a step that is built ahead, so then none is."""
         if not (count := self._most(sequence)):
             return False
-        return self._even_if_resident or bool(sequence.ngrams.propose(sequence.history, count))
+        return self._even_if_resident or bool(sequence.ngrams.propose(sequence.words, count))
 
     def propose(self, sequence: Sequence) -> list[int]:
         if not (count := self._most(sequence)):
             return []
-        draft = (self._model or sequence.ngrams).propose(sequence.history, count)
+        draft = (self._model or sequence.ngrams).propose(sequence.words, count)
         if draft and not self._rounding.may_regroup(sequence):
             self._inexact.add(sequence.cache.adapter)
             report.inform("Speculation is off: on the CPU it would change this model's rounding.")

@@ -13,6 +13,8 @@ from ..memory.ledger import Ledger
 from ..memory.lending import Chunk, lend
 from ..memory.plan import CONTEXTS
 from ..model.spec import ModelSpec
+from ..model.vision.budget import smallest_budget
+from ..model.vision.tower import Tower
 from ..placement import curve
 from . import disk
 
@@ -48,11 +50,13 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
             table.append(outlook(other, profiled, *rates))
             if table[-1]["resident_fraction"] == 1:
                 break
+    tower = Tower(spec)
     download, longest = spec.download_bytes(), min(PROMPTS["agent"], plan.context - 1)
     return {
         "fits": plan.fits,
         "min_budget_bytes": ledger.smallest_budget,
         "min_budget_context": spec.options.context or min(CONTEXTS[0], plan.context),
+        "min_budget_with_pictures_bytes": None if tower.absent else smallest_budget(ledger, tower),
         **outlook(ledger, profiled, *rates),
         "long_prompt_tokens": longest,
         "forecast_long_prompt_reads": prompt_reads(ledger, longest) if plan.fits else None,

@@ -95,6 +95,24 @@ class Ledger:
         """One that will also do for the next run."""
         return _with_jitter(self.plan.min_budget)
 
+    def smallest_budget_with(self, nbytes: int, context: int) -> int:
+        """From which on a load has room for such a charge, and chooses at least that context. A
+        larger budget may spend what it adds on its context, so the search comes from above."""
+        plan, passing = self.plan, ("replies", "requests", "pictures", "vision")
+        fixed = sum(n for name, n in self._charges.items() if name not in passing)
+        context = min(context, plan.options.context or plan.shape.max_context)
+
+        def does(budget: int) -> bool:
+            other = make_plan(plan.catalog, plan.costs, plan.options, budget, fixed)
+            return other.context >= context and replan(other, budget, fixed + nbytes).fits
+
+        budget = 2 * (plan.min_budget + nbytes)
+        while not does(budget):
+            budget *= 2
+        while does(smaller := budget - budget // 100):
+            budget = smaller
+        return _with_jitter(budget)
+
     def require_fit(self) -> None:
         self._require_fit(self.plan, self._automatic)
 
@@ -202,7 +220,7 @@ class Ledger:
     def measured(self, outside_arrays: int) -> None:
         """What the process was measured to hold besides MLX's arrays."""
         with self._lock:
-            arrays = ("trunk", "buffers", "adapters")
+            arrays = ("trunk", "buffers", "adapters", "pictures")
             expected = sum(n for name, n in self._charges.items() if name not in arrays)
             self._outgrown = max(0, outside_arrays + HEADROOM - expected)
 

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -144,6 +145,9 @@ class Runner:
     def _call(self, step: Step, cache: Cache | None) -> mx.array:
         if step.forward:
             return step.forward()
+        if step.pictures and cache:
+            forward = partial(with_our_caches, self._forward)
+            return step.pictures.call(forward, self._model(), step.ids, cache)
         given = {"cache": cache, "input_embeddings": step.embeddings}
         arguments = {name: value for name, value in given.items() if value is not None}
         return with_our_caches(

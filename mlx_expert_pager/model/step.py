@@ -10,6 +10,7 @@ from ..paging.layer import Phase
 
 if TYPE_CHECKING:
     from .layerwise import LayerwisePrefill
+    from .vision.family import Shown
 
 Cache = list[Any]  # mlx-lm's: an object for each layer.
 
@@ -21,6 +22,7 @@ class Step:
     caches: list[Cache]  # One for each row, one for all the rows, or none.
     embeddings: mx.array | None = None  # `[rows, tokens, hidden]`, in place of those of `ids`.
     arguments: Mapping[str, Any] = field(default_factory=dict)  # Others for the model, as a mask.
+    pictures: "Shown | None" = None  # Of all the rows' tokens so far, if they have any.
     adapter: str | None = None
     learns: bool = True  # Whether its routing counts in the saved profile.
     biased: bool = False  # Whether `router_bias` applies. It never does to a token of a prompt.

@@ -25,6 +25,8 @@ def verify(store: Store, folder: Path) -> Findings:
         changed = catalog.changed_companions(folder)
         findings.damaged += [f"changed or missing: {folder / name}" for name in changed]
     parts = [("the trunk", block) for block in catalog.trunk_blocks]
+    if isinstance(catalog, Manifest):
+        parts += [("the vision tower", blob) for blob in catalog.tower.values()]
     parts += [(f"layer {n}, expert {e}", catalog.expert(n, e)) for n, e in catalog.experts()]
 
     def check(blob: Blob) -> str | None:
@@ -36,7 +38,7 @@ def verify(store: Store, folder: Path) -> Findings:
         try:
             for done, ((name, _), problem) in enumerate(zip(parts, results), 1):
                 report.progress("Verifying", done, len(parts))
-                if name != "the trunk":
+                if name.startswith("layer"):
                     findings.remote += problem is None
                     findings.checked += problem is not None
                 if problem:

@@ -9,6 +9,7 @@ from ..errors import ShardError
 from ..files import checksum, fingerprint, write_bytes
 from .catalog import Blob, Catalog, Extent, Layer, Layout, Quantization, cut
 from .tensorfile import Spec
+from .tower import Tower
 
 NAME = "mep.json"
 VERSION = 1
@@ -41,6 +42,7 @@ class Manifest(Catalog):
     lossy: tuple[str, ...] = ()
     companions: dict[str, str] = field(default_factory=dict)  # Config and tokenizer checksums.
     profile: str | None = None  # The checksum of a profile that is meant to be published.
+    tower: Tower = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         file, self.trunk_padding, checksums = self.trunk_file
@@ -54,7 +56,8 @@ class Manifest(Catalog):
 
     def files(self) -> list[str]:
         shards = {place.file: None for row in self.places for place in row if place}
-        return [self.trunk_file.file, *shards]
+        tower = {blob.extents[0].file: None for blob in self.tower.values()}
+        return [self.trunk_file.file, *tower, *shards]
 
     def changed_companions(self, folder: Path) -> list[str]:
         return [n for n, stored in self.companions.items() if not _matches(folder / n, stored)]
@@ -80,6 +83,10 @@ class Manifest(Catalog):
             }
             for layer, places in zip(self.layers, self.places)
         ]
+        tower = [
+            {"tensor": vars(spec), "file": file, "offset": offset, "checksum": stored}
+            for spec, (((file, offset, _),), stored) in self.tower.items()
+        ]
         body = {
             "format": "mep",
             "version": VERSION,
@@ -89,6 +96,7 @@ class Manifest(Catalog):
             "companions": self.companions,
             **({"profile": self.profile} if self.profile else {}),
             "trunk": {**self.trunk_file._asdict(), "tensors": [vars(s) for s in self.trunk]},
+            **({"tower": tower} if tower else {}),
             "layouts": [
                 {
                     "tensors": [vars(spec) for spec in layout.tensors],
@@ -146,8 +154,12 @@ class Manifest(Catalog):
         companions = dict(body.get("companions", {}))
         for name in companions:
             _location({"file": name, "offset": 0})
+        tower = {}
+        for entry in body.get("tower", ()):
+            spec = Spec.checked(**entry["tensor"])
+            tower[spec] = Blob([Extent(*_location(entry), spec.nbytes)], entry["checksum"])
         parts = specs, trunk_file, layers, places, tuple(body["lossy"]), companions
-        return cls(body["source"], body["recipe"], *parts, body.get("profile"))
+        return cls(body["source"], body["recipe"], *parts, body.get("profile"), tower)
 
 
 def _matches(path: Path, stored: str) -> bool:

@@ -15,6 +15,7 @@ from ..formats.arrays import placeholder
 from ..formats.catalog import Catalog, Layer, StockCatalog
 from ..formats.manifest import Manifest
 from ..formats.tensorfile import Spec, Tensor
+from ..formats.tower import Tower, find_tower
 from . import gguf, quantized
 
 # The model, its config, and the stored name of each parameter that is used as it lies, by its `id`.
@@ -95,6 +96,10 @@ class Checkpoint:
         names = {id(array): name for name, array in weights.items()}
         used = (id(array) for array in mlxlm.parameters(model).values())
         return model, config, {key: names[key] for key in used if key in names}
+
+    @property
+    def tower(self) -> Tower:
+        return self.manifest.tower if self.manifest else find_tower(self.tensors.values())
 
     @property
     def is_remote(self) -> bool:

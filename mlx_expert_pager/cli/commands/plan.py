@@ -38,6 +38,8 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     if (shortest := result["min_budget_context"]) != result["context"]:
         least += f", for a context of {shortest}"
     within, smallest = f" in {size(budget)}" if budget else "", f"The smallest budget is {least}."
+    if with_pictures := result["min_budget_with_pictures_bytes"]:
+        smallest += f" With pictures it is {spell_up(with_pictures)}."
     if result["fits"]:
         click.echo(f"It fits{within}, with a context of {result['context']}. {smallest}\n")
         names = {"kv_cache": "KV cache"}
