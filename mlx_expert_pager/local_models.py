@@ -35,6 +35,7 @@ class LocalModel:
     family: str
     bits: int | None
     context: int | None
+    folder: Path  # Where its config and its chat template are, if anywhere.
 
     @property
     def nbytes(self) -> int:
@@ -129,6 +130,7 @@ def _describe(names: list[str], chosen: ModelSettings, stored: list[Item]) -> Lo
         str(config.get("model_type", "gguf" if source.is_file() else "unknown")),
         _bits(config) or chosen.load.get("bits"),
         _text_config(config).get("max_position_embeddings"),
+        folder if _config(folder) or not newest else newest[0],
     )
 
 

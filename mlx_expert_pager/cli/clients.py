@@ -14,6 +14,7 @@ class Target:
     url: str
     model: str
     context: int
+    sees: bool  # Whether the model takes pictures.
     api_key: str | None = None
     defaults: dict[str, Any] = field(default_factory=dict)  # The server's, as request options.
 
@@ -85,6 +86,7 @@ def _opencode(target: Target) -> Settings:
         "name": target.model,
         "tool_call": True,
         "reasoning": True,
+        "modalities": {"input": ["text", *["image"] * target.sees], "output": ["text"]},
         "interleaved": {"field": "reasoning_content"},
         "limit": {"context": target.context, "output": target.longest_reply},
     }

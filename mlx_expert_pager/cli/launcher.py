@@ -58,7 +58,8 @@ def running_target(address: str, api_key: str | None, model: str | None) -> Targ
         if error := ask("/api/generate", {"model": name}, PATIENCE_MS / 1000).get("error"):
             raise PagerError(error)
         entry = ask(f"/v1/models/{quote(name)}")
-    return Target(address, name, entry["context_length"], api_key)
+    sees = "vision" in ask("/api/show", {"model": name})["capabilities"]
+    return Target(address, name, entry["context_length"], sees, api_key)
 
 
 def _entry_for(model: str | None, entries: list[Any], loaded: list[str], address: str) -> Any:
@@ -86,21 +87,22 @@ def url(port: int) -> str:
     return f"http://{HOST}:{port}"
 
 
-def agent_context(model: str, options: dict[str, Any]) -> tuple[str, int]:
-    """The model's name, and the longest of the usual contexts that it and the budget allow."""
+def planned_target(model: str, options: dict[str, Any]) -> Target:
+    """For a server that is yet to start, and so has no address. Unless `options` set a context,
+    it gets the longest of the usual ones that the model and the budget allow."""
     from ..model.spec import ModelSpec
+    from ..model.vision.tower import Tower
     from ..options import Options
 
     spec = ModelSpec(model, Options.of(**options))
-    if "context" in options:
-        return spec.name, options["context"]
-    longest = spec.ledger().plan.shape.max_context
-    for context in (min(context, longest) for context in CONTEXTS):
-        ledger = spec.ledger(Options.of(**options, context=context).tuned({}))
-        if ledger.plan.fits:
-            break
-    ledger.require_fit()
-    return spec.name, context
+    if not (context := options.get("context")):
+        longest = spec.ledger().plan.shape.max_context
+        for context in (min(context, longest) for context in CONTEXTS):
+            ledger = spec.ledger(Options.of(**options, context=context).tuned({}))
+            if ledger.plan.fits:
+                break
+        ledger.require_fit()
+    return Target("", spec.name, context, sees=Tower(spec).problem is None)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 import uvicorn
@@ -22,6 +22,7 @@ from .guard import is_loopback
 from .journal import warning_once
 
 MAX_CONNECTIONS = 192  # Of macOS's 256 open files.
+WORKERS = 8  # Threads that build prompts and read the disk for the event loop.
 CLOSING_SECONDS = 30  # For saving the prompt cache and the profile, once told to stop.
 
 
@@ -70,6 +71,11 @@ async def _serve(app: Server, listener: Listener, stop: Future[None]) -> None:
         with listener.in_use(scope["client"]):
             await app(scope, receive, send)
 
+    # All are started now, so that a server's threads don't grow with its load.
+    workers, started = ThreadPoolExecutor(WORKERS, "mep-request"), threading.Barrier(WORKERS)
+    for _ in range(WORKERS):
+        workers.submit(started.wait)
+    asyncio.get_running_loop().set_default_executor(workers)
     config = uvicorn.Config(
         tracked,
         ws="none",

@@ -32,6 +32,8 @@ class Loaded:
     model: LocalModel
     session: Session
     context: int
+    reasons: bool
+    sees: bool
 
 
 @dataclass(eq=False)
@@ -273,7 +275,9 @@ class Models:
         report.inform(f"Loaded {model.name}, with a context of {self.context}.")
 
     def _adopt(self, model: LocalModel, session: Session) -> None:
-        self.loaded, self._engine = Loaded(model, session, session.context), session.engine
+        self._engine = engine = session.engine
+        abilities = session.prompts.reasons, engine.tower.problem is None
+        self.loaded = Loaded(model, session, session.context, *abilities)
 
     def _unload(self) -> None:
         loaded, self.loaded = self.loaded, None

@@ -123,11 +123,11 @@ def _settle(
     if model is None:
         model, options = default_model.choose(options)
     chosen = for_serving(Settings.read().model(model, **options))
-    name, context = launcher.agent_context(chosen.source, chosen.load)
-    _check_context(context)
-    name = sampling.only_adapter(chosen.load) or (name if model == chosen.source else model)
-    chosen = replace(chosen, load=chosen.load | {"context": context})
-    return chosen, options, Target("", name, context, defaults=chosen.reply)
+    target = launcher.planned_target(chosen.source, chosen.load)
+    _check_context(target.context)
+    name = sampling.only_adapter(chosen.load) or (target.model if model == chosen.source else model)
+    chosen = replace(chosen, load=chosen.load | {"context": target.context})
+    return chosen, options, replace(target, model=name, defaults=chosen.reply)
 
 
 def _start(

@@ -177,7 +177,6 @@ class ChatBody(OpenAiBody):
 
 class TextOptions(Model):
     format: ResponseFormat | None = None
-    verbosity: Literal["medium"] | None = None
 
 
 class InputFormat(Model):

@@ -9,11 +9,12 @@ from shard_tools import report
 
 from ...errors import UsageError
 
-# They are for billing, tracing or speed, and change no answer.
+# These change no answer. Most are for billing, tracing or speed.
 HARMLESS = {
     *("user", "metadata", "safety_identifier", "service_tier", "speed", "inference_geo", "usage"),
     *("cache_control", "prompt_cache_key", "prompt_cache_options", "cache_prompt", "prediction"),
     *("client_metadata", "diagnostics", "fallbacks", "billing_policy", "betas", "priority"),
+    "verbosity",  # A hint that only OpenAI's models know. Its libraries send it unasked.
     *("stream_options", "max_tool_calls", "keep_alive", "model_options", "request_id"),
 }
 # These would change the answer on OpenAI's, Anthropic's, vLLM's, llama.cpp's, mlx-lm's or Ollama's
@@ -22,7 +23,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p", "tfs_z", "top_a"), (1,)),
     **dict.fromkeys(("skip_special_tokens", "add_special_tokens", "include_reasoning"), (True,)),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
     "truncation": ("disabled",),
     "top_n_sigma": (-1,),
 }

@@ -2,22 +2,23 @@
 
 import json
 import os
+import re
 import time
-from contextlib import suppress
 
 from shard_tools.files import fingerprint
 
 from ... import backends
 from ...chat.schemas import Json
-from ...errors import PagerError
 from ...local_models import LocalModel
 from ...memory.system import this_system
+from ...model.vision.tower import FAMILIES as SEEING
 from ...settings import plain
 from ..models import Models, adapters_of
 from ..refusals import Refusal
 from .ollama import timestamp
 
 OLLAMA_VERSION = "0.12.11"  # Apps turn features on by it. mep's API has those of this one.
+_REASONING = re.compile(r"</think>|<\|channel|enable_thinking")
 _YEARS = 100 * 365 * 86400  # For a model that never expires.
 
 
@@ -68,10 +69,6 @@ def running(models: Models) -> Json:
 
 
 def show(models: Models, model: LocalModel) -> Json:
-    can, loaded = ["completion", "tools"], models.loaded
-    with suppress(PagerError):  # It has just been closed.
-        if loaded and loaded.model.name == model.name and loaded.session.prompts.reasons:
-            can.append("thinking")
     context = _context(models, model) or model.context
     tag, defaults = _tag(model.name, model), model.settings.reply
     return {
@@ -84,7 +81,7 @@ def show(models: Models, model: LocalModel) -> Json:
             "general.architecture": model.family,
             f"{model.family}.context_length": context,
         },
-        "capabilities": can,
+        "capabilities": _capabilities(models, model),
         "modified_at": tag["modified_at"],
     }
 
@@ -107,6 +104,23 @@ def _context(models: Models, model: LocalModel) -> int | None:
     loaded = models.loaded
     is_loaded = loaded and loaded.model.name == model.name
     return loaded.context if loaded and is_loaded else model.settings.load.get("context")
+
+
+def _capabilities(models: Models, model: LocalModel) -> list[str]:
+    """Apps ask before they chat, so for a model that isn't loaded this goes by its files."""
+
+    def text(*names: str) -> str:
+        paths = (model.folder / name for name in names)
+        return "".join(path.read_text("utf-8", "replace") for path in paths if path.is_file())
+
+    if (loaded := models.loaded) and loaded.model.name == model.name:
+        reasons, sees = loaded.reasons, loaded.sees
+    else:
+        template = text("chat_template.jinja", "chat_template.json")
+        template = template or text("tokenizer_config.json").partition('"chat_template"')[2]
+        reasons = bool(_REASONING.search(template))
+        sees = model.family in SEEING and '"vision_config"' in text("config.json")
+    return ["completion", "tools", *["thinking"] * reasons, *["vision"] * sees]
 
 
 def _tag(name: str, model: LocalModel) -> Json:

@@ -43,6 +43,7 @@ def test_a_field_that_would_change_the_answer_is_never_ignored(post):
         for name, value in refused.items():
             assert name in post(route, 400, **body | {name: value})["error"]["message"]
         post(route, **body, best_of=1, ignore_eos=False, user="u", a_newer_field=1)
+    post("responses", **bodies["responses"], text={"verbosity": "low"})
     for route, other in (
         ("chat/completions", {"system": "Be brief."}),
         ("chat/completions", {"modalities": ["text", "audio"]}),

@@ -7,6 +7,9 @@ import pytest
 from serving import HI
 from talks import shape
 
+from mlx_expert_pager.server.apis import listings
+from mlx_expert_pager.server.models import Models
+
 
 @pytest.fixture
 def client(server):
@@ -25,6 +28,15 @@ def test_it_lists_and_shows(client):
     shown = client.show("qwen3:latest")
     assert {"tools", "thinking"} <= set(shown.capabilities)
     assert shown.modelinfo[f"{shown.details.family}.context_length"] == 4096
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gptoss", "gemma4"])
+def test_capabilities_are_the_same_before_a_model_is_loaded(name, server):
+    models = server(name).app.models
+    (listed,) = models.catalog()
+    before = listings.show(Models(models.catalog), listed)["capabilities"]
+    assert before == listings.show(models, listed)["capabilities"]
+    assert ("thinking" in before) == (name != "qwen3_coder")
 
 
 @pytest.mark.parametrize("stream", [False, True])
