@@ -8,7 +8,10 @@ from click.testing import CliRunner
 from huggingface_hub import constants
 
 import shard_tools
+from mlx_expert_pager.backends.cuda import CudaBackend
 from mlx_expert_pager.memory import system
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import Options
 from shard_tools.sources import hub_api
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -62,7 +65,11 @@ def roomy(tmp_path_factory):
 
     heads = {"num_attention_heads": 2} if tiny.EXACT else {}
     config = shapes.SMALL | heads | {"num_experts": 256, "num_experts_per_tok": 2}
-    return synthetic.write_checkpoint(config, tmp_path_factory.mktemp("models") / "roomy", 4)
+    folder = synthetic.write_checkpoint(config, tmp_path_factory.mktemp("models") / "roomy", 4)
+    if not tiny.ON_CPU:  # Or its smallest budget would be refused, with no room for the compiler.
+        plan = ModelSpec(folder, Options()).ledger().plan
+        plan.costs.backend.compile_first(plan.shape.products, 10**12, 0)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +99,8 @@ def steady(monkeypatch):
             return self.level
 
     monkeypatch.setattr(system, "this_system", Steady)
+    monkeypatch.setattr(CudaBackend, "driver_bytes", 0)
+    monkeypatch.setattr(CudaBackend, "compile_first", lambda *_: None)
     return Steady
 
 

@@ -1,9 +1,9 @@
 """What the rest of mep asks of a backend. The defaults are a GPU's."""
 
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -16,6 +16,17 @@ MB = 10**6
 # Takes what `gate` in native/gate.h does, from the layer on, and gives the same. But its guess may
 # also be the next router's scores for one token.
 Gate = Callable[..., mx.array]
+
+
+class Product(NamedTuple):
+    """A kind of quantised product, for which a GPU may need kernels of its own."""
+
+    dtype: str  # Of the activations.
+    outputs: int
+    inputs: int
+    group_size: int
+    bits: int
+    mode: str
 
 
 def are_scores(guess: mx.array) -> bool:
@@ -31,6 +42,7 @@ class Backend:
 
     # For the budget.
     driver_bytes = 0  # What the driver comes to take, beyond what is measured at load.
+    compiler_bytes = 0  # What compiling a quantised product takes for a while.
     cache_bytes = 64 * MB  # Of freed arrays that MLX keeps for reuse, beside a step's own room.
     cache_evicts = True  # That cache drops its oldest arrays at its limit, and at the memory limit.
     steps_in_flight = 2  # Decode steps that may have to be taken back.
@@ -82,6 +94,9 @@ class Backend:
 
     def warm_up(self) -> None:
         """Start the driver, so that a measurement of the process includes it."""
+
+    def compile_first(self, products: Collection[Product], budget: int, in_use: int) -> None:
+        """Before a load, where compiling them on first use would go over the budget."""
 
     def device_bytes(self) -> tuple[int, int]:
         """Memory in use that the process's RSS leaves out, now and at its peak."""

@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 
 from . import cuda_kernels, stand_ins
-from .base import MB, Backend, Gate
+from .base import MB, Backend, Gate, Product
 from .cuda_driver import CudaMemory
 from .cuda_gate import KernelGate
 from .slot_memory import SlotMemory
@@ -22,6 +22,7 @@ if sys.platform == "linux":
 class CudaBackend(Backend):
     name = "cuda"
     driver_bytes = 1500 * MB  # Its libraries and compiler, as measured once kernels have run.
+    compiler_bytes = 5000 * MB  # A process that compiled peaked at 4.8 GB.
     # A CUDA graph of a hundred kernels keeps all their inputs until it ends. As measured.
     layers_in_flight, scan_copies = 2, 40
     # At 60% resident, whole layers save as much in gates as their slots cost in misses, even from
@@ -38,6 +39,11 @@ class CudaBackend(Backend):
     def __init__(self) -> None:
         if mx.device_info().get("compute_capability_major", 0) >= 8:  # cuDNN's kernel needs Ampere.
             self.fused_head_dims = range(8, 129, 8)
+
+    def compile_first(self, products: Collection[Product], budget: int, in_use: int) -> None:
+        from .cuda_compiler import compile_first
+
+        compile_first(products, budget, in_use + self.compiler_bytes)
 
     def device_limit(self) -> int | None:
         return mx.device_info().get("total_memory")

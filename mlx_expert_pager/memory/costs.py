@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shard_tools.formats.catalog import Layout
 
-from ..backends import Backend
+from ..backends.base import Backend, Product
 
 CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
 WAVE = 16  # Experts that prefill computes together, while twice as many load.
@@ -76,6 +76,7 @@ class Shape:
     # of it for each head and position. Otherwise zero.
     latent_width: int
     expanded_width: int
+    products: frozenset[Product] = frozenset()
 
     @property
     def rewinds(self) -> bool:

@@ -56,6 +56,10 @@ def open_model(
 def _prepare(spec: ModelSpec) -> Ledger:
     ledger = spec.ledger()
     ledger.require_fit()
+    plan, backend = ledger.plan, spec.system.backend
+    unused = ledger.room(plan.conversation(plan.context)) - plan.catalog.expert_bytes
+    if plan.budget is not None and unused < backend.compiler_bytes:
+        backend.compile_first(plan.shape.products, plan.budget, spec.system.footprint())
     spec.prepare()
     return ledger
 

@@ -12,6 +12,7 @@ from shard_tools import mlxlm
 from shard_tools.routers import replace_module
 
 from ..backends import stand_ins
+from ..backends.base import Product
 from ..errors import PagerError, UsageError
 from ..memory.costs import Shape
 from . import kvcache
@@ -83,7 +84,18 @@ def measure(
         loops=recurrent and not gated_delta and _graph_lines(model, 4) > _graph_lines(model, 3),
         latent_width=expands * largest("kv_lora_rank"),
         expanded_width=expands * (largest("qk_nope_head_dim") + largest("v_head_dim")),
+        products=frozenset(
+            _product(m, seen[0][0]) for m in model.modules() if hasattr(m, "mode") and "scales" in m
+        ),
     )
+
+
+def _product(module: nn.Module, x: mx.array) -> Product:
+    """Of a matrix's size, MLX's choice of kernel depends only on how it fills tiles of 128."""
+    outputs, packed = module["weight"].shape[-2:]
+    dtype, inputs = str(x.dtype).rpartition(".")[2], packed * 32 // module.bits
+    sizes = 512 + outputs % 128, 512 + inputs % 128
+    return Product(dtype, *sizes, module.group_size, module.bits, module.mode)
 
 
 def _graph_lines(model: nn.Module, tokens: int) -> int:
