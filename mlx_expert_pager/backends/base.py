@@ -70,6 +70,7 @@ class Backend:
     computes_while_reading = False  # A GPU does better with fewer, larger calls.
     layers_per_submit = 1  # Of those behind gates, which go to the device together.
     gates_pay = True  # As measured. If that isn't known, decode steps try with and without.
+    computes_during_gates = False  # Other kernels can be put between a gate and its experts.
     gates_rows = True  # An embedding's rows are read by a node of the graph too.
     compiles_experts = True
     brief_chunk = 512  # Tokens that a resident model reads in about a second, while replies wait.

@@ -27,6 +27,7 @@ class MetalBackend(Backend):
     fused_head_dims = (64, 72, 80, 96, 128)
     tile_rows = 32  # From so many rows on, MLX takes its tiled kernel on every Apple GPU.
     gates_pay = False
+    computes_during_gates = True
     fuses_gated_delta = True
     unrolls_scans = False
     copies_broadcasts = False

@@ -90,7 +90,8 @@ def _open(
         raise
     close_with(model, runtime.close)
     for index, (layer, module) in enumerate(zip(catalog.layers, modules)):
-        replace_module(model, layer.path, runtime.paged_module(module, index))
+        block = module_at(model, layer.path.rpartition(".")[0])
+        replace_module(model, layer.path, runtime.paged_module(module, index, block))
     attach(model, runtime)
     model._mep_adapters = Adapters(model, runtime, spec.adapters)
     _start_background(runtime, store, spec.options)

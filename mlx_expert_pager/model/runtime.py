@@ -23,6 +23,7 @@ from ..paging.layer import PagedExperts, PagedLayers, Phase
 from ..paging.lookahead import Lookahead
 from ..paging.observer import Observer
 from ..paging.pager import Pager, Place
+from ..paging.shared import SharedExpert
 from ..paging.trial import Trial, Trials
 from ..placement.policy import new_policy
 from ..storage.download import Downloader
@@ -85,7 +86,10 @@ class Runtime:
         self._housekeeper = Housekeeper(self._lock, self._idle_work, self.runner)
         self.apply_budget()
 
-    def paged_module(self, original: nn.Module, layer: int) -> nn.Module:
+    def paged_module(self, original: nn.Module, layer: int, block: nn.Module) -> nn.Module:
+        """In place of the `original` experts in an MoE `block`."""
+        if self.backend.computes_during_gates and (shared := SharedExpert.of(block)):
+            self._layers.shared[layer] = shared
         return PagedExperts(original, self._layers, layer)
 
     def download_in_background(self, downloader: Downloader) -> None:
@@ -278,6 +282,7 @@ class Runtime:
         if self._downloader:
             self._downloader.close()
         self._pager.close()
+        self._layers.shared.clear()
         self._store.close()
         self._limits.release()
         self.learner.save()

@@ -22,6 +22,7 @@ from .lookahead import Lookahead
 from .observer import Observer
 from .pager import Counters, Pager, Wave
 from .prefill import prefill
+from .shared import SharedExpert
 from .trial import Trial
 
 MAX_GATED_ROWS = 16  # Enough for a draft or a batch.
@@ -99,6 +100,7 @@ class PagedLayers:
         self._observers: list[Observer] = []
         self._timings = Timings()
         self._adapters: dict[int, Adapt] = {}
+        self.shared: dict[int, SharedExpert] = {}  # Those that run while their layer's gate waits.
         self._deferred: DeferredLayers | None = None  # While one of its chunks is being built.
         self._reported = 0.0, Counters()  # When the last pass was, and the counters then.
         self._usual_misses = 0.0  # Of a decoded token.
@@ -293,10 +295,12 @@ class PagedLayers:
         if not (gates and experts) or experts.converts(x) or indices.size > MAX_GATED_ROWS * top_k:
             return None
         guess = self._lookahead.guess(layer, x, top_k, decoding=True)
+        shared = self.shared.get(layer)
         named = None if guess is None else self._stand_in(layer + 1)
 
         def compute(slots: mx.array) -> mx.array:
-            return (experts.adapted(adapt, indices, slots) if adapt else experts).by_gate(x, slots)
+            ours = experts.adapted(adapt, indices, slots) if adapt else experts
+            return ours.by_gate(shared.meanwhile(x, slots) if shared else x, slots)
 
         y = gates.experts(layer, indices, guess, named, compute)
         built.append((layer, indices))

@@ -27,6 +27,7 @@ from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.model.step import Step
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging import mode
+from mlx_expert_pager.paging.experts import Experts
 from mlx_expert_pager.paging.layer import PagedLayers, Phase
 from mlx_expert_pager.paging.observer import Observer, RoutingRecorder
 from mlx_expert_pager.paging.slots import gates
@@ -111,11 +112,28 @@ def test_the_guess_may_be_scores_or_ids(guess, sharded):
 def test_the_metal_form_has_the_gate_on_a_stream_of_its_own(kind, request, monkeypatch):
     own, folder = mx.new_stream(mx.cpu), request.getfixturevalue(kind)
     monkeypatch.setattr(backends.Backend, "gate_stream", staticmethod(lambda: own))
+    monkeypatch.setattr(backends.Backend, "computes_during_gates", True)
     new_gate = backends.Backend().new_gate
     monkeypatch.setattr(KernelGate, "__call__", lambda k, *args: new_gate(k._core, 0, 0)(*args))
     model = gated(folder, lookahead="on")
     for _ in range(2):
         tiny.assert_same(model, tiny.resident(folder))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h", "deepseek_v3"])
+def test_on_metal_the_shared_expert_is_built_once_and_before_the_routed_ones(
+    family, tmp_path, monkeypatch
+):
+    folder, events, by_gate = tiny.make(tmp_path / family, family), [], Experts.by_gate
+    monkeypatch.setattr(backends.Backend, "computes_during_gates", True)
+    monkeypatch.setattr(Experts, "by_gate", lambda *a: events.append("routed") or by_gate(*a))
+    model = gated(folder, resident=0.5)
+    tiny.assert_same(model, tiny.resident(folder))
+    for shared in (layers := runtime_of(model)._layers.shared).values():
+        shared._original = lambda *a, own=shared._original: events.append("shared") or own(*a)
+    events.clear()
+    step(model, tiny.tokens(1), kvcache.make(model))
+    assert layers and events == ["shared", "routed"] * len(layers)
 
 
 @pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA's gate leaves this out")
