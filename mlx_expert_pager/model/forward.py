@@ -79,7 +79,7 @@ class _Caller:
         # mlx-lm feeds a prompt's last token alone, so the first such step is still the prompt's.
         biased, self._decoding = self._decoding and tokens == 1 and position > 0, tokens == 1
         adapter = model._mep_adapters.active
-        step = Step(phase, inputs, caches, embeddings, given, adapter, biased=biased)
+        step = Step(phase, inputs, caches, embeddings, given, adapter=adapter, biased=biased)
         if whole:
             return runtime.runner.run(step)
         logits: list[mx.array] = []
