@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -188,12 +188,19 @@ class Calls:
 
 async def _called(work: Callable[[], Any], function: Callable[..., Any] | None) -> Any:
     """`work` calls `function`, if there is one. A plain function must not block the loop."""
+
+    def on_a_thread() -> Any:
+        try:
+            return work()
+        except StopIteration as error:  # asyncio can't pass it on, and would wait for ever.
+            raise RuntimeError("A tool raised StopIteration.") from error
+
     plain = function is not None and not tools.is_async(function)
-    result = await asyncio.to_thread(work) if plain else work()
+    result = await asyncio.to_thread(on_a_thread) if plain else work()
     return await result if inspect.isawaitable(result) else result
 
 
-async def _together(works: list[Any]) -> None:
+async def _together(works: Iterable[Callable[[], Any]]) -> None:
     """The first to fail cancels the others, and its exception is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:

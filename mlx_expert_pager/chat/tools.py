@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from ..errors import ToolError, UsageError
 from ..pictures import Picture
 from .schemas import Json
-from .typed import json_schema, problems
+from .typed import cause, json_schema, problems
 
 _PARAMETERS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's.
 # What else they give a tool. Any other object or list may be its parameters, in a shape unknown.
@@ -81,7 +81,11 @@ def content_of(result: Any) -> str | list[Json]:
             {"type": "image", "image": item} if _is_picture(item) else {"text": content_of(item)}
             for item in items
         ]
-    return json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
+    return json.dumps(to_jsonable_python(result, fallback=_plain), ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # As for NumPy's arrays.
 
 
 def _is_picture(item: Any) -> bool:
@@ -107,18 +111,23 @@ def _read(tool: Any) -> tuple[str, str, Json]:
 
 
 def _describe(tool: Callable[..., Any]) -> tuple[str, str, Json]:
+    if inspect.isasyncgenfunction(_code_of(tool)):
+        raise UsageError(f"The tool {tool!r} yields its results. Have it return them.")
     try:
         parameters = json_schema(_stand_in(tool))
     except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
         raise UsageError(
-            f"Can't describe the tool {tool!r}. Give its parameters names and JSON types."
+            f"Can't describe the tool {tool!r}: {cause(error)}. Give its parameters names and "
+            "JSON types."
         ) from error
     parameters.pop("additionalProperties", None)
     named = tool
     while isinstance(named, partial) and not hasattr(named, "__name__"):
         named = named.func
     name = getattr(named, "__name__", type(named).__name__)
-    return name, inspect.getdoc(named) or inspect.cleandoc(_code_of(tool).__doc__ or ""), parameters
+    # A class must not inherit its description: pydantic's BaseModel has a long one.
+    own = named.__doc__ if inspect.isclass(named) else inspect.getdoc(named)
+    return name, inspect.cleandoc(own or _code_of(tool).__doc__ or ""), parameters
 
 
 def _code_of(tool: Any) -> Any:

@@ -39,8 +39,13 @@ def answer_schema(kind: Any) -> Json:
         return json.loads(json.dumps(json_schema(kind)), object_hook=closed)
     except (pydantic.PydanticUserError, NameError) as error:
         raise UsageError(
-            f"Can't make a JSON schema of {kind!r}. Give its fields JSON types."
+            f"Can't make a JSON schema of {kind!r}: {cause(error)}. Give its fields JSON types."
         ) from error
+
+
+def cause(error: Exception) -> str:
+    """The first sentence, without pydantic's advice and link."""
+    return str(error).partition("\n")[0].partition(". ")[0].removesuffix(".")
 
 
 def problems(error: pydantic.ValidationError) -> str:

@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pydantic
 import pytest
 
@@ -189,6 +190,40 @@ def test_a_bug_reaches_the_program_and_a_tool_error_the_model(bug, blocking, tal
     with pytest.raises(bug):
         ask("Go")
     assert ask("Well?").text == "Sorry." and results(talk) == ["Error: this call did not finish."]
+
+
+def test_a_search_that_finds_nothing_is_a_bug_and_no_hang(talk, script):
+    def first():
+        return next(iter(()))
+
+    script.append(call("first"))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        run(talk.achat("Go", tools=[first]))
+
+
+def test_a_class_as_a_tool_and_an_array_as_a_result(talk, script):
+    def count():
+        return {"all": np.arange(3)}
+
+    assert Request(tools=[City]).schemas[0]["function"]["description"] == ""
+    script += [call("City", name="Oslo", warm=False) + call("count"), "."]
+    talk.chat("Go", tools=[City, count])
+    assert results(talk) == ['{"name": "Oslo", "warm": false}', '{"all": [0, 1, 2]}']
+
+
+def test_what_cannot_be_described_is_refused_with_the_cause():
+    def vague(thing: "Missing"): ...  # noqa: F821
+
+    async def endless():
+        yield
+
+    for options, why in [
+        ({"tools": [vague]}, "'Missing' is not defined"),
+        ({"tools": [endless]}, "yields its results"),
+        ({"schema": list[threading.Thread]}, "schema for <class 'threading.Thread'>"),
+    ]:
+        with pytest.raises(mep.PagerError, match=why):
+            Request.of(**options)
 
 
 def test_models_partials_and_objects(talk, script):
