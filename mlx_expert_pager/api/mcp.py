@@ -6,23 +6,23 @@ from typing import Any
 from ..chat.tools import Content, Described
 from ..errors import ToolError, UsageError
 
-NEEDS_EXTRA = 'MCP needs the mcp extra. In mep\'s folder, run `pip install ".[mcp]"`.'
+NEEDS_EXTRA = 'MCP needs its SDK. Run `pip install "mcp>=2"`, or install mep with its mcp extra.'
 
 
 async def mcp_tools(client: Any) -> list[Described]:
     """For `tools=`, with `achat` or `async for`. `client` is an open `mcp.ClientSession` or
     `mcp.Client`."""
     try:
-        import mcp
+        from mcp import Client, ClientSession, types
     except ImportError:
         raise UsageError(NEEDS_EXTRA) from None
-    if not isinstance(client, (mcp.ClientSession, mcp.Client)):
+    if not isinstance(client, (ClientSession, Client)):
         raise UsageError("mcp_tools needs an open mcp.ClientSession or mcp.Client.")
-    session = client if isinstance(client, mcp.ClientSession) else client.session
+    session = client if isinstance(client, ClientSession) else client.session
     page = await session.list_tools()
     listed = list(page.tools)
     while page.next_cursor:
-        more = mcp.types.PaginatedRequestParams(cursor=page.next_cursor)
+        more = types.PaginatedRequestParams(cursor=page.next_cursor)
         page = await session.list_tools(params=more)
         listed += page.tools
     return [_described(client, tool) for tool in listed]

@@ -147,7 +147,7 @@ class Session(Conversation):
             self.release(cost)
 
     def score(self, context: Input, continuation: str, **options: Any) -> Score:
-        """The log probability that `continuation` follows a text, or starts the reply to a list of
+        """The log probability that `continuation` follows a text, or starts the answer to a list of
         messages. A context that was scored before is not read again."""
         turn = self._scoring(context, continuation, options)
         return Score.of(turn.start(prepared=True).result())

@@ -137,8 +137,13 @@ class PromptBuilder:
     ) -> Prompt:
         """The two are tokenised as one text, as the model would have written them. A token that
         spans their border is the continuation's."""
+        if isinstance(context, str):
+            text = context
+        else:  # It starts the answer, and not the reasoning that some templates open.
+            messages = [*context, {"role": "assistant", "content": continuation}]
+            text = self._template.render(messages, replace(request, continue_last=True))
+            text = text.removesuffix(continuation)
         raw = isinstance(context, str)
-        text = context if isinstance(context, str) else self._template.render(context, request)
         tokens = self._raw_tokens(text + continuation, special=raw)
         if not (start := shared_length(self._template.encode(text, raw), tokens)):
             raise UsageError("The context must hold a whole token, or nothing predicts the first.")

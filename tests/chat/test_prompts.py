@@ -255,6 +255,15 @@ def test_thinking_in_a_turn_of_its_own_is_kept(prompt_of):
     assert "[why]" in prompt_of("qwen3_6", messages, "messages")
 
 
+@pytest.mark.parametrize(
+    ("name", "before"), [("qwen3_6", "</think>\n\n"), ("gptoss", "<|channel|>final<|message|>")]
+)
+def test_a_continuation_of_messages_is_scored_as_the_answer(name, before, server, script):
+    score = server(name).session.score(HI, "Yes")
+    assert script.prompt.endswith(f"{before}Yes")
+    assert "".join(token.text for token in score.tokens) == "Yes"
+
+
 def test_a_bad_image_is_a_note_in_a_result_and_refused_in_a_question(server, script, prompt_of):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}
     history = [*HI, calling("", "a"), turn("tool", [image], tool_call_id="id-a")]
@@ -269,8 +278,7 @@ def test_a_bad_image_is_a_note_in_a_result_and_refused_in_a_question(server, scr
     refusal = server("qwen3_6").post("chat/completions", 400, messages=sound)
     assert "text only" in refusal["error"]["message"]
     searched = [*HI, turn("assistant", [{"type": "server_tool_use"}]), *HI]
-    refusal = server("qwen3_6").post("messages", 400, messages=searched, max_tokens=1)
-    assert "server_tool_use" in refusal["error"]["message"]
+    assert "server_tool_use" in prompt_of("qwen3_6", searched, "messages")  # It is not media.
 
 
 @pytest.mark.parametrize("api", APIS)
