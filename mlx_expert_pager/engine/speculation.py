@@ -53,7 +53,8 @@ class Speculator:
         return self._even_if_resident or bool(sequence.ngrams.propose(sequence.words, count))
 
     def propose(self, sequence: Sequence) -> list[int]:
-        if not (count := self._most(sequence)):
+        """Never with a reply's first token, which would wait for the draft's reads."""
+        if not (sequence.generated and (count := self._most(sequence))):
             return []
         draft = (self._model or sequence.ngrams).propose(sequence.words, count)
         if draft and not self._rounding.may_regroup(sequence):
