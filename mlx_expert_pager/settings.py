@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -29,6 +30,8 @@ REPLY = (
 )
 SERVER = ("host", "port", "api_key", "idle", "max_queue", "allow_host", "allow_origin")
 MAX_CHARACTERS = 2**20
+_SIZES = ("budget", "disk_budget", "prompt_cache")
+_TEXTS = ("source", "system", "adapter", "revision", "task", "stop", "draft_model", "trace")
 _QUANTISED = {"granite": {"bits": 4}}  # Its repository has 16-bit weights.
 # A key also sets aside these keys of the layers below it, which would contradict it.
 _DISPLACES = {
@@ -239,6 +242,8 @@ def _unknown(key: str, known: list[str]) -> UsageError:
         return UsageError("This is for the whole server. Move it above the first table.")
     if key == "source":
         return UsageError("This belongs in a model's table, such as [models.coder].")
+    if key == "model" and "source" in known:
+        return UsageError('Name the model with source = "...".')
     return unknown_option(key, [*known, "models"])
 
 
@@ -246,7 +251,10 @@ def _value(key: str, value: Any) -> Any:
     """The server's keys are checked by the flags that they stand in for."""
     if key in ("source", "system", "adapter") and not isinstance(value, str):
         raise UsageError("It must be text, in quotes.")
-    if key in ("budget", "disk_budget", "prompt_cache") and type(value) in (int, float):
+    if key not in (*_TEXTS, *_SIZES, *SERVER) and isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value)  # A number or a switch that was put in quotes.
+    if key in _SIZES and type(value) in (int, float):
         value = value if value >= 10**6 else str(value)  # Then 8 is refused for having no unit.
     if key in ("source", "draft_model") and isinstance(value, str):
         value = _path(value) if value.startswith((".", "~")) or _beside(value).exists() else value

@@ -79,7 +79,9 @@ def test_rm_frees_what_list_counts_and_nothing_else(hub, stock, wide, cli, home,
     said = cli("rm", "org/wide").stdout
     assert said.index("models--org--wide") < said.index("Freed")
     assert bytes_under(tmp_path) == pytest.approx(before, abs=1000)
-    assert "hf cache rm model/org/theirs" in cli("rm", "org/theirs", "org/ours").stdout
+    (home / "config.toml").write_text('[models.twin]\nsource = "org/ours"')
+    said = cli("rm", "org/theirs", "org/ours").stdout
+    assert "hf cache rm model/org/theirs" in said and "the same files: twin." in said
     assert all(path.exists() for path in theirs.iterdir()) and listed().keys() == {"org/theirs"}
     (home / "config.toml").write_text(f'[models.mine]\nsource = "{wide}"\nbits = 4')
     cli("pull", "mine")

@@ -72,6 +72,12 @@ def test_as_editors_save_it(write, encoding, newline):
     assert write(EXAMPLE.replace("\n", newline).strip().encode(encoding)) == write(EXAMPLE)
 
 
+def test_quotes_around_a_number_or_a_switch_change_nothing(write):
+    text = 'temp = {0}0.5{0}\nbits = {0}4{0}\nthinking = {0}false{0}\nsystem = "1"\nstop = "2"'
+    assert write(text.format('"')) == (settings := write(text.format("")))
+    assert (settings.top["system"], settings.top["stop"]) == ("1", "2")
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -89,6 +95,7 @@ def test_as_editors_save_it(write, encoding, newline):
         ("[models.a]\ncontext = 64", r"at models\.a: It needs a source"),
         ("[models.qwen3.6]\ncontext = 64", r'\[models\."qwen3\.6"\]'),
         ('[model.a]\nsource = "o/a"', "Did you mean 'models'"),
+        ('[models.a]\nmodel = "o/a"', r"at models\.a\.model: .*with source ="),
         ('[models]\na = "o/a"', r"at models\.a: Write it as a table"),
     ],
 )

@@ -215,4 +215,6 @@ def parse_name(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
     hint = f" Did you mean {likely[0]}?" if likely else ""
     if re.fullmatch(r"[\w.-]+:[\w.-]+", bare):
         hint = f" If it is Ollama's, name the file that `ollama show --modelfile {bare}` gives."
+    if not likely and "/" not in bare:
+        hint += f" `mep list` shows your models, and these can be named: {', '.join(SHORT_NAMES)}."
     raise ShardError(f"{text!r} is neither a folder nor a hub repository (org/name).{hint}")

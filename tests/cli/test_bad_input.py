@@ -98,6 +98,7 @@ def test_names_that_are_no_model(stock, tmp_path, cli):
     cli("run", tmp_path / "m.gguf", "hi", fails="GGUF")
     cli("run", stock / "config.json", "hi", fails="Name the model's folder")
     cli("run", tmp_path / "absent", "hi", fails="neither a folder nor")
+    cli("run", "llama3", "hi", fails="`mep list` shows your models, and these can be named: gpt")
     cli("run", stock, " ", fails="prompt is empty")
 
 

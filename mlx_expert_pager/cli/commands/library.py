@@ -74,6 +74,8 @@ def show(model: str, as_json: bool) -> None:
 )
 def remove_models(models: tuple[str, ...], yes: bool) -> None:
     """Delete what mep downloaded or made for a model. Your own files are never touched."""
+    from ...local_models import local_models
+    from ...settings import Settings
     from ..remote import Server
 
     found = [*map(_local, models)]
@@ -87,6 +89,9 @@ def remove_models(models: tuple[str, ...], yes: bool) -> None:
     for model in found:
         if model.own_bytes:
             click.echo(_left_alone(model))
+    sharing = [m for m in local_models(Settings.read()) if set(m.stored) & set(items)]
+    if others := [m.name for m in sharing if m not in found]:
+        click.echo(f"These use the same files: {', '.join(others)}.")
     if not yes and sys.stdin and sys.stdin.isatty():
         click.confirm(f"Delete {total}?", abort=True, err=True)
     if server := Server.find():

@@ -196,7 +196,7 @@ def evaluate(
     biased = bool(ours.router_bias_strength)
     if not against and (against_bits or not biased):
         raise UsageError("Name the model to compare with, as in --against REFERENCE.")
-    if ours.context:
+    if click.get_current_context().get_parameter_source("context") is not ParameterSource.DEFAULT:
         report.warn("--context does nothing here. --tokens sets how much of each text is scored.")
     texts = {str(file): read_text(file, tokens) for file in files} or built_in_texts()
     if ours.task and not files:
