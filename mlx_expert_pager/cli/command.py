@@ -12,7 +12,7 @@ SHARED: Sections = {
     "The reply": (
         *("system", "max_tokens", "thinking", "reasoning_effort", "reasoning_budget"),
         *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"),
-        *("sampling", "seed", "stop"),
+        *("sampling", "seed", "stop", "break_loops"),
     ),
     "Memory": ("budget", "context", "resident", "prompt_cache", "parallel"),
     "Smaller or faster, but with other answers": ("bits", "kv_bits", "router_bias"),

@@ -161,34 +161,40 @@ paging = together(
         help="Run a token's layers without returning to Python. [default: auto]",
     ),
 )
-generating = together(
-    loading,
-    adapters,
-    paging,
-    router_bias,
-    click.option(
-        "--speculation",
-        type=MODES,
-        help="Guess several tokens, and check them at once. [default: auto]",
-    ),
-    click.option("--draft-model", metavar="MODEL", help="A small model to make those guesses."),
-    click.option("--trace", type=UserPath(), help="Record which experts are used, in a .npz file."),
-    click.option(
-        "--prompt-cache",
-        metavar="SIZE|off",
-        help="Keep prompts on disk, so that they are not read again after a restart. "
-        "[default: 10GB for serve, else off]",
-    ),
-    click.option(
-        "--parallel",
-        type=int,
-        help="The most replies that are written at once. [default: 4 for serve, else 1]",
-    ),
-    click.option(
-        "--sampling",
-        type=click.Choice(["model", "greedy"]),
-        help="Sample as the model's makers advise, or take the likeliest token. [default: model]",
-    ),
-    distributed,
-    _on_rank_0,
-)
+
+
+def generating(prompt_cache: str = "off", parallel: int = 1) -> Decorator:
+    """The arguments are the command's defaults, for its help to state."""
+    return together(
+        loading,
+        adapters,
+        paging,
+        router_bias,
+        click.option(
+            "--speculation",
+            type=MODES,
+            help="Guess several tokens, and check them at once. [default: auto]",
+        ),
+        click.option("--draft-model", metavar="MODEL", help="A small model to make those guesses."),
+        click.option(
+            "--trace", type=UserPath(), help="Record which experts are used, in a .npz file."
+        ),
+        click.option(
+            "--prompt-cache",
+            metavar="SIZE|off",
+            help="Keep prompts on disk, so that they are not read again after a restart. "
+            f"[default: {prompt_cache}]",
+        ),
+        click.option(
+            "--parallel",
+            type=int,
+            help=f"The most replies that are written at once. [default: {parallel}]",
+        ),
+        click.option(
+            "--sampling",
+            type=click.Choice(["model", "greedy"]),
+            help="As the model's makers advise, or always the likeliest token. [default: model]",
+        ),
+        distributed,
+        _on_rank_0,
+    )

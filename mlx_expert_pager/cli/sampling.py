@@ -6,7 +6,7 @@ import click
 
 from ..errors import UsageError
 from ..texts import tidy
-from .flags import given, together
+from .flags import together
 
 _EFFORTS = click.Choice(["none", "minimal", "low", "medium", "high", "xhigh", "max"])
 
@@ -40,14 +40,12 @@ flags = together(
 )
 
 
-def take(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from `options`, and checks them before anything slow happens."""
+def check(options: dict[str, Any]) -> None:
+    """So that a mistake in them is refused before anything slow happens."""
     from ..chat.request import Request
+    from ..settings import REPLY
 
-    names = options.keys() & Request.__dataclass_fields__.keys() - {"task"}  # That is the load's.
-    taken = given({name: options.pop(name) for name in names})
-    Request.of(**taken)
-    return taken
+    Request.of(**{name: options[name] for name in REPLY if name in options})
 
 
 def own_adapters(options: dict[str, Any]) -> list[str]:

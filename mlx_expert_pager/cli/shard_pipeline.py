@@ -39,7 +39,8 @@ class Job:
 
 def build(job: Job, **wishes: Any) -> str:
     """Returns what to print: the shards' folder, their address on the hub, or a dry run's files."""
-    recipe = Recipe(**wishes | {"bake": check_task(wishes.get("bake"))})
+    wishes["bake"] = check_task(wishes.get("bake"))
+    recipe = Recipe(**wishes)
     if job.calibrate and recipe.bake not in (None, *TASKS):
         raise UsageError(
             f"There are no built-in prompts for {recipe.bake}. Choose {', '.join(TASKS)}, or "
@@ -92,7 +93,10 @@ def _ranking(job: Job, recipe: Recipe, profiles: Callable[[], Profiles]) -> Coun
     """The profile to choose experts by: calibration's if it covers the task, else that of use."""
 
     def source_model() -> Session:
-        options = {"revision": job.revision, "trust_remote_code": job.trust_remote_code}
+        options: dict[str, Any] = {
+            "revision": job.revision,
+            "trust_remote_code": job.trust_remote_code,
+        }
         return Session(job.model, job.budget, bits=recipe.bits, **options)
 
     if job.calibrate:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import sys
 import threading
 
@@ -25,6 +26,14 @@ def test_piped_text_joins_the_prompt(args, stdin, wanted, stock, cli, monkeypatc
     cli("run", stock, *args, "--max-tokens", 1, "--resident", 1, stdin=stdin)
     cli("run", stock, wanted, "--max-tokens", 1, "--resident", 1)
     assert wanted in script.turns[0].prompt == script.turns[1].prompt
+
+
+def test_it_samples_as_the_model_says_unless_told_otherwise(stock, tmp_path, cli, monkeypatch):
+    script, folder = Script(monkeypatch), shutil.copytree(stock, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.6}')
+    for flags in ((), ("--sampling", "greedy"), ("--temp", 0.3)):
+        cli("run", folder, "Hi", "--max-tokens", 1, "--resident", 1, *flags)
+    assert [turn.sequence.request.temperature for turn in script.turns] == [0.6, 0, 0.3]
 
 
 def test_a_slow_pipe_is_waited_for_and_that_is_said(monkeypatch):

@@ -27,7 +27,7 @@ _no_server = click.option(
     resolves=False,
 )
 @click.argument("model", required=False)
-@flags.generating
+@flags.generating()
 @sampling.flags
 @click.option("-c", "--continue", "latest", is_flag=True, help="Resume the last conversation.")
 @click.option(
@@ -80,7 +80,7 @@ def chat(
     multiple=True,
     help="A picture for the model to look at. May be repeated.",
 )
-@flags.generating
+@flags.generating()
 @sampling.flags
 @flags.as_json
 @_no_server

@@ -38,9 +38,7 @@ class _Launch(Command):
 @command(cls=_Launch, resolves=False)
 @click.argument("client", type=click.Choice(list(CLIENTS), case_sensitive=False))
 @click.argument("model", required=False)
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=8080, help="Where a server runs, or is to."
-)
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="The server's port.")
 @click.option("--print", "only_print", is_flag=True, help="Show the settings, and start nothing.")
 @serving
 def launch(
@@ -67,7 +65,7 @@ def launch(
             f"{client} is not on the PATH. Install it: npm install -g {CLIENTS[client].package}"
         )
     options, key = flags.given(options), next(iter(api_key), None)
-    sampling.take(dict(options))
+    sampling.check(options)
     # Whatever listens on a port may be another user's, so it is only trusted when it is named.
     if _was_typed("port"):
         address = launcher.url(port) if port else None

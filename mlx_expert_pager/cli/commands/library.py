@@ -69,9 +69,7 @@ def show(model: str, as_json: bool) -> None:
 
 @command("rm")
 @click.argument("models", nargs=-1, required=True)
-@click.option(
-    "-y", "--yes", is_flag=True, help="Don't ask first. Without a terminal, it never does."
-)
+@click.option("-y", "--yes", is_flag=True, help="Don't ask first. It asks only at a terminal.")
 def remove_models(models: tuple[str, ...], yes: bool) -> None:
     """Delete what mep downloaded or made for a model. Your own files are never touched."""
     from ...local_models import local_models

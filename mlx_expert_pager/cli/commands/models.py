@@ -103,9 +103,9 @@ def list_cache(as_json: bool) -> None:
 
 @cache.command()
 @click.argument("names", nargs=-1)
-@click.option("--all", "everything", is_flag=True, help="Every model's.")
+@click.option("--all", "everything", is_flag=True, help="What is stored for every model.")
 @click.option("--profiles", is_flag=True, help="Also what was learned: profiles and tuning.")
-@click.option("--prompts", is_flag=True, help="Only the prompt cache: every model's, or NAMES'.")
+@click.option("--prompts", is_flag=True, help="Only cached prompts. Without NAMES, all of them.")
 def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bool) -> None:
     """Remove what is stored for the models or entries called NAMES."""
     from ...settings import Settings

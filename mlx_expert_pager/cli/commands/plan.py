@@ -22,7 +22,7 @@ HEAVY_REREADING = 10  # Times the experts' bytes, for one prompt.
 )
 @flags.as_json
 def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> None:
-    """Show what fits and how fast it may run. Only headers are read."""
+    """Show what fits and how fast it may run. No weights are downloaded."""
     # What a chat would have loaded, so that the interpreter is measured at its real size.
     from ...measure.forecast import PROMPTS, describe
     from ...model.spec import ModelSpec

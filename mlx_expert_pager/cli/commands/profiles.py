@@ -47,7 +47,7 @@ def calibrate(
     export: Path | None,
     **options: Any,
 ) -> None:
-    """Learn which experts each task uses. The first reply then starts warm."""
+    """Learn which experts each task uses. They are then in memory for the first reply."""
     from ...api import calibration
     from ...api.session import Session
     from ...model.spec import ModelSpec
@@ -81,14 +81,14 @@ def calibrate(
     show_table(("task", "tokens"), [(t, round(n)) for t, n in sorted(tokens.items())])
 
 
-@command()
+@command(first=("resident",))
 @click.argument("turns", nargs=-1, required=True, type=flags.UserPath(exists=True))
 @click.option(
     "--resident",
     type=click.FloatRange(0, 1, min_open=True),
     required=True,
     metavar="F",
-    help="The share of experts with slots.",
+    help="The share of experts that fit in memory.",
 )
 @click.option(
     "--learn",

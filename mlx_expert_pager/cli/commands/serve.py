@@ -37,7 +37,7 @@ serving = flags.together(
         default=900,
         help="Give the model's memory back after so long with no request. 0 keeps it.",
     ),
-    flags.generating,
+    flags.generating(**LOADING),
     sampling.defaults,
     flags.switch(
         "--break-loops",
@@ -52,7 +52,7 @@ serving = flags.together(
     sections={"Other clients": ("host", "api_key", "allow_host", "allow_origin", "max_queue")},
 )
 @click.argument("model", required=False)
-@click.option("--host", default="127.0.0.1", help="Any other than loopback needs --api-key.")
+@click.option("--host", default="127.0.0.1", help="One that other machines reach needs --api-key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 picks a free one.")
 @click.option(
     "--max-queue", type=click.IntRange(0, 128), default=32, help="Requests that may wait."
@@ -94,7 +94,7 @@ def serve(
     from ...settings import Settings
 
     options = flags.given(options)
-    sampling.take(dict(options))
+    sampling.check(options)
     access = Access(is_loopback(host), api_key, allow_host, allow_origin)
     with _sigterm_is_no_failure(), ExitStack() as stack:
         listener = stack.enter_context(listen(host, port, bool(access.keys)))

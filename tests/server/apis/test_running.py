@@ -171,7 +171,8 @@ def test_launch_starts_a_server_and_stops_it_with_the_agent(claude, model, home,
 def test_launchs_help_says_that_prompts_are_kept(cli):
     text = " ".join(cli("launch", "--help").stdout.split())
     assert "keeps the agent's prompts on disk" in text
-    assert LOADING["prompt_cache"] in text.rpartition("--prompt-cache")[2].partition(" --")[0]
+    said = text.rpartition("--prompt-cache")[2].partition(" --")[0]
+    assert said.endswith(f"[default: {LOADING['prompt_cache']}]")
 
 
 def test_launch_uses_a_server_that_runs(claude, server, stock, cli):
