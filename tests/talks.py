@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import anthropic
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Chat(Talk):
             "max_tokens": 900,
         } | options
         if self.streamed:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             usage = {"include_usage": True}
             create = self.client.chat.completions.create
             for chunk in create(**options, stream=True, stream_options=usage):

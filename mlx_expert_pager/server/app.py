@@ -50,8 +50,8 @@ NOT_OFFERED = {
         "beside mep: with Ollama, with `llama-server --embeddings` or with sentence-transformers.",
     ),
     **dict.fromkeys(
-        ["/api/pull", "/api/push", "/api/create", "/api/copy", "/api/delete"],
-        "A request can't download or change a model. Use `mep pull`, `mep rm` or config.toml.",
+        ["/api/push", "/api/create", "/api/copy", "/api/delete"],
+        "A request can't change a model. Use `mep shard`, `mep rm` or config.toml.",
     ),
 }
 _STOPPING = "The server is shutting down. Send the request again once it is back."
@@ -60,7 +60,7 @@ _STOPPING = "The server is shutting down. Send the request again once it is back
 class Server:
     """An ASGI application. It owns the requests under way, and runs on the event loop.
 
-    `queue` requests may wait, besides those that run together.
+    Up to `queue` requests may wait, besides those that are running.
     """
 
     def __init__(self, models: Models, access: Access | None = None, queue: int = MAX_QUEUE):
@@ -78,12 +78,13 @@ class Server:
             Route("/api/ps", self._listing(listings.running)),
             Route("/api/version", self._listing(listings.version)),
             Route("/api/show", self._show, methods=["POST"]),
+            Route("/api/pull", self._pull, methods=["POST"]),
             Route("/", self._health),  # Ollama's apps look here to see whether a server runs.
             Route("/health", self._health),
             Route("/metrics", self._metrics),
         ]
-        failures = dict.fromkeys((HTTPException, Refusal, PagerError, ClientDisconnect), _failure)
-        self._routes = Starlette(routes=routes, exception_handlers=dict(failures))
+        errors = (HTTPException, Refusal, PagerError, OSError, ClientDisconnect)
+        self._routes = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _failure))
         self._with_cors = CORSMiddleware(
             self._guarded,
             allow_origin_regex=".*",  # Only the origins that `access` shares with get here.
@@ -145,13 +146,20 @@ class Server:
         return endpoint
 
     async def _show(self, request: Request) -> Response:
+        model, _ = await self.models.find(await self._model_named_in(request))
+        return json_response(await asyncio.to_thread(listings.show, self.models, model))
+
+    async def _pull(self, request: Request) -> Response:
+        name = await self._model_named_in(request)
+        return json_response(await asyncio.to_thread(listings.pull, self.models, name))
+
+    async def _model_named_in(self, request: Request) -> str:
         async def charge(nbytes: int) -> None:
             held.callback(await self.models.charge(nbytes))
 
         with ExitStack() as held:
             body = await read_body(request, charge, None)
-            model, _ = await self.models.find(body.get("model") or body.get("name"))
-        return json_response(await asyncio.to_thread(listings.show, self.models, model))
+            return str(body.get("model") or body.get("name") or "")[:1000]
 
     async def _stored_response(self, request: Request) -> Response:
         id, store = request.path_params["id"], self._store
@@ -182,7 +190,7 @@ async def _not_offered(request: Request) -> Response:
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    """In the shape of the API that was asked."""
+    """The error in the format of the API that was called."""
     if isinstance(error, HTTPException):
         routes = f"POST {', '.join(HANDLERS)}, and GET /v1/models and /api/tags"
         error = Refusal(error.status_code, f"{error.detail}. The routes are {routes}.")

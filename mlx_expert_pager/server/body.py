@@ -13,10 +13,10 @@ from ..errors import BudgetError, UsageError
 from .refusals import Refusal
 
 MAX_BYTES, MAX_SECONDS = 32 * 2**20, 30.0
-# Each of JSON's brackets, commas and colons stands for an object. Parsing one was measured at 32
-# bytes; the rest is an allowance for checking it and copying it for the template.
+# Each bracket, comma and colon in JSON becomes about one Python object. Parsing takes 32 bytes for
+# each; the rest allows for checking it and copying it for the template.
 BYTES_PER_MARK = 200
-BYTES_PER_BYTE = 10  # As bytes, then decoded and parsed at up to four bytes a character.
+BYTES_PER_BYTE = 10  # The body, its text and its parsed strings, at up to 4 bytes a character.
 BYTES_PER_TOKEN = 32  # Far more than text takes on average, with its JSON.
 _PICTURE = re.compile(rb'base64|"images"')
 
@@ -33,7 +33,7 @@ async def read_body(
             async for piece in request.stream():
                 _check_length(len(data) + len(piece))
                 data += piece
-                # Charging may wait for a model to load, which is no fault of the client's.
+                # Charging may wait for a model to load, so the client's clock stops meanwhile.
                 left = (deadline.when() or 0) - clock()
                 deadline.reschedule(None)
                 await charge(2 * len(piece))

@@ -21,8 +21,8 @@ class Listener(socket.socket):
         self._just_accepted = False
 
     def accept(self) -> tuple[socket.socket, Any]:
-        """One for each turn of the event loop, so that in a burst the earlier connections are read
-        before they can be taken for idle."""
+        """Accepts one connection for each turn of the event loop. Otherwise, in a burst, the first
+        ones would be closed as idle before their requests were read."""
         if self._just_accepted:
             self._just_accepted = False
             raise BlockingIOError
@@ -34,7 +34,7 @@ class Listener(socket.socket):
 
     @contextmanager
     def in_use(self, client: Any) -> Iterator[None]:
-        """Around a request from this address."""
+        """The connection from this address is not idle meanwhile."""
         self._requests += Counter([client])
         try:
             yield

@@ -23,7 +23,7 @@ class Running:
 
 
 def find_running() -> Running | None:
-    """Of several, the one that started last."""
+    """If several are running, the one that started last."""
     found = []
     for path in _folder().glob("[0-9]*.json"):
         with suppress(OSError, KeyError):

@@ -64,7 +64,7 @@ class Exchange(Response):
                 await self._write([last], more=False)
 
     async def _answer(self, request: Request, entry: Entry) -> Json | None:
-        """None if it was streamed."""
+        """The response's JSON, or None if the reply was streamed."""
         body = await read_body(request, self._charge, self._models.context)
         handler = self._handler = self._kind(body, self._caller)
         self._held.callback(asyncio.create_task(self._watch(request.receive, handler)).cancel)
@@ -96,7 +96,7 @@ class Exchange(Response):
                     continue
                 silent = chunk == Chunk()
                 events = [] if silent else list(handler.events(chunk))
-                # Reasoning that isn't shown is silence too.
+                # Hidden reasoning makes no events, so it needs keep-alives too.
                 if events or silent or time.monotonic() - written > KEEP_ALIVE:
                     await self._write(events or [handler.keep_alive()])
                     written = time.monotonic()

@@ -90,7 +90,7 @@ def _named_host(given: str) -> str:
 
 
 def _named_origin(given: str) -> str:
-    """As a browser sends it: in lower case, with no path, and no port that goes without saying."""
+    """As a browser sends it: in lower case, with no path and no default port."""
     found = re.fullmatch(r"([a-z][a-z0-9+.-]*://[\w.:\[\]-]+)(/.*)?", given.strip().lower())
     if not found:
         raise UsageError(f"{given!r} is no origin. Name one, such as http://localhost:3000.")

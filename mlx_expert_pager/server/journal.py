@@ -11,7 +11,7 @@ from shard_tools import report
 from ..chat.replies import Reply
 from .refusals import Refusal
 
-_POLLED = ("/health", "/metrics", "/api/ps")  # Worth a line only when they are refused.
+_POLLED = ("/", "/health", "/metrics", "/api/ps")  # Logged only when they are refused.
 MAX_WARNINGS = 1000
 
 

@@ -23,7 +23,7 @@ from ..settings import ModelSettings
 from ..storage.prompts import expire_prompts
 from .refusals import Refusal
 
-# What requests may hold in all while no model is loaded, and so no ledger counts them.
+# The memory that requests may hold while no model is loaded, when no ledger counts it.
 UNCOUNTED_BYTES = 200 * 10**6
 
 
@@ -38,7 +38,7 @@ class Loaded:
 
 @dataclass(eq=False)
 class _Claim:
-    """A request's wish for a model, or with `unload` for its memory to be freed."""
+    """A request's place in the queue, to use a model or to unload it."""
 
     model: LocalModel
     unload: bool = False
@@ -46,27 +46,27 @@ class _Claim:
 
 
 class Models:
-    """Owns the loaded model, and the queue of those who want it or another. Claims are granted in
-    order, but a model that has just loaded serves all that were waiting for it.
+    """Owns the loaded model, and the queue of claims. They are granted in order, except that a
+    model that has just loaded serves every claim that was waiting for it.
 
     `catalog` lists the models that may be loaded. After `idle` seconds with no request the loaded
-    one is freed. It runs on the event loop, but for `trouble`, `hold` and `close`.
+    one is freed. It runs on the event loop, except for `trouble`, `hold` and `close`.
     """
 
     def __init__(self, catalog: Callable[[], list[LocalModel]], idle: float = 0):
         self.catalog, self.idle = catalog, idle
         self.loaded: Loaded | None = None
-        self.pinned = False  # Its only model answers to every name, and rests but never unloads.
-        self.resting = False
+        self.pinned = False  # There is one model. It answers to every name, and is never unloaded.
+        self.resting = False  # The pinned model has given back its experts' memory.
         self.expires = math.inf  # When it will be freed, by `time.time`.
-        self._engine: Engine | None = None  # The loaded model's, until it has quite closed.
+        self._engine: Engine | None = None  # Kept while it closes, so that a stall is seen.
         self._lasting_trouble: str | None = None  # The GPU stays lost after its model is unloaded.
         self._waiting: list[_Claim] = []
         self._using: set[_Claim] = set()
-        self._keep: float | None = None  # What the last request asked for in place of `idle`.
+        self._keep: float | None = None  # The last request's `keep_alive`, which replaces `idle`.
         self._timer: asyncio.TimerHandle | None = None
         self._change: asyncio.Task[None] | None = None
-        self._steady = asyncio.Lock()  # Held while `loaded` changes, and while it is charged.
+        self._changing = asyncio.Lock()  # Held while `loaded` changes, and while it is charged.
         self._uncounted = 0
         # Always the same thread, since MLX and the allocator keep something for each new one.
         self._loader = ThreadPoolExecutor(1, "mep-loader")
@@ -78,7 +78,7 @@ class Models:
         if session.name in session.adapters:
             session.close()
             raise UsageError(f"An adapter has the model's own name, {session.name}. Rename it.")
-        # A table or a short name keeps its name. A folder or a repository goes by its own.
+        # It is listed by the table's name or the short name, if it was chosen by one.
         names = [settings.name] * (settings.name != settings.source) + [session.name]
         model = describe(settings, *dict.fromkeys(names))
         models = cls(lambda: [model], idle)
@@ -111,14 +111,7 @@ class Models:
             return model, None
         if model := next((model for model in models if name in adapters_of(model)), None):
             return model, name
-        known = ", ".join(model.name for model in models) or "none"
-        raise Refusal(
-            404,
-            f"The model {name!r:.100} was not found. This server has: {known}. A request never "
-            "starts a download; `mep pull` does.",
-            "model_not_found",
-            for_log="The model was not found.",
-        )
+        raise not_found(name, models)
 
     @asynccontextmanager
     async def using(self, model: LocalModel, keep: float | None = None) -> AsyncIterator[Loaded]:
@@ -136,17 +129,20 @@ class Models:
     async def charge(self, nbytes: int) -> Callable[[], None]:
         """Take memory for a request that may not have its model yet. Returns what gives it back.
 
-        The loaded model's ledger is charged. A later model's measures it as part of the process.
+        The loaded model's ledger is charged. A model that loads later counts this memory as part
+        of the process.
         """
         session = self.loaded and self.loaded.session
         if session and session.admit(nbytes, wait=False):
             return partial(session.release, nbytes)
-        async with self._steady:
+        async with self._changing:
             if self.loaded:
                 holding = asyncio.ensure_future(asyncio.to_thread(self.hold, nbytes))
                 try:
                     return await asyncio.shield(holding)
-                except asyncio.CancelledError:  # The thread goes on, and what it gets must go back.
+                except (
+                    asyncio.CancelledError
+                ):  # The thread can't be stopped, so release its result.
                     holding.add_done_callback(lambda done: done.exception() or done.result()())
                     raise
             if (total := self._uncounted + nbytes) > UNCOUNTED_BYTES:
@@ -176,7 +172,7 @@ class Models:
             await asyncio.sleep(3600)
 
     def close(self) -> None:
-        """Once the event loop has ended."""
+        """Call it once the event loop has ended."""
         self._loader.shutdown()
         self._unload()
 
@@ -203,12 +199,12 @@ class Models:
         self.expires = math.inf
         if self._change:
             return
-        while self._waiting and self._is_met(self._waiting[0]):
+        while self._waiting and self._is_ready(self._waiting[0]):
             self._settle(self._waiting[0])
         if self._using:
             return
         if self._waiting:
-            self._change = asyncio.create_task(self._meet(self._waiting[0]))
+            self._change = asyncio.create_task(self._change_for(self._waiting[0]))
         elif self.loaded and not self.resting:
             seconds = (self.idle or math.inf) if self._keep is None else self._keep
             if seconds < math.inf:
@@ -221,7 +217,7 @@ class Models:
         claim.granted.cancel()  # Nobody waits for it.
         self._advance()
 
-    def _is_met(self, claim: _Claim) -> bool:
+    def _is_ready(self, claim: _Claim) -> bool:
         is_loaded = bool(self.loaded and self.loaded.model.name == claim.model.name)
         return (not is_loaded or self.resting) if claim.unload else is_loaded
 
@@ -235,12 +231,12 @@ class Models:
             self._using.add(claim)
             claim.granted.set_result(None)
 
-    async def _meet(self, claim: _Claim) -> None:
+    async def _change_for(self, claim: _Claim) -> None:
         name = claim.model.name
         failure: Exception | None = None
         work = self._free if claim.unload else partial(self._swap, claim.model)
         try:
-            async with self._steady:
+            async with self._changing:
                 await asyncio.get_running_loop().run_in_executor(self._loader, work)
         except PagerError as error:
             verb = "freed" if claim.unload else "loaded"
@@ -292,3 +288,10 @@ class Models:
 
 def adapters_of(model: LocalModel) -> list[str]:
     return list(model.settings.load.get("adapters") or ())
+
+
+def not_found(name: str, models: list[LocalModel]) -> Refusal:
+    problem = f"The model {name!r:.100} was not found" if name else "The request names no `model`"
+    known = ", ".join(model.name for model in models) or "none"
+    way_out = f"This server has: {known}. A request never starts a download; `mep pull` does."
+    return Refusal(404, f"{problem}. {way_out}", "model_not_found", "The model was not found.")

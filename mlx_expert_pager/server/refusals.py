@@ -15,7 +15,7 @@ _OPENING = re.compile(r"(?:[\w`.]+(?: |$)){0,3}")
 
 
 class Refusal(Exception):
-    """A message that quotes the request needs a `for_log` that doesn't."""
+    """An HTTP error. If the message quotes the request, give a `for_log` that doesn't."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, for_log: str | None = None
@@ -38,7 +38,7 @@ def refusal_for(error: Exception, alone: bool = True) -> Refusal:
     if isinstance(error, UsageError):
         opening = (_OPENING.match(message := str(error)) or [""])[0]
         return Refusal(400, message, for_log=opening if opening == message else f"{opening}…")
-    # One that names no budget is the machine's own shortage, which no request is to blame for.
+    # A BudgetError that names no budget means that the machine is out of memory, which is a 500.
     if isinstance(error, BudgetError) and error.min_budget_bytes:
         if alone:
             return Refusal(413, f"This request needs more memory than the server has. {error}")

@@ -136,7 +136,7 @@ class Messages(ApiHandler):
         return self.body.context_management.edits if self.body.context_management else []
 
     def _thinks(self) -> bool | None:
-        """In this API it is off unless somebody asks for it."""
+        """In this API, thinking is off unless the request or a setting turns it on."""
         if self.body.thinking and self.body.thinking.type:
             return self.body.thinking.type != "disabled"
         if (asked := self.body.options()["thinking"]) is not None:

@@ -120,7 +120,7 @@ class Transcript:
         return self._offer(name)
 
     def _offer(self, name: str) -> str:
-        """It is described here, so that the list at the prompt's start stays the same."""
+        """The tool is described in the message, so that the cached prompt before it still holds."""
         described = _function(self._known[name]) if name in self._known else {"name": name}
         return f"You can now call this tool: {json.dumps(described, ensure_ascii=False)}"
 

@@ -63,7 +63,7 @@ class Body(Sampling):
         return self.store is not False and self.prompt_cache_retention != "in_memory"
 
     def options(self) -> dict[str, Any]:
-        """Those that have the same name in a Session's request."""
+        """The options that have the same name in a Session's request."""
         arguments = dict(self.chat_template_kwargs or {})
         if not isinstance(thinking := arguments.pop("enable_thinking", None), bool | None):
             raise UsageError("`chat_template_kwargs.enable_thinking` must be true or false.")
@@ -99,7 +99,7 @@ class ToolChoice(Model):
 
     @property
     def tool(self) -> str:
-        """Empty for one that its maker's servers run."""
+        """The tool's name. Empty for a hosted tool, such as web search."""
         return self.function.name if self.function else flat_name(self.name, self.namespace)
 
 
@@ -247,7 +247,7 @@ class Thinking(Model):
 
 
 class Document(Model):
-    """Or a search result, whose source is an address."""
+    """A document, or a search result, whose source is an address."""
 
     source: dict[str, Any] | str
     content: Any = None

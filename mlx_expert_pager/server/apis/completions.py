@@ -37,14 +37,14 @@ class Completion(Choices):
         options = {"max_tokens": 16} | self.with_defaults(session, options)
         for prompt in self._prompts:
             for variant in self.variants(options):
-                yield session.complete(prompt, **variant)  # Which checks the ids.
+                yield session.complete(prompt, **variant)  # It checks the ids before decoding.
                 if not body.echo or isinstance(prompt, str):
                     self._echoes.append(prompt if body.echo else "")
                 else:
                     self._echoes.append(session.engine.tokenizer.decode(prompt))
 
     def scored(self, chunk: Chunk) -> tuple[TokenLogprob, ...]:
-        """The end token too: harnesses take the last score for that of a generated token."""
+        """It includes the end token, since harnesses expect a score after the prompt's."""
         return (*chunk.prompt_logprobs, *chunk.logprobs)
 
     def whole(self, index: int, reply: Reply) -> Json:
@@ -84,7 +84,7 @@ def _prompts(given: Any) -> list[Any]:
 
 
 def _spelling(score: TokenLogprob) -> str:
-    """OpenAI's for a token that is part of a character."""
+    """A token that is only part of a character is written as its bytes, as OpenAI does."""
     try:
         return score.bytes.decode() or score.text
     except UnicodeDecodeError:
@@ -92,7 +92,7 @@ def _spelling(score: TokenLogprob) -> str:
 
 
 def _alternatives(score: TokenLogprob) -> Json | None:
-    """Of tokens that are spelled alike, the likeliest stands."""
+    """If two tokens have the same spelling, the likelier one is kept."""
     if score.logprob is None:
         return None
     found: Json = {}

@@ -1,4 +1,4 @@
-"""What becomes of a request's field that its API here doesn't have."""
+"""Fields that mep doesn't implement: which are accepted, and which are refused."""
 
 import difflib
 import re
@@ -41,7 +41,7 @@ UNSUPPORTED = {
     *("frequency_context_size", "adapters", "draft_model", "role_mapping", "max_new_tokens"),
     *("temp", "enable_thinking", "template", "context"),
 }
-# For these, false asks for something too.
+# For these, a value of false changes the answer too.
 _OFF_MATTERS = {"think", "thinking", "enable_thinking", "parallel_tool_calls"}
 _OFF_MATTERS |= {name for name, values in NEUTRAL.items() if values[0] is True}
 

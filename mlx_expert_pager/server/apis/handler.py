@@ -4,7 +4,7 @@ import base64
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from shard_tools import report
 
@@ -26,7 +26,7 @@ _SEAL = "mep1:"
 
 @dataclass(frozen=True)
 class Caller:
-    """Who asks."""
+    """Who sent a request."""
 
     key: str | None
     is_mep: bool  # This user's `mep chat` or `mep run`, which applies the settings by itself.
@@ -42,6 +42,7 @@ class ApiHandler:
 
     stream_type = "text/event-stream"
     body_class: type[Body]
+    sampling: ClassVar[Json] = {"temperature": 1.0}  # The API's default, for a model that has none.
     keep: float | None = None  # Seconds for which the model should stay loaded afterwards.
     unloads = False  # It asks only for the model to be unloaded.
 
@@ -55,7 +56,7 @@ class ApiHandler:
         self._cancelled = False
 
     def choose(self, model: LocalModel, adapter: str | None) -> None:
-        """With what the request's `model` stands for."""
+        """Takes the model and the adapter that the request's `model` names."""
         self.settings, self.adapter = model.settings, self.body.adapter or adapter
         self.model = self.adapter or model.name
         if self.caller.is_mep:
@@ -92,25 +93,25 @@ class ApiHandler:
         return messages, self.with_defaults(session, options)
 
     def with_defaults(self, session: Session, options: Json) -> Json:
+        """The request's options, over the server's settings, over the API's own sampling."""
         body, key = self.body, self.caller.key
         given = layered(body.options()) | layered(options, {"adapter": self.adapter})
         if type(given.get("max_tokens")) is int and given["max_tokens"] == 0:
             given |= {"max_tokens": None, "prefill_only": True}
-        # So that the server's default for one of these can't contradict the request's other.
+        # If the request sets one of these two, the server's default for the other must not apply.
         if "reasoning_effort" in given:
             given.setdefault("thinking", None)
         elif given.get("thinking") is False:
             given["reasoning_effort"] = None
-        # Where neither the request nor the model names a temperature, these APIs' own holds.
-        sampling = {"temperature": 1.0} | session.prompts.model_sampling
+        of_model = session.prompts.model_sampling  # The Session applies these.
+        is_settled = self.caller.is_mep or session.sampling == "greedy" or "temperature" in of_model
         privacy = {
             "store": body.may_be_stored or self.caller.always_caches,
             "cache_salt": json.dumps([key, body.cache_salt]) if key or body.cache_salt else None,
-            # Or `cached_tokens` would tell how much of a guess at another's prompt was right.
+            # Otherwise `cached_tokens` would tell how much of a guess at another prompt was right.
             "coarse_reuse": not self.caller.is_mep,
         }
-        as_session = self.caller.is_mep or session.sampling == "greedy"
-        return ({} if as_session else sampling) | self.settings.reply | given | privacy
+        return ({} if is_settled else self.sampling) | self.settings.reply | given | privacy
 
     def variants(self, options: Json) -> Iterator[Json]:
         """The options of each reply that is wanted to one prompt."""
@@ -136,7 +137,7 @@ class ApiHandler:
         return scores
 
     def finish(self, reply: Reply) -> None:
-        """Before the reply's end is sent."""
+        """Called before the reply's last chunk is sent."""
 
     def response(self) -> Json:
         """For a request that is not streamed."""
@@ -152,7 +153,7 @@ class ApiHandler:
         return ": keep-alive\n\n"
 
     def streams_refusal(self, refusal: Refusal) -> bool:
-        """Whether the API sends it as an event, though it comes before the reply."""
+        """Whether the API sends this refusal as an event, even before the reply has begun."""
         return False
 
     @staticmethod
@@ -164,7 +165,7 @@ class ApiHandler:
 
 
 class TokenCount(ApiHandler):
-    """In front of an API's handler, it counts the prompt's tokens and starts no reply."""
+    """A mixin that makes a handler count the prompt's tokens, and start no reply."""
 
     def open(self, session: Session) -> Iterator[Stream]:
         messages, options = self.prompt(session)
@@ -191,7 +192,7 @@ def finite(score: TokenLogprob) -> float | None:
 
 
 def without_hosted(tools: list[Any], is_hosted: Callable[[str], bool]) -> list[Any]:
-    """Clients offer the tools that their maker's servers run, such as web search, unasked."""
+    """Clients add tools that only their maker's servers run, such as web search."""
     kinds = (tool.get("type") if isinstance(tool, dict) else None for tool in tools)
     kept = [t for t, kind in zip(tools, kinds) if not (isinstance(kind, str) and is_hosted(kind))]
     if len(kept) < len(tools):
@@ -205,7 +206,7 @@ def sealed(reasoning: str) -> str:
 
 
 def unsealed(token: str | None) -> str:
-    """Empty for another server's."""
+    """Empty if another server made the token."""
     if not token or not token.startswith(_SEAL):
         return ""
     try:

@@ -67,8 +67,8 @@ def messages_of(items: Iterable[Any], look_up: Callable[[str], Json]) -> Iterato
 
 
 def _parts(content: Any) -> Any:
-    """With its pictures as chat completions write them. One that is a file's id has no URL, and is
-    refused when it is decoded."""
+    """The content, with its pictures in the form of chat completions. A picture that is given by
+    a file's id has no URL, and is refused when it is decoded."""
     if not isinstance(content, list):
         return content
     return [

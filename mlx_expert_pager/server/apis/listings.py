@@ -9,12 +9,11 @@ from shard_tools.files import fingerprint
 
 from ... import backends
 from ...chat.schemas import Json
-from ...local_models import LocalModel
+from ...local_models import LocalModel, find
 from ...memory.system import this_system
 from ...model.vision.tower import FAMILIES as SEEING
 from ...settings import plain
-from ..models import Models, adapters_of
-from ..refusals import Refusal
+from ..models import Models, adapters_of, not_found
 from .ollama import timestamp
 
 OLLAMA_VERSION = "0.12.11"  # Apps turn features on by it. mep's API has those of this one.
@@ -50,7 +49,7 @@ def openai(models: Models, name: str | None = None) -> Json:
     for entry in entries:
         if plain(name) in map(plain, [entry["id"], *entry["aliases"]]):
             return entry
-    raise Refusal(404, f"This server has only: {', '.join(ids) or 'none'}.", "model_not_found")
+    raise not_found(name, models.catalog())
 
 
 def tags(models: Models) -> Json:
@@ -60,7 +59,7 @@ def tags(models: Models) -> Json:
 def running(models: Models) -> Json:
     if not (loaded := models.loaded) or models.resting:
         return {"models": []}
-    size = this_system(backends.choose("mlx")).footprint()
+    size = this_system(backends.choose("mlx")).footprint()  # Of the whole process.
     entry = _tag(loaded.model.name, loaded.model) | {"size": size, "size_vram": size}
     expires = min(models.expires, time.time() + _YEARS)
     return {
@@ -86,6 +85,13 @@ def show(models: Models, model: LocalModel) -> Json:
     }
 
 
+def pull(models: Models, name: str) -> Json:
+    """Programs pull a model before they use it, to be sure that it is here."""
+    if not find(catalog := models.catalog(), name):
+        raise not_found(name, catalog)
+    return {"status": "success"}
+
+
 def version(models: Models) -> Json:
     return {"version": OLLAMA_VERSION}
 
@@ -100,7 +106,7 @@ def _named(models: Models) -> list[tuple[str, LocalModel]]:
 
 
 def _context(models: Models, model: LocalModel) -> int | None:
-    """Unless it is set, it follows from the budget when the model is loaded."""
+    """None if it is not set and the model is not loaded, since the budget then decides it."""
     loaded = models.loaded
     is_loaded = loaded and loaded.model.name == model.name
     return loaded.context if loaded and is_loaded else model.settings.load.get("context")

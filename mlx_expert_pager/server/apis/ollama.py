@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, ClassVar
 
 from ...api.session import Session
 from ...api.stream import Stream
@@ -27,7 +27,9 @@ _OPTIONS = {
     "repeat_penalty": "repetition_penalty",
     "num_predict": "max_tokens",
 }
-# How Ollama loads a model, which here is the budget's affair. mep never cuts a prompt to fit
+# Ollama takes 40.0 for 40. Each has its least value, and what a lower one means in a Session.
+_COUNTS = {"max_tokens": (1, None), "seed": (0, None), "top_k": (1, 0)}
+# These say how Ollama loads a model, which the budget decides here. mep never cuts a prompt to fit
 # `num_ctx`: one that is too long for the server's context is refused.
 _LOADING = (
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"),
@@ -41,6 +43,7 @@ class Ollama(ApiHandler):
     """A request with nothing to answer loads the model, or with a `keep_alive` of 0 unloads it."""
 
     stream_type = "application/x-ndjson"
+    sampling: ClassVar[Json] = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
     body: OllamaBody
 
     def __init__(self, body: Json, caller: Caller):
@@ -63,15 +66,15 @@ class Ollama(ApiHandler):
 
     def options(self) -> Json:
         body, given = self.body, layered(self.body.settings or {})
-        if given.get("repeat_last_n") == 0:
-            given.pop("repeat_penalty", None)
-        if given.get("repeat_penalty", 1) == 1 or given.get("repeat_last_n") == 64:
-            given.pop("repeat_last_n", None)  # It has nothing to act on, or is Ollama's default.
+        if (window := given.pop("repeat_last_n", 64)) == 0:
+            given["repeat_penalty"] = 1
+        elif window != 64 and given.get("repeat_penalty", 1) != 1:
+            raise UsageError("`repeat_last_n` must be 64, which is how far back penalties look.")
         refuse_unhonoured(given, [*_OPTIONS, *_LOADING], ["max_tokens", "repetition_penalty"])
         options: Json = {ours: given.get(theirs) for theirs, ours in _OPTIONS.items()}
-        for name in ("max_tokens", "seed", "top_k"):  # A negative one means none.
-            if type(options[name]) is int and options[name] < 0:
-                options[name] = 0 if name == "top_k" else None
+        for name, (least, unlimited) in _COUNTS.items():
+            if isinstance(value := options[name], int | float) and value % 1 == 0:
+                options[name] = int(value) if value >= least else unlimited
         if isinstance(body.format, str) and body.format not in ("", "json"):
             raise UsageError('`format` must be "json" or a JSON schema.')
         return options | {

@@ -33,11 +33,11 @@ class Choices(ApiHandler):
             raise UsageError(f"`n` must be from 1 to {MAX_REPLIES}.")
 
     def whole(self, index: int, reply: Reply) -> Json:
-        """A choice's own fields."""
+        """The fields of one choice, for a request that is not streamed."""
         raise NotImplementedError
 
     def parts(self, index: int, chunk: Chunk) -> Iterator[tuple[Json, Reply | None]]:
-        """The same for each event that a chunk makes, with the reply if the event ends it."""
+        """The fields of each event that a chunk makes, with the reply if the event ends it."""
         raise NotImplementedError
 
     def limits(self) -> Json:
@@ -47,7 +47,7 @@ class Choices(ApiHandler):
         return {"stop": body.stop, "max_tokens": limit, "logit_bias": body.logit_bias}
 
     def variants(self, options: Json) -> Iterator[Json]:
-        yield options  # Which checks the seed.
+        yield options  # Starting this reply checks the seed, before it is added to.
         for offset in range(1, self.n):
             seed = options.get("seed")
             yield options | {"seed": seed if seed is None else (seed + offset) % 2**64}
@@ -75,7 +75,7 @@ class Choices(ApiHandler):
         return {"index": index, "logprobs": None, **fields, "finish_reason": finish}
 
     def finish_reasons(self) -> dict[str, str]:
-        """Those that the API names otherwise."""
+        """The finish reasons that this API spells differently from a Session."""
         return {"cancelled": "stop"}
 
     @staticmethod

@@ -173,7 +173,7 @@ class Responses(ApiHandler):
         return entry
 
     def _look_up(self, id: str) -> Json:
-        """An item's id holds that of its response."""
+        """An item's id contains its response's id."""
         owner = f"resp_{id.partition('_')[2][:32]}"
         with self.caller.store.opened(self.caller.key, owner) as entry:
             for item in entry["response"]["output"] if entry else ():
@@ -268,7 +268,7 @@ class Responses(ApiHandler):
             yield self._done("completed")
 
     def _custom_input(self, last: bool) -> str:
-        """What is new of the one string in the call's arguments."""
+        """The part of a custom tool's input that has not been sent yet."""
         if last:  # The model may have given the string another name.
             arguments = json.loads(self._text)
             whole = arguments.get(CUSTOM_INPUT, next(iter(arguments.values()), ""))

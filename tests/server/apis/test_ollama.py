@@ -84,14 +84,35 @@ def test_options_format_and_generate(client, script):
     assert json.loads(answer.message.content)["n"] in (1, 2)
 
 
+def test_options_mean_what_they_do_in_ollama(server, script, say):
+    def used(**options):
+        say("qwen3", "", "Hello.")
+        server("qwen3").post("/api/chat", messages=HI, options=options, stream=False)
+        request = script.turns[-1].sequence.request
+        assert not request.prefill_only
+        return request.temperature, request.top_k, request.top_p, request.max_tokens
+
+    assert used() == used(num_predict=0) == used(num_predict=-1.0) == (0.8, 40, 0.9, None)
+    assert used(top_k=5.0, num_predict=99.0) == (0.8, 5, 0.9, 99) and used(top_k=-1)[1] == 0
+
+
+def test_a_pull_succeeds_for_a_model_that_is_here_and_downloads_no_other(client):
+    assert client.pull("qwen3:latest").status == "success"
+    assert [line.status for line in client.pull("qwen3", stream=True)] == ["success"]
+    with pytest.raises(ollama.ResponseError, match=r"has: qwen3\..*mep pull") as refusal:
+        client.pull("org/name")
+    assert refusal.value.status_code == 404
+
+
 def test_what_it_refuses(client):
     for cause, call in (
         ("mirostat", lambda: client.chat("qwen3", HI, options={"mirostat": 2})),
+        ("64", lambda: client.chat("qwen3", HI, options={"repeat_last_n": 9, "repeat_penalty": 2})),
         ("suffix", lambda: client.generate("qwen3", "Hi", suffix="end")),
         ("keep_alive", lambda: client.chat("qwen3", HI, keep_alive="soon")),
         ("--context", lambda: list(client.generate("qwen3", " the" * 5000, stream=True))),
         ("llama-server", lambda: client.embed("qwen3", "Hi")),
-        ("mep pull", lambda: client.pull("org/name")),
+        ("mep rm", lambda: client.delete("qwen3")),
     ):
         with pytest.raises(ollama.ResponseError, match=cause) as refusal:
             call()
