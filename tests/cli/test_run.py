@@ -17,6 +17,7 @@ from mlx_expert_pager.cli import piped
     [
         (["Why?"], "The note.\r\n", "The note.\n\nWhy?"),
         (["Why?"], " \n", "Why?"),
+        (["Why", "not?"], "", "Why not?"),
         ([], "The note.\n", "The note."),
         (["-"], "The note.\n", "The note."),
     ],

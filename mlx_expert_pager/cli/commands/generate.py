@@ -72,7 +72,7 @@ def chat(
     resolves=False,
 )
 @click.argument("model")
-@click.argument("prompt", required=False)
+@click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option(
     "--image",
     "images",
@@ -86,7 +86,7 @@ def chat(
 @_no_server
 def run(
     model: str,
-    prompt: str | None,
+    words: tuple[str, ...],
     images: tuple[str, ...],
     as_json: bool,
     no_server: bool,
@@ -99,6 +99,7 @@ def run(
     from ..piped import PipedPrompt
     from ..replies import summary, write_reply
 
+    prompt = " ".join(words) if words else None
     wants_one_reply = prompt is not None or images or as_json or options["distributed"]
     if not wants_one_reply and sys.stdin and sys.stdin.isatty():
         context = click.get_current_context()  # As in Ollama, this starts a chat.
