@@ -2,6 +2,9 @@
 
 import functools
 import reprlib
+import zipfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, dataclass_transform
 
 import pydantic
@@ -68,3 +71,14 @@ def _explained(
     else:
         way_out = problem["msg"].replace("Input should", "it must")
     return UsageError(f"{name} is {reprlib.repr(given[name])}; {way_out}.")
+
+
+def check_npz_output(path: Path, kind: str, array: str) -> None:
+    """It may replace only an empty file, or one of its own kind, which has this array."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    if path.is_file():
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if f"{array}.npy" in archive.namelist():
+                return
+    raise UsageError(f"{path} is not a {kind}, so it was left alone. Choose another name.")

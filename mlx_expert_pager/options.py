@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
 
-from .checks import checked, must_be, whole
+from .checks import check_npz_output, checked, must_be, whole
 from .errors import UsageError
 from .placement.classifier import check_task
 from .sizes import parse_size
@@ -105,12 +105,12 @@ class Options:
                 "threads is for the fast kernels, and MLX's use one core. Drop it, or choose "
                 "the fast kernels."
             )
-        if self.trace and not os.access(Path(self.trace).expanduser().absolute().parent, os.W_OK):
-            raise UsageError(
-                f"The trace {self.trace} can't be written. Check that its folder exists."
-            )
-        if self.trace and Path(self.trace).expanduser().is_dir():
-            raise UsageError(f"The trace {self.trace} is a folder. Name a file in it.")
+        if self.trace:
+            check_npz_output(Path(self.trace).expanduser(), "trace", "experts")
+            if not os.access(Path(self.trace).expanduser().absolute().parent, os.W_OK):
+                raise UsageError(
+                    f"The trace {self.trace} can't be written. Check that its folder exists."
+                )
         if self.distributed and self.one_graph == "on":
             raise UsageError("Ranks exchange rows at every layer, so one_graph can't be on.")
         if self.distributed and self.router_bias_strength:

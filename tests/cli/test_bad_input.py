@@ -93,6 +93,17 @@ def test_bad_options(args, words, stock, cli):
     cli("run", stock, "hi", *args, fails=words)
 
 
+def test_an_output_never_replaces_another_kind_of_file(stock, tmp_path, cli):
+    (notes := tmp_path / "keep.md").write_text("notes")
+    run = ("run", stock, "hi", "--max-tokens", 1, "--resident", 0.5, "--trace")
+    for _ in range(2):
+        cli(*run, trace := tmp_path / "trace.npz")
+    cli(*run, notes, fails="is not a trace")
+    for path in (notes, trace):
+        cli("calibrate", stock, "--export", path, fails="is not a profile")
+    assert notes.read_text() == "notes"
+
+
 def test_names_that_are_no_model(stock, tmp_path, cli):
     (tmp_path / "m.gguf").touch()
     cli("run", tmp_path / "m.gguf", "hi", fails="GGUF")

@@ -50,11 +50,14 @@ def calibrate(
     """Learn which experts each task uses. They are then in memory for the first reply."""
     from ...api import calibration
     from ...api.session import Session
+    from ...checks import check_npz_output
     from ...model.spec import ModelSpec
     from ...options import Options
     from ...placement.classifier import TASKS, check_task
     from ...texts import read_prompts
 
+    if export:
+        check_npz_output(export, "profile", "uses")
     task = check_task(options.pop("task"))
     piped = {file: list(read_prompts(file)) for file in files if not file.is_file()}
 
