@@ -1,19 +1,21 @@
 """Checks of the C++ that need a build of their own.
 
-    python scripts/check_native.py format tidy address thread mac cuda
+    python scripts/check_native.py format tidy address thread mac cuda arm
 
 `address` and `thread` run tests under those sanitizers. `mac` compiles for Apple Silicon, and looks
 up each symbol that the module needs of MLX in its Mac wheel; it runs nothing.
-Nor does `cuda`, which compiles our CUDA kernels with nvcc.
+Nor does `cuda`, which compiles our CUDA kernels with nvcc. `arm` runs the NEON kernels' tests on an
+x86 Debian that has qemu-user and g++-aarch64-linux-gnu, and whose own Python is this one's version.
 """
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 import tempfile
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -22,6 +24,7 @@ from mlx_expert_pager.backends import cuda_kernels
 
 ROOT = Path(__file__).resolve().parent.parent
 NATIVE = ROOT / "mlx_expert_pager" / "native"
+KERNEL_TESTS = "native/test_kernels.py"
 CORE_TESTS = ["native/test_core.py", "paging/test_gate.py", "paging/test_cuda_gate.py"]
 CUDA_CALLS = """
 __global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x) {
@@ -32,16 +35,23 @@ __global__ void use(mep::cuda::Word* given, unsigned* ids, int* guess, float* x)
 """
 
 
-def configure(out: Path, **settings: object) -> None:
+def configure(out: Path, **settings: object) -> list[Path]:
+    """A build in `out` with these settings of CMake's. Returns its sources, but for nanobind's."""
     defines = [f"-D{name}={value}" for name, value in settings.items()]
-    command = ["cmake", f"-S{ROOT}", f"-B{out}", "-GNinja", f"-DPython_EXECUTABLE={sys.executable}"]
-    subprocess.run([*command, *defines], check=True, stdout=subprocess.DEVNULL)
+    defines += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"]
+    command = ["cmake", f"-S{ROOT}", f"-B{out}", "-GNinja", *defines]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    units = [Path(unit["file"]) for unit in json.loads((out / "compile_commands.json").read_text())]
+    return [unit for unit in units if unit.is_relative_to(NATIVE) or unit.parent == out]
+
+
+def ninja(out: Path, *targets: str) -> None:
+    subprocess.run(["ninja", "--quiet", "-C", out, f"-j{os.cpu_count()}", *targets], check=True)
 
 
 def build(out: Path, **settings: object) -> Path:
-    """The module, built in `out` with these settings of CMake's."""
     configure(out, **settings)
-    subprocess.run(["ninja", "--quiet", "-C", out, f"-j{os.cpu_count()}"], check=True)
+    ninja(out)
     return next(out.glob("_native*.so"))
 
 
@@ -51,11 +61,8 @@ def check_format(_: Path) -> None:
 
 
 def tidy(out: Path) -> None:
-    configure(out, CMAKE_EXPORT_COMPILE_COMMANDS="ON")
-    units = [Path(unit["file"]) for unit in json.loads((out / "compile_commands.json").read_text())]
-    ours = [unit for unit in units if unit.is_relative_to(NATIVE) or unit.parent == out]
     tool = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", f"-p={out}"]
-    commands = [[*tool, str(unit)] for unit in ours]
+    commands = [[*tool, str(unit)] for unit in configure(out)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(subprocess.check_call, commands))
 
@@ -71,7 +78,7 @@ def address(out: Path) -> None:
     # With each check of an address inlined, the kernels take three times as long to compile.
     flags = "-fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
     module = build(out, CMAKE_CXX_COMPILER="g++", CMAKE_CXX_FLAGS=flags)
-    _test(out, module, "libasan.so", ["native/test_kernels.py", *CORE_TESTS])
+    _test(out, module, "libasan.so", [KERNEL_TESTS, *CORE_TESTS])
 
 
 def thread(out: Path) -> None:
@@ -99,42 +106,83 @@ def _test(out: Path, module: Path, library: str, files: list[str]) -> None:
 
 
 def mac(out: Path) -> None:
-    library = _from_mac_wheel(out, f"mlx-metal=={metadata.version('mlx')}", "libmlx.dylib")
-    zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0", "-w"]
+    """It links nothing, since zig would first take minutes to build libraries that a Mac has."""
+    packages = _wheels(out, ["macosx_14_0_arm64"], f"mlx-metal=={metadata.version('mlx')}")
+    library = next(packages.rglob("libmlx.dylib"))
+    zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0", "-w", "-c"]
     (compiler := out / "c++").write_text(f'#!/bin/sh\nexec {shlex.join(zig)} "$@"\n')
     compiler.chmod(0o755)
-    module = build(
+    units = configure(
         out,
         CMAKE_SYSTEM_NAME="Darwin",
         CMAKE_SYSTEM_PROCESSOR="arm64",
         CMAKE_CXX_COMPILER=compiler,
+        CMAKE_TRY_COMPILE_TARGET_TYPE="STATIC_LIBRARY",
         MLX_LIBRARY=library,
-        # A Mac has its own C++ library, and zig would take over a minute to build one.
-        CMAKE_EXE_LINKER_FLAGS="-nostdlib++",
-        CMAKE_MODULE_LINKER_FLAGS="-nostdlib++ -Wl,-undefined,dynamic_lookup",
     )
-    _require(library, {name for name in _symbols(module, "imported") if "3mlx" in name})
-
-
-def _from_mac_wheel(out: Path, requirement: str, ending: str) -> Path:
-    folder = Path(tempfile.mkdtemp(dir=out))
-    download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", str(folder)]
-    subprocess.run([*download, "--platform", "macosx_14_0_arm64", requirement], check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        return Path(wheel.extract(next(n for n in wheel.namelist() if n.endswith(ending)), folder))
-
-
-def _symbols(file: Path, kind: str) -> set[str]:
-    import lief
-
-    binary = lief.parse(file)  # Its symbols live only as long as it does.
-    return {str(symbol.name) for symbol in getattr(binary, f"{kind}_symbols")}
-
-
-def _require(library: Path, needed: set[str]) -> None:
-    if (missing := needed - _symbols(library, "exported")) or not needed:
+    ninja(out, *(f"{unit}^" for unit in units))  # Each one's object.
+    objects = list(out.glob("CMakeFiles/_native.dir/**/*.o"))
+    needed = _symbols(objects, defined=False) - _symbols(objects, defined=True)
+    needed = {name for name in needed if re.match("__Z[A-Z]*3(mlx|mep)", name)}
+    if (missing := needed - _symbols([library], defined=True)) or not needed:
         sys.exit(f"The Mac's {library.name} lacks {sorted(missing)}, of {len(needed)} needed.")
     print(f"The Mac's {library.name} has all {len(needed)} symbols that the module needs of it.")
+
+
+def _symbols(files: list[Path], defined: bool) -> set[str]:
+    """Those that a linker sees in these Mach-O files."""
+    import lief
+
+    external, section = 0x01, 0x0E  # The bits of a symbol's type.
+    names = set()
+    for file in files:
+        binary = lief.parse(file)  # Its symbols live only as long as it does.
+        for symbol in binary.symbols:
+            if symbol.raw_type & external and bool(symbol.raw_type & section) == defined:
+                names.add(str(symbol.name))
+    return names
+
+
+def arm(out: Path) -> None:
+    version = sysconfig.get_python_version()
+    system = _debian_for_arm(out / "debian", f"python{version}", "libstdc++6")
+    wanted = [f"mlx[cpu]=={metadata.version('mlx')}", "numpy", "pytest"]
+    packages = _wheels(out, ["manylinux_2_35_aarch64", "manylinux_2_28_aarch64"], *wanted)
+    module = build(
+        out,
+        CMAKE_SYSTEM_NAME="Linux",
+        CMAKE_SYSTEM_PROCESSOR="aarch64",
+        CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++",
+        MLX_LIBRARY=next(packages.rglob("libmlx.so")),
+    )
+    python = ["qemu-aarch64", "-L", system, system / f"usr/bin/python{version}"]
+    subprocess.run(
+        [*python, "-m", "pytest", "-q", "--noconftest", ROOT / "tests" / KERNEL_TESTS],
+        env={"PYTHONPATH": f"{packages}:{ROOT}", "MEP_TEST_MODULE": module},
+        check=True,
+    )
+
+
+def _debian_for_arm(folder: Path, *packages: str) -> Path:
+    """A root that holds these packages. The machine's own lists of packages stay as they are."""
+    for part in ("lists", "archives"):
+        (folder / part / "partial").mkdir(parents=True)
+    settings = ["APT::Architecture=arm64", "APT::Architectures=arm64", "Debug::NoLocking=1"]
+    settings += [f"Dir::State={folder}", f"Dir::Cache={folder}", "Dir::State::status=/dev/null"]
+    apt = ["apt-get", "-qq", *(f"-o{setting}" for setting in settings)]
+    subprocess.run([*apt, "update"], check=True)
+    subprocess.run([*apt, "install", "-d", "--no-install-recommends", *packages], check=True)
+    for package in folder.glob("archives/*.deb"):
+        subprocess.run(["dpkg-deb", "--extract", package, folder / "root"], check=True)
+    return folder / "root"
+
+
+def _wheels(out: Path, platforms: list[str], *requirements: str) -> Path:
+    """A folder with these packages, as another platform has them."""
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--only-binary=:all:", "--no-compile"]
+    pip += [f"--target={out / 'wheels'}", *(f"--platform={name}" for name in platforms)]
+    subprocess.run([*pip, *requirements], check=True)
+    return out / "wheels"
 
 
 CHECKS = {
@@ -144,6 +192,7 @@ CHECKS = {
     "thread": thread,
     "mac": mac,
     "cuda": cuda,
+    "arm": arm,
 }
 
 
