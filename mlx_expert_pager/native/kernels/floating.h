@@ -45,8 +45,8 @@ __attribute__((noinline)) inline void multiply_rows(const Slice s) {
   });
 }
 
-// One thread's part in a product. `kSpread` says that a block spans several groups.
-template <class Weights, bool kSpread>
+// One thread's part in a product.
+template <class Weights>
 class FloatMultiplier {
  public:
   static constexpr Index kRows = kTileRows, kColumns = kPanel;
@@ -154,8 +154,7 @@ class FloatMultiplier {
   }
 
   MEP_INLINE Floats of_block(const float* groups, Index block) const {
-    const float* first = groups + (block * kBlock >> group_shift_);
-    return kSpread ? permute(load(first), group_of_lane_) : splat(*first);
+    return permute(load(groups + (block * kBlock >> group_shift_)), group_of_lane_);
   }
 
   MEP_INLINE Block whole_block(const Column& column, Index block) const {

@@ -79,8 +79,10 @@ MEP_INLINE inline void transpose(const std::uint8_t* rows, Index stride, Words* 
   } else {
     Words v[4];
     unrolled<4>([&](auto j) MEP_INLINE {
+      const std::uint8_t* first = rows + j * stride;
+      asm("" : "+r"(first));  // Or GCC keeps every row's offset, and runs out of registers.
       v[j] = join([&](int quad) MEP_INLINE {
-        const std::uint8_t* row = rows + (4 * quad + j) * stride;
+        const std::uint8_t* row = first + 4 * quad * stride;
         if constexpr (kWords == 4) return load<Quad>(row);
         return by_lane<Quad>(
             [&](int i) { return i < kWords ? load<std::uint32_t>(row + 4 * i) : 0; });
@@ -93,18 +95,17 @@ MEP_INLINE inline void transpose(const std::uint8_t* rows, Index stride, Words* 
   }
 }
 
-// One thread's part in such a product. It takes a row in units of 32 weights, which are whole words
-// at every width and lie within one group.
-template <int kBits>
-class IntegerMultiplier {
+// What one thread's part in such a product has in common at every width of the weights. A row is
+// taken in units of 32 weights, which are whole words at every width and lie within one group.
+class IntegerSums {
  public:
   static constexpr int kRows = 4, kVectors = 2;  // The sums that several rows keep in registers.
   static constexpr Index kColumns = kVectors * kLanes;
 
-  IntegerMultiplier(const Product& p, Index most_rows)
+  IntegerSums(const Product& p, Index most_rows)
       : p_(p),
         width_(p.x.width()),
-        row_bytes_(width_ * kBits / 8),
+        row_bytes_(width_ * p.bits / 8),
         groups_(width_ / p.group_size),
         units_(p.group_size / kUnit) {
     const Index factors = round_up(groups_, 8) * kColumns;
@@ -119,6 +120,95 @@ class IntegerMultiplier {
     totals_ = biases_ + factors;
     padded_ = reinterpret_cast<std::uint8_t*>(totals_ + most_rows * kColumns);
   }
+
+ protected:
+  static constexpr Index kUnit = 32, kPairs = kUnit / 2;
+  static constexpr Index kMostUnits = 4;              // Of a group.
+  using Tile = Words[kMostUnits * kPairs][kVectors];  // One group of each column, decoded.
+
+  [[nodiscard]] float* pairs(Index unit, Index r) const {
+    return pairs_ + (unit * count_ + r) * kPairs;
+  }
+
+  // What 1 stands for in a group of activations, and then the sum of its integers.
+  [[nodiscard]] float* steps(Index group, Index r) const {
+    return steps_ + (group * count_ + r) * 2;
+  }
+
+  // The first `size` bytes of `whole`, where reading all of them could pass the end of an array.
+  const std::uint8_t* padded(const std::uint8_t* from, Index size, Index whole) const {
+    if (size == whole) return from;
+    std::fill(std::copy_n(from, size, padded_), padded_ + whole, 0);
+    return padded_;
+  }
+
+  // Scales or biases, as floats: those of all columns for one group, and then for the next.
+  void read_groups(const Tensor& from, Index row, Index count, float* to) const {
+    const Index stride = 2 * groups_, whole = (kColumns - 1) * stride + 2 * round_up(groups_, 8);
+    const std::uint8_t* first = from.data + row * stride;
+    for (Index at = 0; at < kColumns * stride; at += 64)
+      __builtin_prefetch(first + 2 * kColumns * stride + at);
+    first = padded(first, count * stride, whole);
+    const bool is_f16 = from.type == Type::f16;
+    for (Index column = 0; column < kColumns; column += kLanes) {
+      for (Index group = 0; group < groups_; group += 8) {
+        Words twos[4];
+        transpose<4>(first + column * stride + 2 * group, stride, twos);
+        unrolled<8>([&](auto i) MEP_INLINE {
+          const Words top = i % 2 == 0 ? twos[i / 2] << 16 : twos[i / 2] & 0xFFFF0000;
+          store(to + (group + i) * kColumns + column,
+                is_f16 ? from_f16(__builtin_convertvector(top >> 16, Halves)) : (Floats)top);
+        });
+      }
+    }
+  }
+
+  MEP_INLINE Floats add_group(Floats total, Ints sums, Index group, Index column,
+                              const float* step) const {
+    const Index at = group * kColumns + column;
+    const Floats bias = load(biases_ + at) * step[1];
+    return fma(fma(__builtin_convertvector(sums, Floats), load(scales_ + at), bias), splat(step[0]),
+               total);
+  }
+
+  // Not inlined, so that it is compiled once.
+  __attribute__((noinline)) void add_rows(const Tile& tile, Index group) const {
+    for_row_tiles<kRows>(count_, [&](Index first, auto rows) MEP_INLINE {
+      PairSums sums[decltype(rows)::value][kVectors];
+      for (Index u = 0; u < units_; ++u) {
+        const float* x = pairs(group * units_ + u, first);
+#pragma GCC unroll 4
+        for (Index j = 0; j < kPairs; ++j) {
+          unrolled<rows>([&](auto r) MEP_INLINE {
+            const Words pair = repeated(x + r * kPairs + j);
+            unrolled<kVectors>([&](auto v)
+                                   MEP_INLINE { sums[r][v].add(tile[u * kPairs + j][v], pair); });
+          });
+        }
+      }
+      unrolled<rows>([&](auto r) MEP_INLINE {
+        unrolled<kVectors>([&](auto v) MEP_INLINE {
+          float* total = totals_ + (first + r) * kColumns + v * kLanes;
+          store(total, add_group(load(total), sums[r][v].total(), group, v * kLanes,
+                                 steps(group, first + r)));
+        });
+      });
+    });
+  }
+
+  const Product& p_;
+  const Index width_, row_bytes_, groups_, units_;
+  float *pairs_, *steps_, *plain_, *scales_, *biases_, *totals_;  // Parts of the scratch memory.
+  std::uint8_t* padded_;
+  const Index* rows_ = nullptr;
+  Index count_ = 0;
+};
+
+// One thread's part in such a product.
+template <int kBits>
+class IntegerMultiplier : public IntegerSums {
+ public:
+  using IntegerSums::IntegerSums;
 
   // Round the activations for these rows of the output.
   void take(const Index* rows, Index count) {
@@ -148,8 +238,7 @@ class IntegerMultiplier {
   }
 
  private:
-  static constexpr Index kUnit = 32, kPairs = kUnit / 2, kUnitBytes = 4 * kBits;
-  static constexpr Index kMostUnits = 4;  // Of a group.
+  static constexpr Index kUnitBytes = 4 * kBits;
   // A pair's weights are so many apart, which puts them at the same bits of two halves of words.
   static constexpr int kApart = 16 % kBits == 0 ? 16 / kBits : 16;
 
@@ -217,81 +306,33 @@ class IntegerMultiplier {
         static_cast<int>(across(sum, [](Words a, Words b) { return a + b; })[0]));
   }
 
-  [[nodiscard]] float* pairs(Index unit, Index r) const {
-    return pairs_ + (unit * count_ + r) * kPairs;
-  }
-
-  // What 1 stands for in a group of activations, and then the sum of its integers.
-  [[nodiscard]] float* steps(Index group, Index r) const {
-    return steps_ + (group * count_ + r) * 2;
-  }
-
-  // The first `size` bytes of `whole`, where reading all of them could pass the end of an array.
-  const std::uint8_t* padded(const std::uint8_t* from, Index size, Index whole) const {
-    if (size == whole) return from;
-    std::fill(std::copy_n(from, size, padded_), padded_ + whole, 0);
-    return padded_;
-  }
-
-  // Scales or biases, as floats: those of all columns for one group, and then for the next.
-  void read_groups(const Tensor& from, Index row, Index count, float* to) const {
-    const Index stride = 2 * groups_, whole = (kColumns - 1) * stride + 2 * round_up(groups_, 8);
-    const std::uint8_t* first = from.data + row * stride;
-    for (Index at = 0; at < kColumns * stride; at += 64)
-      __builtin_prefetch(first + 2 * kColumns * stride + at);
-    first = padded(first, count * stride, whole);
-    const bool is_f16 = from.type == Type::f16;
-    for (Index column = 0; column < kColumns; column += kLanes) {
-      for (Index group = 0; group < groups_; group += 8) {
-        Words twos[4];
-        transpose<4>(first + column * stride + 2 * group, stride, twos);
-        unrolled<8>([&](auto i) MEP_INLINE {
-          const Words top = i % 2 == 0 ? twos[i / 2] << 16 : twos[i / 2] & 0xFFFF0000;
-          store(to + (group + i) * kColumns + column,
-                is_f16 ? from_f16(__builtin_convertvector(top >> 16, Halves)) : (Floats)top);
-        });
-      }
-    }
-  }
-
-  MEP_INLINE Floats add_group(Floats total, Ints sums, Index group, Index column,
-                              const float* step) const {
-    const Index at = group * kColumns + column;
-    const Floats bias = load(biases_ + at) * step[1];
-    return fma(fma(__builtin_convertvector(sums, Floats), load(scales_ + at), bias), splat(step[0]),
-               total);
-  }
-
+  // One vector of columns at a time: more rows of a wide matrix would compete for the cache's sets.
   void one_row(const std::uint8_t* weights) const {
-    const std::uint8_t* ahead = weights + kColumns * row_bytes_;
-    const float* x = pairs_;
-    Floats totals[kVectors] = {};
-    for (Index group = 0; group < groups_; ++group) {
-      PairSums sums[kVectors][2];  // Two, because VNNI's additions are slow to finish.
-      for (Index u = 0; u < units_; ++u, weights += kUnitBytes, x += kPairs) {
-        Unit units[kVectors];
-        unrolled<kVectors>([&](auto v) MEP_INLINE {
-          units[v] = load_unit(weights + v * kLanes * row_bytes_, ahead);
-        });
-        unrolled<kPairs>([&](auto j) MEP_INLINE {
-          const Words pair = repeated(x + j);
-          unrolled<kVectors>(
-              [&](auto v) MEP_INLINE { sums[v][j % 2].add(units[v].template pair<j>(), pair); });
-        });
+    for (Index column = 0; column < kColumns; column += kLanes) {
+      const std::uint8_t* from = weights + column * row_bytes_;
+      const std::uint8_t* ahead = from + kLanes * row_bytes_;
+      const float* x = pairs_;
+      Floats total{};
+      for (Index group = 0; group < groups_; ++group) {
+        PairSums sums[4];  // Several, because VNNI's additions are slow to finish.
+        for (Index u = 0; u < units_; ++u, from += kUnitBytes, x += kPairs) {
+          const Unit unit = load_unit(from, ahead);
+          unrolled<kPairs>([&](auto j) MEP_INLINE {
+            sums[j % 4].add(unit.template pair<j>(), repeated(x + j));
+          });
+        }
+        const Ints sum = sums[0].total() + sums[1].total() + sums[2].total() + sums[3].total();
+        total = add_group(total, sum, group, column, steps_ + 2 * group);
       }
-      unrolled<kVectors>([&](auto v) MEP_INLINE {
-        const Ints sum = sums[v][0].total() + sums[v][1].total();
-        totals[v] = add_group(totals[v], sum, group, v * kLanes, steps_ + 2 * group);
-      });
+      store(totals_ + column, total);
     }
-    unrolled<kVectors>([&](auto v) MEP_INLINE { store(totals_ + v * kLanes, totals[v]); });
   }
 
   // The rows share each group's decoded weights.
   void many_rows(const std::uint8_t* weights) const {
     std::fill_n(totals_, count_ * kColumns, 0.F);
     const std::uint8_t* ahead = weights + kColumns * row_bytes_;
-    Words tile[kMostUnits * kPairs][kVectors];
+    Tile tile;
     for (Index group = 0; group < groups_; ++group) {
       for (Index u = 0; u < units_; ++u, weights += kUnitBytes) {
         for (Index v = 0; v < kVectors; ++v) {
@@ -300,36 +341,9 @@ class IntegerMultiplier {
                                MEP_INLINE { tile[u * kPairs + j][v] = unit.template pair<j>(); });
         }
       }
-      for_row_tiles<kRows>(count_, [&](Index first, auto rows) MEP_INLINE {
-        PairSums sums[decltype(rows)::value][kVectors];
-        for (Index u = 0; u < units_; ++u) {
-          const float* x = pairs(group * units_ + u, first);
-#pragma GCC unroll 4
-          for (Index j = 0; j < kPairs; ++j) {
-            unrolled<rows>([&](auto r) MEP_INLINE {
-              const Words pair = repeated(x + r * kPairs + j);
-              unrolled<kVectors>([&](auto v)
-                                     MEP_INLINE { sums[r][v].add(tile[u * kPairs + j][v], pair); });
-            });
-          }
-        }
-        unrolled<rows>([&](auto r) MEP_INLINE {
-          unrolled<kVectors>([&](auto v) MEP_INLINE {
-            float* total = totals_ + (first + r) * kColumns + v * kLanes;
-            store(total, add_group(load(total), sums[r][v].total(), group, v * kLanes,
-                                   steps(group, first + r)));
-          });
-        });
-      });
+      add_rows(tile, group);
     }
   }
-
-  const Product& p_;
-  const Index width_, row_bytes_, groups_, units_;
-  float *pairs_, *steps_, *plain_, *scales_, *biases_, *totals_;  // Parts of the scratch memory.
-  std::uint8_t* padded_;
-  const Index* rows_ = nullptr;
-  Index count_ = 0;
 };
 
 }  // namespace mep::MEP_ISA

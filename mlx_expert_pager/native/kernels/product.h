@@ -76,28 +76,26 @@ void product_of(const Product& p, int threads) {
 }
 
 template <class Weights>
-void quantized_product(const Product& p, int threads) {
-  const bool spread = kLanes * Weights::kRun > p.group_size;
-  (spread ? product_of<FloatMultiplier<Weights, true>>
-          : product_of<FloatMultiplier<Weights, false>>)(p, threads);
+void float_product(const Product& p, int threads) {
+  product_of<FloatMultiplier<Weights>>(p, threads);
 }
 
 // A result in float32 would show the rounding of the activations. One in 16 bits hides it.
 template <int kBits>
 void affine_product(const Product& p, int threads) {
   const bool precise = p.out.type == Type::f32;
-  (precise ? quantized_product<Affine<kBits>> : product_of<IntegerMultiplier<kBits>>)(p, threads);
+  (precise ? float_product<Affine<kBits>> : product_of<IntegerMultiplier<kBits>>)(p, threads);
 }
 
 inline void product(const Product& p, int threads) {
   const auto choose = [&]() -> void (*)(const Product&, int) {
     if (p.format == Format::dense) {
-      if (p.weights.type == Type::f32) return product_of<FloatMultiplier<Dense<Type::f32>, false>>;
-      if (p.weights.type == Type::f16) return product_of<FloatMultiplier<Dense<Type::f16>, false>>;
-      return product_of<FloatMultiplier<Dense<Type::bf16>, false>>;
+      if (p.weights.type == Type::f32) return float_product<Dense<Type::f32>>;
+      if (p.weights.type == Type::f16) return float_product<Dense<Type::f16>>;
+      return float_product<Dense<Type::bf16>>;
     }
     if (p.format == Format::floating) {
-      return p.bits == 4 ? quantized_product<Minifloat<4>> : quantized_product<Minifloat<8>>;
+      return p.bits == 4 ? float_product<Minifloat<4>> : float_product<Minifloat<8>>;
     }
     switch (p.bits) {
       case 2:

@@ -1,5 +1,6 @@
 #include "threads.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <exception>
@@ -7,6 +8,7 @@
 #include <mutex>
 #include <new>
 #include <thread>
+#include <vector>
 
 namespace mep {
 namespace {
@@ -18,13 +20,14 @@ constexpr std::chrono::microseconds kPatience{300};
 struct Job {
   void (*call)(const void*, Items&);
   const void* work;
-  Items items;
+  std::span<Share> shares;
   std::atomic<int> places;  // Helpers that may still join.
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
 
-  void run() {
+  void run(int share) {
     try {
+      Items items(shares, share);
       call(work, items);
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
@@ -39,14 +42,14 @@ class Pool {
     // Another model's kernel has the helpers, and so the cores as well.
     const std::unique_lock turn(turn_, std::try_to_lock);
     if (!turn) {
-      job.run();
+      job.run(0);
       return;
     }
     for (; helpers_ < job.places; ++helpers_) std::thread(&Pool::help, this).detach();
     job_ = &job;
     ++posted_;
     posted_.notify_all();
-    job.run();
+    job.run(0);
     job_ = nullptr;
     while (inside_ != 0) std::this_thread::yield();
   }
@@ -60,7 +63,8 @@ class Pool {
       seen = posted_;
       // Counted before the job is read, so that its owner can't return while it is in use.
       ++inside_;
-      if (Job* job = job_; job != nullptr && job->places-- > 0) job->run();
+      Job* job = job_;
+      if (const int place = job != nullptr ? job->places-- : 0; place > 0) job->run(place);
       --inside_;
     }
   }
@@ -76,11 +80,17 @@ class Pool {
 
 void run_on_threads(int threads, void (*call)(const void*, Items&), const void* work, Index count) {
   static auto* const pool = new Pool;  // Never destroyed: its helpers sleep until the process ends.
-  Job job{call, work, Items(count), static_cast<int>(count < threads ? count : threads) - 1};
+  const Index parts = std::clamp<Index>(count, 1, threads);
+  std::vector<Share> shares(parts);
+  for (Index i = 0; i < parts; ++i) {
+    shares[i].next = count * i / parts;
+    shares[i].end = count * (i + 1) / parts;
+  }
+  Job job{call, work, shares, static_cast<int>(parts) - 1};
   if (job.places > 0) {
     pool->run(job);
   } else {
-    job.run();
+    job.run(0);
   }
   if (job.error) std::rethrow_exception(job.error);
 }

@@ -2,22 +2,37 @@
 #pragma once
 
 #include <atomic>
+#include <span>
 
 #include "kernels.h"
 
 namespace mep {
 
-// Hands out each of `count` items once. A thread that arrives late, because Python or a reader had
-// its core, just gets fewer.
+// A run of items that one thread starts on. Neighbours stay together, so that what a kernel
+// prefetches is used by the same core.
+struct alignas(64) Share {
+  std::atomic<Index> next;
+  Index end;
+};
+
+// One thread's items: those of its own share, and then what is left of the others. A thread that
+// arrives late, because Python or a reader had its core, just gets fewer.
 class Items {
  public:
-  explicit Items(Index count) : count_(count) {}
+  Items(std::span<Share> shares, std::size_t own) : shares_(shares), own_(own) {}
 
-  bool next(Index& item) { return (item = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
+  bool next(Index& item) {
+    for (; emptied_ < shares_.size(); ++emptied_) {
+      Share& share = shares_[(own_ + emptied_) % shares_.size()];
+      item = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (item < share.end) return true;
+    }
+    return false;
+  }
 
  private:
-  std::atomic<Index> next_{0};
-  Index count_;
+  std::span<Share> shares_;
+  std::size_t own_, emptied_ = 0;
 };
 
 void run_on_threads(int threads, void (*call)(const void*, Items&), const void* work, Index count);
