@@ -26,20 +26,18 @@ class _Kernels:
     """The native ones, for one pass. It tells attention where each sliding window's ring starts, so
     that a decoded token rounds as it would in a prompt or a draft."""
 
-    def __init__(self, ops: Any):
-        self._ops, self._rings = ops, dict[int, Any]()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+    def __init__(self, kernels: dict[str, Callable[..., Any]]):
+        vars(self).update(kernels, attention=self._attention)
+        self._attend, self._rings = kernels["attention"], dict[int, Any]()
 
     def ring_fetched(self, cache: Any) -> None:
         self._rings[id(cache.keys)] = cache
 
-    def attention(self, q: mx.array, k: mx.array, *args: Any, **kwargs: Any) -> mx.array | None:
+    def _attention(self, q: mx.array, k: mx.array, *args: Any, **kwargs: Any) -> mx.array | None:
         ring = self._rings.get(id(k))
         if ring is not None and ring.keys is k and not ring.keep and kwargs.get("mask") is None:
             kwargs["oldest"] = ring._idx % k.shape[2]
-        return self._ops.attention(q, k, *args, **kwargs)
+        return self._attend(q, k, *args, **kwargs)
 
 
 class FastCpuBackend(CpuBackend):
@@ -60,10 +58,11 @@ class FastCpuBackend(CpuBackend):
         instruction_set = instruction_set or module.instruction_sets()[0]
         self.threads = threads or default_threads()
         self.kernels = f"fast ({instruction_set}, threads: {self.threads})"
-        self._ops = module.Ops(instruction_set, self.threads)
+        ops = module.Ops(instruction_set, self.threads)
+        self._kernels = {name: getattr(ops, name) for name in dir(ops) if name[0] != "_"}
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        return stand_ins.run(_Kernels(self._ops), function, *args)
+        return stand_ins.run(_Kernels(self._kernels), function, *args)
 
     def widens(self, layout: Layout) -> bool:
         return False
