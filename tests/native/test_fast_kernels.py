@@ -102,6 +102,7 @@ def test_a_quantised_cache_is_attended_to_by_ours(bits, stock):
 
 def test_every_heavy_operation_is_ours(hybrid):
     model, _ = mep.load(hybrid, resident=1, kernels="fast")
+    mx.eval(model(tiny.tokens(1)))  # Until every expert is read, a pass leaves no graph to see.
     used = primitives(model(tiny.tokens(1)))
     ours = "Product Attention GatedDelta Rope RmsNorm Swiglu Conv"
     assert {name for name in used if "Fast" in name} == {f"Fast{name}" for name in ours.split()}
