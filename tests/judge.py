@@ -1,6 +1,7 @@
 """The second judge: transformers says what a checkpoint means. It needs torch's CPU build.
 
-It runs in this Python if that has torch, or in the one that MEP_JUDGE_PYTHON names.
+It runs in the Python that MEP_JUDGE_PYTHON names, or else in the one that scripts/judge_env made,
+or else in this one.
 """
 
 import atexit
@@ -31,8 +32,10 @@ class Refused(Exception):
 def python():
     if named := os.environ.get("MEP_JUDGE_PYTHON"):
         return named
+    if (own := Path(sys.prefix, "judge", "bin", "python")).exists():
+        return own
     if not any(importlib.metadata.distributions(name="torch")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("The judge needs torch.")
+        pytest.skip("The judge needs torch. Run `scripts/env scripts/judge_env`.")
     return sys.executable
 
 
