@@ -59,6 +59,15 @@ OWN = {
     "glm_moe_dsa": LATENT | {"index_topk": 64},
     "gpt_oss": SLIDING,
     "granitemoehybrid": {"layer_types": LINEAR, "position_embedding_type": "rope"},
+    "hunyuan_v1_moe": {
+        **{"head_dim": 16, "tie_word_embeddings": True},
+        "rope_parameters": {
+            "rope_type": "dynamic",
+            "rope_theta": 1e4,
+            "alpha": 50.0,
+            "factor": 1.0,
+        },
+    },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "kimi_k25": LATENT,
     "kimi_linear": LATENT | {"layer_types": LINEAR, "q_lora_rank": None},
@@ -215,6 +224,17 @@ def resave(model, folder):
     """As a fine-tune ends."""
     transformers.AutoModelForCausalLM.from_pretrained(model).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+
+
+def families():
+    """Of every model that generates text."""
+    from transformers.models.auto import modeling_auto as names
+
+    text, sight = (
+        names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
+    return [*text, *sight]
 
 
 def settings(family):

@@ -30,6 +30,8 @@ def correct(model: nn.Module, config: Config, context: int | None = None) -> lis
         f"rope for {longest_context(config, context)}": _correct_rope(model, config, context),
         "swiglu": _correct_swiglu(model, config),
         "unscaled weights": config["model_type"] == "jamba" and _route(model, _jamba_block),
+        "scaled weights": config["model_type"] == "hunyuan_v1_moe"
+        and _route(model, _hunyuan_block),
         CHOICE_BIAS: any(CHOICE_BIAS in m for m in model.modules()) and _route(model, _ernie_block),
     }
     return [name for name, changed in done.items() if changed]
@@ -104,6 +106,15 @@ def _jamba_block(self: nn.Module, x: mx.array) -> mx.array:
     scores = mx.softmax(self.router(x), axis=-1, precise=True)
     chosen = _top(scores, self.num_experts_per_tok)
     return (self.switch_mlp(x, chosen) * mx.take_along_axis(scores, chosen, -1)[..., None]).sum(-2)
+
+
+def _hunyuan_block(self: nn.Module, x: mx.array) -> mx.array:
+    """Hunyuan scales the chosen experts' weights to a sum of one, and mlx-lm doesn't."""
+    scores = self.gate(x).astype(mx.float32)
+    chosen = _top(scores, self.top_k)
+    weights = mx.softmax(mx.take_along_axis(scores, chosen, -1), axis=-1)
+    y = (self.switch_mlp(x, chosen) * weights[..., None]).sum(-2).astype(x.dtype)
+    return y + self.shared_mlp(x) if self.use_shared_mlp else y
 
 
 def _ernie_block(self: nn.Module, x: mx.array) -> mx.array:

@@ -252,6 +252,17 @@ FAMILIES = {
     "gpt_oss": Family("gpt_oss", only=lambda _: {}),
     "granitemoe": Family("granitemoe", renames=_GRANITE),
     "granitemoehybrid": Family("granitemoehybrid", _granite_hybrid, renames=_GRANITE),
+    "hunyuan_v1_moe": Family(
+        "hunyuan",
+        # Its class can't be built without an `alpha`. The config's own is applied afterwards.
+        lambda _: {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1.0}},
+        lambda c: SILU | _usual_head_dim(c) | {"tie_word_embeddings": [True]},
+        {
+            **{"use_mixed_mlp_moe": True, "num_shared_expert": 1, "use_qk_norm": True},
+            **{"use_cla": False, "cla_share_factor": 1},
+        },
+        model_type="hunyuan",
+    ),
     "jamba": Family("jamba"),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_k25": Family(

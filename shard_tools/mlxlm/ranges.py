@@ -14,7 +14,7 @@ TOP_K = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_t
 _RANGES = (
     (r"rope_theta", 1.001, _FLOAT32),
     (r"\w*norm_eps(ilon)?", 0, 1),
-    (r"factor|(long|short|low_freq|high_freq|attention)_factor", 1e-6, 1e9),
+    (r"alpha|factor|(long|short|low_freq|high_freq|attention)_factor", 1e-6, 1e9),
     (r"partial_rotary_factor", 0, 1),
     (r"beta_(fast|slow)", 0, 1e9),
     (r"logits_scaling|final_logit_softcapping|swiglu_limit", 1e-9, 1e9),

@@ -113,6 +113,8 @@ def _is_long(settings: Config, context: int | None) -> bool:
 def _periods(dims: int, settings: Config, context: int | None) -> tuple[np.ndarray, float]:
     """The positions in which each pair turns by one radian, and the factor for its length."""
     kind, theta, factor = settings["rope_type"], settings["rope_theta"], settings.get("factor", 1)
+    if kind == "dynamic" and settings.get("alpha"):  # Hunyuan's, which never changes.
+        theta *= settings["alpha"] ** (dims / (dims - 2))
     periods = float(theta) ** (np.arange(0, dims, 2) / dims)
     if kind == "linear":
         return periods * factor, 1.0

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import judge
 import pytest
@@ -190,6 +191,14 @@ def test_an_adapter_with_tensors_for_single_experts(qwen, copy, tmp_path):
     judge.ask("rescore", folder=copy, tokens=judge.TOKENS)
     model = paged(qwen, adapters={"mine": adapter})
     assert judge.off(model, copy) < judge.TOLERANCE < judge.off(model, qwen)
+
+
+def test_no_family_that_both_have_is_left_out():
+    """A new release of either may bring one. DBRX has no module of experts in mlx-lm to page."""
+    files = Path(mlxlm.base.__file__).parent.glob("*.py")
+    paged = {file.stem for file in files if re.search("Switch(GLU|MLP)", file.read_text())}
+    paged |= {name for name, module in mlxlm.utils.MODEL_REMAPPING.items() if module in paged}
+    assert len(paged) > 30 and paged & {*judge.ask("families")} <= FAMILIES.keys()
 
 
 def test_the_command_never_imports_torch(stock):
