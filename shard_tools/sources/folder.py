@@ -120,6 +120,16 @@ class Source:
                 f"{self.name} has shards but no {manifest.NAME}: splitting or publishing it did "
                 "not finish. Run the same `mep shard` command again."
             )
+        if "adapter_config.json" in self.names:
+            return (
+                f"{self.name} is an adapter, not a whole model. Name the model that it was trained "
+                f"on, and add --adapter mine={self.name}."
+            )
+        if any(fnmatch(name, "pytorch_model*.bin") for name in self.names):
+            return (
+                f"The weights of {self.name} are pickles, which could run code. Save the model "
+                "again with transformers, which writes safetensors."
+            )
         lacks = "model*.safetensors" if "config.json" in self.names else "config.json"
         return f"{self.name} has no {lacks}. Name a model in safetensors format, or a GGUF file."
 

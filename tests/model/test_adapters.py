@@ -157,7 +157,11 @@ def test_with_the_fast_kernels_a_row_does_not_depend_on_its_batch(sharded, stock
     whole, cut = (tiny.load(sharded, prefill_chunk=n, **options)[0] for n in (64, 1))
     ids = tiny.tokens(20)
     assert mx.array_equal(whole(ids), cut(ids))
-    assert tiny.distance(whole(ids), lora.resident(stock, three["a"])(ids)) < 0.05
+    # In 16 bits, the two kinds of kernel round differently enough to choose other experts.
+    reference = lora.resident(stock, three["a"])
+    for model in (whole, reference):
+        model.set_dtype(mx.float32)
+    assert tiny.distance(whole(ids), reference(ids)) < 0.002
 
 
 def test_the_least_recently_used_makes_way(stock, three, tmp_path, steady, monkeypatch):
@@ -228,6 +232,7 @@ def test_what_does_not_fit_is_refused_by_name(stock, hybrid, three, tmp_path, cl
     cut = edited() / "adapters.safetensors"
     cut.write_bytes(cut.read_bytes()[:-9])
     refused(cut.parent, "is truncated")
+    cli("run", three["a"], "hi", fails="is an adapter, not a whole model")
     cli("run", stock, "hi", "--adapter", three["a"], fails="a name and a path")
     cli("run", stock, "hi", "--adapter", "a=x", "--adapter", "a=y", fails="Two adapters")
     cli("run", stock, "hi", "--adapter", f"none={three['a']}", fails="can't name an adapter")
