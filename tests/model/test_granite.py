@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import judge
 import lora
 import mlx.core as mx
 import mlx.nn as nn
@@ -51,6 +52,24 @@ def shards(tmp_path_factory):
     if folder := os.environ.get("MEP_GRANITE_SHARDS"):
         return Path(folder)
     return shard_tools.shard(snapshot_download(GRANITE), tmp_path_factory.mktemp("granite"), bits=4)
+
+
+@pytest.mark.real_model
+def test_saved_again_by_transformers_it_chats_in_one_gigabyte_as_before(shards, tmp_path):
+    judge.ask("resave", model=snapshot_download(GRANITE), folder=(again := tmp_path / "again"))
+    assert "rope_theta" not in json.loads((again / "config.json").read_text())
+
+    def chat(*model):
+        command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "mlx_expert_pager", "chat"]
+        command += [*model, "--budget", "1GB", "--temp", "0", "--max-tokens", "32"]
+        result = subprocess.run(
+            command, input="Why is the sky blue?", capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        assert int(result.stderr.split()[-1]) * (1 if sys.platform == "darwin" else 1024) <= 10**9
+        return result.stdout
+
+    assert "scatter" in (reply := chat(again, "--bits", "4")) and reply == chat(shards)
 
 
 @pytest.mark.real_model
