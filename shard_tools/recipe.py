@@ -81,10 +81,10 @@ class Blueprint(Catalog):
             self._lower(np.ones(self.shape, bool), recipe.expert_bits)
             lossy.append(f"all experts lowered to {recipe.expert_bits} bits")
         if recipe.bake:
-            self._bake(_popularity(counts, recipe.bake), recipe.keep)
+            self._bake(_importance(counts, recipe.bake), recipe.keep)
             lossy.append(f"only the {recipe.keep:.0%} of experts that {recipe.bake} uses most")
         if recipe.cold_bits:
-            self._lower(self._coldest(_popularity(counts), recipe.cold_share), recipe.cold_bits)
+            self._lower(self._coldest(_importance(counts), recipe.cold_share), recipe.cold_bits)
             lossy.append(
                 f"the least used {recipe.cold_share:.0%} of experts lowered to "
                 f"{recipe.cold_bits} bits"
@@ -112,15 +112,15 @@ class Blueprint(Catalog):
         if before == [layer.layouts for layer in self.layers]:
             raise ShardError(f"Those experts have {bits} bits or fewer already. Choose fewer bits.")
 
-    def _coldest(self, popularity: np.ndarray, share: float) -> np.ndarray:
+    def _coldest(self, importance: np.ndarray, share: float) -> np.ndarray:
         """The same share of every layer, so that each has both kinds for its slots."""
         cold = np.zeros(self.shape, bool)
         for index, layer in enumerate(self.layers):
-            ranked = _ranked(layer, popularity[index])
+            ranked = _ranked(layer, importance[index])
             cold[index, ranked[len(ranked) - round(share * len(ranked)) :]] = True
         return cold
 
-    def _bake(self, popularity: np.ndarray, keep: float) -> None:
+    def _bake(self, importance: np.ndarray, keep: float) -> None:
         top_k = configured_top_k(self.config) or 1
         for index, layer in enumerate(self.layers):
             require_maskable(self.model, self.config, layer)
@@ -130,7 +130,7 @@ class Blueprint(Catalog):
                     f"--keep {keep:g} leaves {count} experts a layer and each token uses {top_k}. "
                     f"Keep at least {top_k / layer.num_experts:g}."
                 )
-            kept = set(_ranked(layer, popularity[index])[:count])
+            kept = set(_ranked(layer, importance[index])[:count])
             layer.layouts = [x if e in kept else None for e, x in enumerate(layer.layouts)]
 
     def _record_quantization(self) -> None:
@@ -211,19 +211,19 @@ def _lowered(layout: Layout, bits: int) -> Layout:
     return Layout.of([spec_of(*pair) for pair in arrays.items()], before | changed)
 
 
-def _ranked(layer: Layer, popularity: np.ndarray) -> list[int]:
+def _ranked(layer: Layer, importance: np.ndarray) -> list[int]:
     present = [expert for expert, layout in enumerate(layer.layouts) if layout]
-    return sorted(present, key=lambda expert: -popularity[expert])
+    return sorted(present, key=lambda expert: -importance[expert])
 
 
-def _popularity(counts: Counts | None, task: str | None = None) -> np.ndarray:
-    popularity = counts.popularity(task) if counts else None
-    if popularity is None:
+def _importance(counts: Counts | None, task: str | None = None) -> np.ndarray:
+    """By saliency for a task that was calibrated, and otherwise by use."""
+    if not counts or (popularity := counts.popularity(task)) is None:
         what = f"a profile for the task {task!r}" if task else "a profile"
         has = f"only {', '.join(sorted(counts.tokens))}" if counts and counts.tokens else "none"
         raise ShardError(
             f"This build needs {what}, and the model has {has}. "
             "Add --calibrate, or run `mep calibrate` first."
         )
-    assert counts
-    return popularity if counts.vital is None else np.where(counts.vital, np.inf, popularity)
+    importance = counts.saliency.get(task, popularity) if task else popularity
+    return importance if counts.vital is None else np.where(counts.vital, np.inf, importance)

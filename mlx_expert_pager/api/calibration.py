@@ -6,8 +6,10 @@ import mlx.core as mx
 import numpy as np
 
 from shard_tools import report
+from shard_tools.formats.counts import Counts
 
 from ..chat.request import Request
+from ..model.saliency import Saliency
 from ..paging.observer import Observer
 from ..placement.classifier import GENERAL, TASKS, check_task, classify, examples
 from .session import Session
@@ -32,11 +34,15 @@ def calibrate(
     session: Session, prompts: Iterable[tuple[str | None, str]], count: int, max_tokens: int
 ) -> None:
     """Of `count` prompts. Those without a task are classified."""
-    runtime = session.runtime
+    runtime, engine = session.runtime, session.engine
+    catalog = runtime.plan.catalog
+    saliency = engine.run(lambda: Saliency(engine.model, catalog))
+    measured = Counts(catalog.structure)
     runtime.observe(_EveryLayer())
     # The template's own tokens belong to no task, so they are read once without learning.
     with runtime.learner.paused():
         session.chat([{"role": "user", "content": "?"}], max_tokens=1)
+    runtime.observe(saliency)
     runtime.charge("calibration", runtime.statement()["placement"])  # A second set of weights.
     with runtime.learner.calibrating():
         for done, (task, prompt) in enumerate(prompts):
@@ -45,7 +51,10 @@ def calibrate(
             while len(prompt) > 1 and session.count_tokens(prompt) + max_tokens >= session.context:
                 prompt = prompt[: len(prompt) * 3 // 4]
             session.chat([{"role": "user", "content": prompt}], task=task, max_tokens=max_tokens)
+            measured.saliency[task] = measured.saliency.get(task, 0) + engine.run(saliency.take)
         report.progress("Calibrating", 1, 1)
+        runtime.stop_observing(saliency)
+        runtime.learner.save(measured)
         mark_vital(session)
 
 
@@ -75,4 +84,4 @@ def mark_vital(session: Session) -> None:
                 session.engine.probe(prompt.tokens[:4])
     finally:
         runtime.stop_observing(outsized)
-    runtime.learner.save(outsized.found)
+    runtime.learner.save(Counts(runtime.plan.catalog.structure, vital=outsized.found))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from shard_tools import report
 from shard_tools.errors import ShardError
@@ -114,6 +115,11 @@ class Engine:
     def call_soon(self, work: Callable[[], object]) -> None:
         """The same between two steps, and without waiting for it."""
         self._thread.call(work, urgent=True)
+
+    @property
+    def model(self) -> nn.Module:
+        """Touch it only inside `run`."""
+        return self._model
 
     def probe(self, tokens: list[int]) -> None:
         """One pass over a few tokens with no cache, for observers to watch."""

@@ -107,11 +107,12 @@ class Learner:
         rates = self._rates.get(self._task or "", np.zeros(()))
         return rates > rates.mean()
 
-    def save(self, vital: np.ndarray | None = None) -> None:
+    def save(self, measured: Counts | None = None) -> None:
+        """With what calibration has `measured` beside the counts."""
         with self._lock:
             ours = self._learned.predictor.weights if self._learned else None
             calibrated = self._calibrated.weights if self._calibrated else None
             self.profiles.save(ours, calibrated)
-            if vital is not None:
-                self.profiles.merge(Counts(self.profile.structure, vital=vital), ours, calibrated)
+            if measured:
+                self.profiles.merge(measured, ours, calibrated)
             self._rates = self.profiles.rates()

@@ -132,6 +132,7 @@ class Profiles:
                 shipped = self.load(self._shipped)
                 counts.uses = shipped.uses | counts.uses
                 counts.tokens = shipped.tokens | counts.tokens
+                counts.saliency = shipped.saliency | counts.saliency
                 counts.vital = shipped.vital if counts.vital is None else counts.vital
             except ShardError as error:
                 self._shipped = None
@@ -150,7 +151,8 @@ def _read_first(paths: Iterable[Path | None], into: Weights) -> bool:
 
 def _merged(old: Counts, new: Counts) -> Counts:
     vital = old.vital if new.vital is None else new.vital
-    merged = Counts(old.structure, dict(old.uses), dict(old.tokens), vital)
+    added = {task: old.saliency.get(task, 0) + sums for task, sums in new.saliency.items()}
+    merged = Counts(old.structure, dict(old.uses), dict(old.tokens), vital, old.saliency | added)
     for task, tokens in new.tokens.items():
         uses = new.uses[task].astype(np.float32)
         # Whole layers don't report their routing; they keep the rates they had.

@@ -34,6 +34,8 @@ class Counts:
     tokens: dict[str, float] = field(default_factory=dict)
     # Experts that no build may lose, however rarely they are used. None until they are looked for.
     vital: np.ndarray | None = None
+    # For each task that was calibrated: (router weight × output norm)², summed over its tokens.
+    saliency: dict[str, np.ndarray] = field(default_factory=dict)
 
     def rates(self) -> dict[str, np.ndarray]:
         """The share of a task's tokens that use each expert."""
@@ -49,6 +51,9 @@ class Counts:
     def save(self, path: Path, weights: Weights | None = None) -> None:
         tasks = sorted(self.uses)
         optional: dict[str, Any] = {} if self.vital is None else {"vital": self.vital}
+        if self.saliency and tasks:
+            rows = [self.saliency.get(task, 0 * self.uses[task]) for task in tasks]
+            optional["saliency"] = np.array(rows, dtype=np.float32)
         # A model with so many experts that the file couldn't be read back learns anew in each run.
         if weights and weights.affinity.nbytes < 0.75 * MAX_BYTES:
             # Layer by layer, because numpy copies each array that it writes or reads.
@@ -74,7 +79,8 @@ class Counts:
             tasks, uses, tokens = [str(t) for t in data["tasks"]], data["uses"], data["tokens"]
             if str(data["structure"]) != structure or (tasks and uses.shape[1:] != shape):
                 raise ShardError(f"The profile {path} belongs to another model.")
-            if not all(np.isfinite(x).all() and (x >= 0).all() for x in (uses, tokens)):
+            saliency = data["saliency"].reshape(uses.shape) if "saliency" in data else 0 * uses
+            if not all(np.isfinite(x).all() and (x >= 0).all() for x in (uses, tokens, saliency)):
                 raise ValueError("impossible counts")
             if "bias" in data:
                 _check_weights(data["bias"], shape)
@@ -85,6 +91,7 @@ class Counts:
                 dict(zip(tasks, uses.astype(np.float32), strict=True)),
                 dict(zip(tasks, map(float, tokens), strict=True)),
                 data["vital"].astype(bool).reshape(shape) if "vital" in data else None,
+                {task: sums for task, sums in zip(tasks, saliency) if sums.any()},
             )
 
 

@@ -1,13 +1,17 @@
 """Smaller builds, and measuring what they cost."""
 
 import json
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
 import pytest
 import tiny
 
+import mlx_expert_pager as mep
 import shard_tools
+from mlx_expert_pager.api.calibration import calibrate
+from mlx_expert_pager.chat.request import Request
 from mlx_expert_pager.measure.quality import widen
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.paging.observer import RoutingRecorder
@@ -83,6 +87,41 @@ def test_a_baked_build_chooses_among_what_is_left(family, tmp_path):
     repacked = shard_tools.shard(out, tmp_path / "repacked", experts_per_shard=4)
     assert Manifest.load(repacked).lossy == Manifest.load(out).lossy != ()
     tiny.assert_same(tiny.load(repacked, resident=0.5)[0], whole)
+
+
+@pytest.mark.parametrize("chunk", [512, 16], ids=["one chunk", "layer-wise"])
+def test_baking_keeps_the_experts_that_add_most(chunk, tmp_path, cli):
+    """Every token uses every expert, so use alone can't tell them apart."""
+    model, config = tiny.build("qwen3_moe", mx.float32, num_experts_per_tok=8)
+    for layer in model.layers:
+        down = layer.mlp.switch_mlp.down_proj
+        down.weight = down.weight * mx.array([1, 4, 1, 1, 4, 4, 1, 4])[:, None, None]
+    folder = tiny.save(tmp_path / "model", config, mlxlm.parameters(model))
+    prompt = "Sort a list of numbers by their digits. " * 3
+    with mep.Session(folder, resident=0.5, prefill_chunk=chunk) as session:
+        calibrate(session, [("code", prompt)], 1, 1)
+        counts = session.runtime.learner.profile
+        message = [{"role": "user", "content": prompt}]
+        ids = session.prompts.chat(message, Request(), "code").tokens
+
+    wanted, block = [], type(model.layers[0].mlp)
+    new = round(counts.tokens["code"])  # The template's first tokens were cached.
+
+    def measure(self, x, call=block.__call__):
+        outputs = self.switch_mlp(x, mx.broadcast_to(mx.arange(8), (1, len(ids), 8)))
+        added = mx.softmax(self.gate(x), axis=-1) * mx.linalg.norm(outputs, axis=-1)
+        wanted.append((added[0, -new:] ** 2).sum(axis=0))
+        return call(self, x)
+
+    with mock.patch.object(block, "__call__", measure):
+        model(mx.array([ids]))
+    assert np.allclose(counts.saliency["code"], wanted, rtol=0.01)
+
+    config["num_experts_per_tok"] = 2
+    (folder / "config.json").write_text(json.dumps(config))
+    cli("shard", folder, "-o", tmp_path / "out", "--bake", "code")
+    for layer, added in zip(Manifest.load(tmp_path / "out").layers, wanted, strict=True):
+        assert {e for e, x in enumerate(layer.layouts) if x} == {*np.argsort(added)[4:].tolist()}
 
 
 def test_builds_that_cannot_be_made(stock, tmp_path, cli):
