@@ -177,7 +177,7 @@ class ModelSpec:
                 sum(a.nbytes for r in routers for a in mlxlm.parameters(r).values()),
             )
         else:
-            self.tokenizer.detokenizer  # noqa: B018  Its table is built on first use, and must count.
+            self.tokenizer  # noqa: B018  It is loaded on first use, and must be measured.
             table = find_table(model, self._stored_names)
         del self._model, model
         layouts = dict.fromkeys(x for layer in self.catalog.layers for x in layer.layouts if x)

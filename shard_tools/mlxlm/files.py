@@ -1,6 +1,8 @@
 """A checkpoint's config, weights and tokenizer, read as mlx-lm reads them."""
 
 import json
+from array import array
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
@@ -49,7 +51,7 @@ def load_tokenizer(source: Source, config: Config, trust_remote_code: bool) -> A
         tokenizer = utils.load_tokenizer(source.folder, extra, config.get("eos_token_id"))
         if len(tokenizer) < 8:  # Without its files, transformers makes an empty one.
             raise FileNotFoundError
-        return tokenizer
+        return _compacted(tokenizer)
     except Exception as error:  # transformers raises many kinds.
         way_out = "Check that its tokenizer files are complete."
         if "trust_remote_code" in str(error):
@@ -58,3 +60,31 @@ def load_tokenizer(source: Source, config: Config, trust_remote_code: bool) -> A
         raise ShardError(
             f"Can't load the tokenizer of {source.name} ({type(error).__name__}). {way_out}"
         ) from error
+
+
+def _compacted(tokenizer: Any) -> Any:
+    """Free what loading left behind, which is over 100 MB for a vocabulary of 250,000 tokens."""
+    inner = tokenizer._tokenizer
+    if inner.is_fast and type(inner).__module__.startswith("transformers."):
+        for name in ("_vocab", "_merges"):  # Copies that its constructor alone reads.
+            vars(inner).pop(name, None)
+    if pieces := getattr(tokenizer._detokenizer, "tokenmap", None):
+        tokenizer._detokenizer.tokenmap = _Pieces(pieces)
+    return tokenizer
+
+
+class _Pieces:
+    """Each token's text, in one string. A list of them takes five times the memory, and its small
+    objects keep the freed heap around them from going back to the system."""
+
+    def __init__(self, pieces: list[Any]):
+        empty = b"" if isinstance(pieces[0], bytes) else ""
+        pieces = [piece or empty for piece in pieces]  # An id may be unused.
+        self._text = empty.join(pieces)
+        self._starts = array("I", accumulate(map(len, pieces), initial=0))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, token: int) -> Any:
+        return self._text[self._starts[token] : self._starts[token + 1]]

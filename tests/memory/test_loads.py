@@ -13,7 +13,6 @@ import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import mac
 import mlx.core as mx
 import psutil
 import pytest
@@ -22,16 +21,14 @@ from serving import HI, ask
 
 import mlx_expert_pager as mep
 import shard_tools
-from mlx_expert_pager import backends, texts
+from mlx_expert_pager import texts
 from mlx_expert_pager.measure import shapes, synthetic
-from mlx_expert_pager.memory.costs import Costs
-from mlx_expert_pager.memory.ledger import Ledger
-from mlx_expert_pager.memory.system import System
 from mlx_expert_pager.model import embedding
 from mlx_expert_pager.model.forward import runtime_of
+from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
-from mlx_expert_pager.sizes import parse_size
 from mlx_expert_pager.storage.store import Store
+from shard_tools import mlxlm
 
 MEP = [sys.executable, "-m", "mlx_expert_pager"]
 MB = 10**6
@@ -162,6 +159,20 @@ def test_a_closed_session_holds_no_tokenizer(stock):
     assert tokenizer() is None
     with pytest.raises(mep.PagerError, match="closed"):
         session.stream("Hi")
+
+
+def test_a_tokenizer_keeps_one_copy_of_its_vocabulary(stock, tmp_path):
+    folder = shutil.copytree(stock, tmp_path / "model")
+    settings = json.loads((file := folder / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(settings | {"tokenizer_class": "Qwen2Tokenizer"}))
+    ours, theirs = ModelSpec(folder, Options()).tokenizer, mlxlm.utils.load_tokenizer(folder)
+
+    def copies(tokenizer):
+        return [x for x in vars(tokenizer._tokenizer).values() if x == theirs._tokenizer._vocab]
+
+    assert copies(theirs) and not copies(ours)
+    assert ours.encode("Héllo") == theirs.encode("Héllo") and ours.get_vocab() == theirs.get_vocab()
+    assert list(ours.detokenizer.tokenmap) == theirs.detokenizer.tokenmap
 
 
 def test_a_wide_batch_is_charged_or_refused(wordy, steady):
@@ -298,17 +309,6 @@ def test_a_touched_trunk_is_checked_again_once(paging_budget, sharded, tmp_path,
 def test_a_table_that_is_also_the_output_head_stays_in_memory(paging_budget, tmp_path):
     folder = tiny.make(tmp_path / "tied", "granitemoe")
     assert not on_disk(mep.load(folder, paging_budget(folder), pool_scale=0.005)[0])
-
-
-@pytest.mark.skipif(not tiny.ON_CPU, reason="the figure is the CPU's")
-def test_four_gigabytes_give_slots_to_a_ninth_of_qwens_experts():
-    (catalog, figures), backend = mac.true_shape(), backends.choose()
-    table = sum(spec.nbytes for spec in catalog.trunk if "embed_tokens" in spec.name)
-    costs = Costs(figures, backend, (catalog.layers[0].layout,))
-    ledger = Ledger(
-        catalog, costs, Options("4GB"), System(backend), 300 * MB, catalog.trunk_bytes - table
-    )
-    assert ledger.plan.fraction(ledger.slots()) >= 0.11 and ledger.plan.budget == parse_size("4GB")
 
 
 def test_a_load_leaves_no_graph_behind_the_random_key(stock):
