@@ -58,6 +58,16 @@ def test_coarse_reuse_tells_a_right_guess_from_a_wrong_one_by_nothing(from_disk,
     assert seen == [BLOCK] * 4
 
 
+def test_a_guess_that_is_sent_again_from_the_disk_tells_nothing(stock):
+    """A wrong guess gets a file of its own, and a right one needs none."""
+    start, seen, options = TEXT[:100] + " PIN ", [], {"coarse_reuse": True, "max_tokens": 1}
+    with session_on(stock) as session:
+        for text in ("4821, and keep it safe", "39", "48", "39..", "48.."):
+            seen.append(answer(session, start + text, **options).stats.cached_tokens)
+            session.rest()
+    assert seen[1:] == [BLOCK] * 4
+
+
 def test_coarse_reuse_keeps_whole_messages_and_a_conversations_own_tokens(stock):
     system, options = TEXT[:100], {"coarse_reuse": True, "max_tokens": 3}
     with session_on(stock, "off") as session:

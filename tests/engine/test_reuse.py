@@ -9,7 +9,7 @@ import tiny
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat.prompt import shared_length
-from mlx_expert_pager.engine import speculation
+from mlx_expert_pager.engine import drafts, speculation
 from mlx_expert_pager.paging.trial import Trials
 
 exact = pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's batches round differently")
@@ -138,7 +138,7 @@ def test_drafts_change_nothing(kind, sampling, request, monkeypatch):
         coming = list(enumerate(wanted[0]))[len(history) - len(prompt) :][:count]
         return [token + (index % 7 == 6) for index, token in coming]
 
-    monkeypatch.setattr(speculation.Ngrams, "propose", mostly_right)
+    monkeypatch.setattr(drafts.Ngrams, "propose", mostly_right)
     with mep.Session(folder, resident=0.25, speculation="on") as session:
         replies = [session.chat(text, max_tokens=40, **sampling) for text in ("Hi", "More")]
     assert [reply.tokens for reply in replies] == wanted
@@ -174,8 +174,8 @@ def test_no_drafts_where_a_batch_would_round_differently(family, tmp_path):
 
 
 def test_ngrams_propose_what_followed_before():
-    assert speculation.Ngrams().propose([1, 2, 3, 4, 5, 9, 1, 2, 3], 2) == [4, 5]
-    assert speculation.Ngrams().propose([1, 2, 3, 4], 2) == []
+    assert drafts.Ngrams().propose([1, 2, 3, 4, 5, 9, 1, 2, 3], 2) == [4, 5]
+    assert drafts.Ngrams().propose([1, 2, 3, 4], 2) == []
 
 
 @pytest.mark.parametrize(("accepts", "bound"), [(False, 1.02), (True, 0.4)])

@@ -63,10 +63,6 @@ class _Segment:
     start: int
     end: int
 
-    @property
-    def matches_to_its_end(self) -> bool:
-        return self.end - self.start == len(self.file.record["tokens"])
-
 
 class _Names:
     """Of the files for each start of one list of tokens, from the store's folder."""
@@ -115,8 +111,8 @@ class DiskPrefixes:
             self._writer.join()
 
     def load(self, cache: PromptCache, tokens: list[int], cut: Callable[[int], int]) -> None:
-        """Extend `cache`, which holds a start of `tokens`, by as much of them as is on disk. If
-        they part from a segment in its middle, `cut` says how many of those before to keep."""
+        """Extend `cache`, which holds a start of `tokens`, by as much of them as is on disk.
+        Given how many tokens that is, `cut` says how many of them to keep."""
         self.wait()
         names, damaged = self._names(cache, tokens), set[str]()
         while True:
@@ -171,7 +167,7 @@ class DiskPrefixes:
         length = chain[-1].end if chain else 0
         if not cache.rewinds:
             length = self._last_state(names, held + 1, length, damaged)
-        elif chain and not chain[-1].matches_to_its_end:
+        else:  # Also at a segment's end, since whether a prompt got its own segment is a secret.
             length = cut(length)
         if length <= held:
             return
