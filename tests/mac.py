@@ -12,6 +12,7 @@ from mlx_expert_pager.measure.shapes import SHAPES
 from mlx_expert_pager.memory.costs import CACHE_STEP, Costs, checkpoints
 from mlx_expert_pager.memory.governor import Governor
 from mlx_expert_pager.memory.ledger import Ledger
+from mlx_expert_pager.memory.lending import Chunk
 from mlx_expert_pager.memory.system import MacSystem, Pressure
 from mlx_expert_pager.model import shape
 from mlx_expert_pager.options import Options
@@ -20,6 +21,8 @@ from shard_tools.formats.arrays import spec_of
 from shard_tools.formats.catalog import Catalog, Layer
 
 GIB, MB = 2**30, 10**6
+INTERPRETER = 195 * MB  # Of `mep chat` on Linux, with a tokenizer as large as Qwen3.6's.
+PROCESS = INTERPRETER + 45 * MB  # With an allowance for Metal's driver.
 OUT_OF_MEMORY = (
     "[METAL] Command buffer execution failed: Insufficient Memory "
     "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"
@@ -42,7 +45,7 @@ class Mac(MacSystem):
         super().__init__(Metal(gibibytes * GIB))
         self.total, self.others, self.forced = gibibytes * GIB, others, None
         self.time, self.dice = 0.0, random.Random(seed)
-        self.process, self.arrays, self.peak, self.lingering = 330 * MB, 0, 0, []
+        self.process, self.arrays, self.peak, self.lingering = PROCESS, 0, 0, []
 
     def allocate(self, nbytes):
         self.arrays += nbytes
@@ -100,22 +103,28 @@ def true_shape(name="qwen3.6-35b-a3b"):
     return catalog, shape.measure(model, config, None)
 
 
+def ledger(system, model, options):
+    """As a load makes it, with the embedding table left on disk."""
+    catalog, figures = model
+    costs = Costs(figures, system.backend, (catalog.layers[0].layout,))
+    trunk = sum(spec.nbytes for spec in catalog.trunk if "embed_tokens" not in spec.name)
+    return Ledger(catalog, costs, options, system, system.footprint(), trunk)
+
+
 class Chat:
     """The real ledger and governor, over pools and a KV cache that are only numbers."""
 
     unwritten_bytes = 0
 
-    def __init__(self, mac, model, budget):
-        catalog, figures = model
-        costs = Costs(figures, mac.backend, (catalog.layers[0].layout,))
+    def __init__(self, mac, model, budget, borrows=False):
+        """If it `borrows`, a prompt of several chunks is read layer by layer."""
+        self.borrows = borrows
         self.mac, self.tokens, self.reserved, self.resizes = mac, 0, 0, []
-        self.ledger = Ledger(
-            catalog, costs, Options(budget), mac, mac.footprint(), catalog.trunk_bytes
-        )
+        self.ledger = ledger(mac, model, Options(budget))
         self.ledger.require_fit()
         self.slots = self.ledger.slots()
         self.first_slots, self.cache, self.keys = sum(self.slots), 0, 0
-        mac.allocate(catalog.trunk_bytes + self.ledger.plan.slot_bytes(self.slots))
+        mac.allocate(self.ledger.statement()["trunk"] + self.ledger.plan.slot_bytes(self.slots))
         # After the load come the classifier, threads, the driver's pipelines and MLX's cache.
         mac.process += mac.dice.randrange(60 * MB, 130 * MB)
         mac.allocate(mac.backend.cache_bytes)
@@ -145,13 +154,21 @@ class Chat:
         plan, mac = self.ledger.plan, self.mac
         if self.tokens + prompt + reply > plan.context:
             self.tokens = plan.context // 4  # The oldest turns are dropped.
+            self.take(0, 0, seconds=0)
         while prompt:
             self.make_room(prompt)
             count = plan.next_chunk(self.tokens, prompt)
+            bound = plan.costs.work(count, self.tokens + count)
+            chunks = [*map(Chunk, plan.chunks(self.tokens, prompt))] if self.borrows else []
+            if loan := self.ledger.lend(self.tokens, chunks):
+                count, bound = loan.tokens, loan.nbytes
+                self.governor.check()
             # A pass holds half its bound, while as much again from the last one lingers.
-            work = plan.costs.work(count, self.tokens + count) // 2
-            self.take(count, work, seconds=0.5 + count / 300)
+            self.take(count, bound // 2, seconds=0.5 + count / 300)
             prompt -= count
+        if self.borrows:
+            self.ledger.lend(0, [])
+            self.governor.check()
         # Steps keep their old state until they are checked, and then MLX keeps it for the next.
         mac.sleep(0.5)
         mac.allocate(old := mac.backend.steps_in_flight * plan.shape.state_bytes)

@@ -111,8 +111,8 @@ class Backend:
         """Free memory of a GPU that has its own."""
         return None
 
-    def wire(self, nbytes: int) -> int:
-        """Keep so much of MLX's memory from being swapped, if it can be. Returns the old amount."""
+    def may_wire(self) -> int:
+        """How much of MLX's memory may be kept from being swapped."""
         return 0
 
     def refresh_cache(self, limit: int) -> None:

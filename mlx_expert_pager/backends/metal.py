@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 from functools import cache
 
@@ -25,7 +26,8 @@ class MetalBackend(Backend):
     driver_bytes = 100 * MB  # An allowance for pipelines that are compiled later; not measured.
     cache_bytes = 24 * MB
     fused_head_dims = (64, 72, 80, 96, 128)
-    tile_rows = 32  # From so many rows on, MLX takes its tiled kernel on every Apple GPU.
+    tile_rows = 32  # The height of MLX's tiled kernel, which it takes for so many rows.
+    joined_waves = 2  # More would save few submissions, and their tiles take room from the slots.
     gates_pay = False
     computes_during_gates = True
     fuses_gated_delta = True
@@ -36,6 +38,11 @@ class MetalBackend(Backend):
     # A resize here also has to wait for the freed pool to leave, so they are made rarer.
     opening_tokens = 1024
     resize_step = 0.04
+
+    def __init__(self) -> None:
+        generation = re.search(r"applegpu_g(\d+)", str(mx.device_info().get("architecture")))
+        if generation and int(generation[1]) >= 17:  # The M5 would take 32 rows one by one.
+            self.tile_rows = 64
 
     def warm_up(self) -> None:
         x = mx.ones((64, 64), mx.float16)
@@ -49,12 +56,11 @@ class MetalBackend(Backend):
     def device_limit(self) -> int | None:
         return mx.device_info().get("max_recommended_working_set_size")
 
-    def wire(self, nbytes: int) -> int:
-        """Only on request. MLX's wired limit is a cap that any later buffer may fill, and wiring
-        buffers that come and go is reported to panic the kernel."""
-        if os.environ.get("MEP_WIRE") != "1" or not _can_wire():
-            return 0
-        return mx.set_wired_limit(min(nbytes, self.device_limit() or nbytes))
+    def may_wire(self) -> int:
+        """None unless asked for. MLX's wired limit is a cap that any later buffer may fill, and
+        wiring buffers that come and go is reported to panic the kernel."""
+        asked = os.environ.get("MEP_WIRE") == "1" and _can_wire()
+        return (self.device_limit() or 0) if asked else 0
 
 
 @cache

@@ -178,7 +178,8 @@ class Prefills:
             while done < end:
                 count = self._next_chunk(sequence, done, end)
                 stops = done % spacing + count >= spacing or (done + count == end and marked)
-                chunks.append(Chunk(count, bool(stops), _is_scored(sequence, done + count)))
+                scored = _is_scored(sequence, done + count)
+                chunks.append(Chunk(count, bool(stops), has_logits=scored, scored=scored))
                 done += count
         return chunks
 

@@ -160,13 +160,13 @@ class Costs:
             token += SCAN_GRAPH_BYTES * sum(layer.window == 1 for layer in s.cache)
         return tokens * token + LAYER_GRAPH_BYTES * max(layers, len(s.cache))
 
-    def together(self, tokens: int) -> int:
-        """What it takes besides, for a layer's experts to take so many tokens at once: their inputs
-        joined, their outputs, and the work on one part."""
-        s = self.shape
+    def layer(self, tokens: int, chunk_work: int) -> int:
+        """What a layer-wise prefill holds for one layer: the experts' inputs and outputs for so
+        many tokens, and the work on either a chunk or a part of the experts' rows."""
+        s, late = self.shape, 2 if self.backend.frees_late else 1
         held = tokens * (1 + s.top_k) * s.hidden * s.itemsize
-        need = held + self.experts_work(min(tokens, -(-PART_ROWS // s.top_k)))
-        return need * (2 if self.backend.frees_late else 1)
+        part = self.experts_work(min(tokens, -(-PART_ROWS // s.top_k))) + self._copies(tokens)
+        return late * held + max(chunk_work, late * part)
 
     def experts_work(self, tokens: int) -> int:
         """For each chosen expert: its input, and its output as computed, joined and put in order;
@@ -189,18 +189,23 @@ class Costs:
         if s.kv_quantization:  # Its rotation makes two float32 copies of queries twice as wide.
             need += tokens * 16 * s.hidden
         need += self._recurrence(tokens) + backend.scratch_bytes(position)
-        # A 16-bit expert and its float32 copy, for the two waves that may be in flight.
-        copies = (
-            3 if any(map(backend.widens, self.layouts)) else backend.expert_copies * (tokens > 1)
-        )
-        need += int(2 * WAVE * self.largest_expert * copies) + SAMPLING_BYTES * s.vocabulary
+        need += self._copies(tokens) + SAMPLING_BYTES * s.vocabulary
         return need * (2 if backend.frees_late else 1)
 
+    def _copies(self, tokens: int) -> int:
+        """Of experts, for the two waves that may be in flight."""
+        copies = self.backend.expert_copies * (tokens > 1)
+        if any(map(self.backend.widens, self.layouts)):
+            copies = 3  # A 16-bit expert and its float32 copy.
+        return int(2 * WAVE * self.largest_expert * copies)
+
     def _attention(self, tokens: int, position: int) -> int:
-        """Two boolean masks. Unless a kernel fuses them, also each head's scores, masked scores and
-        softmax."""
+        """Two boolean masks and, unless a kernel fuses attention, each head's scores."""
         s, backend = self.shape, self.backend
-        scores = 3 * s.heads * s.itemsize
+        # MLX masks and normalises the scores in place, and copies them once to add sinks. Other
+        # attention is written in Python, where each of those steps may make a copy.
+        copies = 2 if s.plain_attention and not s.kv_quantization else 3
+        scores = copies * s.heads * s.itemsize
         fuses = backend.fuses_quantized_attention if s.kv_quantization else backend.fuses_attention
         if s.plain_attention and fuses:
             return tokens * position * 2

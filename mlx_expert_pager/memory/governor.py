@@ -174,14 +174,17 @@ class Governor:
     def _resize(self, pool: int, slots: int) -> None:
         """Without room to copy it, the new pool is allocated only once the old one has left the
         footprint."""
-        system, cost = self._system, self._ledger.plan.slot_costs[pool]
+        system, plan = self._system, self._ledger.plan
+        cost = plan.slot_costs[pool]
         self._resized.append(system.now())
         goal = system.footprint() - 0.9 * self._pools.slots[pool] * cost
         if self._can_copy(pool, slots):
             self._pools.carry(pool, slots)
             self._wait_for(goal + slots * cost)
-        else:
-            self._pools.resize(pool, slots, lambda: self._wait_for(goal))
+            return
+        if plan.budget is not None:  # What a prompt or a KV cache has just freed may linger too.
+            goal = min(goal, plan.budget - plan.workspace // 2 - slots * cost)
+        self._pools.resize(pool, slots, lambda: self._wait_for(goal))
 
     def _can_copy(self, pool: int, slots: int) -> bool:
         """In what the budget has idle between two passes."""

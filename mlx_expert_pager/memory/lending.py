@@ -10,6 +10,8 @@ from .plan import MIN_CHUNK, Plan
 # Of the slots. What they held is read again afterwards, but each further loan would read every
 # cold expert again. The rest leaves room for other requests to join.
 LENT_SHARE = 0.55
+# Each chunk costs two submissions a layer. In that time, a Mac's disk reads about this much.
+CHUNK_LAYER_BYTES = 2 * 10**6
 WITHOUT_BUDGET = 2 * 10**9  # With a fixed resident fraction, slots lend nothing: this is extra.
 
 
@@ -17,6 +19,7 @@ class Chunk(NamedTuple):
     tokens: int
     stops: bool = False  # The cache is wanted as it is at the end of this one.
     has_logits: bool = False  # They are kept lazy, with the last layer's outputs that they need.
+    scored: bool = False  # They are computed too, and the workspace has room for no more of them.
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,7 @@ def lend(
         least = plan.slot_bytes([group.least for group in plan.groups])
         limit = min(int(LENT_SHARE * min(room, spare + untaken)), max(0, room - least))
     loans = [_longest(plan, position, cut, ahead, limit) for cut in _cuts(plan, chunks)]
-    # The most tokens, and then the fewest chunks: each costs submissions at every layer.
-    best = max(loans, key=lambda loan: ((len(loan.chunks) > 1) * loan.tokens, -len(loan.chunks)))
+    best = min(loans, key=lambda loan: (-loan.tokens * (len(loan.chunks) > 1), _price(plan, loan)))
     later = sum(chunk.tokens for chunk in best.chunks[1:])
     # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
@@ -60,6 +62,11 @@ def lend(
     return replace(best, from_context=min(max(0, beyond), untaken))
 
 
+def _price(plan: Plan, loan: Loan) -> int:
+    """In bytes read. Longer chunks save submissions, but evict experts that must be read again."""
+    return loan.nbytes + CHUNK_LAYER_BYTES * len(loan.chunks) * len(plan.catalog.layers)
+
+
 def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
     """As they are, and then joined in ever larger ones. Deep in a prompt the workspace allows only
     small chunks, and their many graphs can take more than a larger workspace would."""
@@ -67,12 +74,11 @@ def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
     if not plan.costs.backend.parallel_rows:
         return  # The CPU's rounding may not depend on what else holds memory.
     size = MIN_CHUNK
-    while (size := 2 * size) <= plan.chunk:
+    while (size := 2 * size) <= plan.longest_chunk:
         joined = chunks[:1]
         for chunk in chunks[1:]:
             last = joined[-1]
-            # A chunk with logits is already as long as they have room for.
-            may_join = not (last.stops or last.has_logits or chunk.has_logits)
+            may_join = last.has_logits == chunk.has_logits and not (last.stops or last.scored)
             if may_join and last.tokens + chunk.tokens <= size:
                 joined[-1] = chunk._replace(tokens=last.tokens + chunk.tokens)
             else:
@@ -92,7 +98,7 @@ def _longest(plan: Plan, position: int, chunks: list[Chunk], ahead: int, limit: 
         waiting += chunk.has_logits * chunk.tokens * s.top_k * s.hidden * s.itemsize
         work = max(work, costs.work(chunk.tokens, end))
         # Beside its own state, the one that it may go back to and the one between two chunks.
-        nbytes = work + waiting + 2 * state + costs.together(end - position)
+        nbytes = costs.layer(end - position, work) + waiting + 2 * state
         unfilled = min(max(0, ahead - (end - position) * s.token_bytes), nbytes)
         if nbytes - unfilled > plan.workspace + limit:
             break

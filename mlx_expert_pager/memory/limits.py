@@ -49,9 +49,10 @@ class MlxLimits:
             _wanted.setdefault(_HOST, _apply(self._backend))
         _forget_released(self._backend)
 
-    def refresh_cache(self) -> None:
-        """Before a chunk of a prompt, whose arrays have other sizes than those that MLX kept."""
-        if self._plan:
+    def before_pass(self, prefill: bool) -> None:
+        # mlx-lm's generation loops wire all that they can when they start.
+        mx.set_wired_limit(_wired(self._backend))
+        if prefill and self._plan:  # A chunk's arrays have other sizes than those that MLX kept.
             self._backend.refresh_cache(self._plan.costs.freed_arrays)
 
     def release(self) -> None:
@@ -76,7 +77,13 @@ def _apply(backend: Backend) -> _Limits:
     """Returns the limits that held until now."""
     models = [limits for owner, limits in list(_wanted.items()) if owner is not _HOST]
     limits = models[-1] if models else _wanted[_HOST]
-    wired = sum(model.wired for model in models) if models else limits.wired
+    wired = _wired(backend) if models else limits.wired
     return _Limits(
-        mx.set_memory_limit(limits.arrays), set_cache_limit(limits.cache), backend.wire(wired)
+        mx.set_memory_limit(limits.arrays), set_cache_limit(limits.cache), mx.set_wired_limit(wired)
     )
+
+
+def _wired(backend: Backend) -> int:
+    """The weights of every model that has a budget."""
+    weights = sum(limits.wired for owner, limits in list(_wanted.items()) if owner is not _HOST)
+    return min(weights, backend.may_wire())

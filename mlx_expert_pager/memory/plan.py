@@ -74,6 +74,12 @@ class Plan:
             position += counts[-1]
         return counts
 
+    @property
+    def longest_chunk(self) -> int:
+        """With a loan. A sliding window holds a chunk, and has room only for the usual one."""
+        windows = any((layer.window or 0) > 1 for layer in self.shape.cache)
+        return self.chunk if windows else _max_chunk(self)
+
     def share(self, room: int) -> list[int]:
         """Each pool's slots, out of so many bytes or else by the resident fraction."""
         costs, total = self.slot_costs, room

@@ -102,8 +102,7 @@ class Runtime:
             raise PagerError("This model has been closed. Load it again.")
         self._governor.wake()
         self.apply_budget()
-        if phase is Phase.PREFILL:
-            self._limits.refresh_cache()
+        self._limits.before_pass(prefill=phase is Phase.PREFILL)
 
     def rows(self, ids: mx.array, sizes: dict[str, int]) -> list[mx.array] | None:
         """The lazy bytes of an embedding's rows, if the pass that is running has gates."""

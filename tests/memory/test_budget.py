@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -17,6 +18,8 @@ from mlx_expert_pager.memory.ledger import JITTER
 from mlx_expert_pager.memory.system import Pressure, parse_rusage
 from mlx_expert_pager.model import kvcache
 from mlx_expert_pager.model.forward import runtime_of
+from mlx_expert_pager.model.spec import ModelSpec
+from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging.observer import RoutingRecorder
 from mlx_expert_pager.sizes import parse_size, spell_up
 from shard_tools.formats.arrays import clear_cache
@@ -99,6 +102,25 @@ def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
         model(tiny.tokens(count), cache=cache)
         length = kvcache.position(cache)
         assert kvcache.nbytes(cache) <= cost.cache_bytes(length) <= 2.1 * kvcache.nbytes(cache)
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("mask", ["causal", "array"])
+def test_attention_without_a_kernel_holds_about_what_it_is_charged(mask, sinks, stock):
+    """MLX fuses heads of 256 on no backend, for so few queries."""
+    costs = ModelSpec(stock, Options(kernels="mlx")).ledger().plan.costs
+    shape = replace(costs.shape, heads=16, head_dims=frozenset([256]), plain_attention=True)
+    costs = replace(costs, shape=shape)
+    queries, keys = mx.ones((1, 16, 32, 256), mx.bfloat16), mx.ones((1, 1, 2048, 256), mx.bfloat16)
+    mask = mx.ones((32, 2048), mx.bool_) if mask == "array" else mask
+    mx.eval(queries, keys, mask, sinks := mx.ones(16, mx.bfloat16) if sinks else None)
+    mx.synchronize()
+    clear_cache()
+    mx.reset_peak_memory()
+    before, attend = mx.get_active_memory(), mx.fast.scaled_dot_product_attention
+    mx.eval(output := attend(queries, keys, keys, scale=0.1, mask=mask, sinks=sinks))
+    held = mx.get_peak_memory() - before - queries.nbytes - output.nbytes
+    assert held <= costs._attention(32, 2048) < 2.5 * held
 
 
 def test_kv_bits_are_refused_where_mlx_has_no_product_for_them(stock, monkeypatch):

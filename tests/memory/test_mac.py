@@ -20,13 +20,15 @@ from mlx_expert_pager.backends import CpuBackend, metal, stand_ins
 from mlx_expert_pager.measure import disk, memory_checks
 from mlx_expert_pager.memory import governor
 from mlx_expert_pager.memory.costs import Costs
+from mlx_expert_pager.memory.lending import Chunk
 from mlx_expert_pager.memory.limits import MlxLimits
-from mlx_expert_pager.memory.system import Pressure
+from mlx_expert_pager.memory.system import Pressure, System
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
 from mlx_expert_pager.paging.observer import Observer
 from shard_tools import files, power
+from shard_tools.sources import local_files
 
 MACS = [(8, "8GB"), (8, "auto"), (16, "8GB"), (16, "16GB")]
 
@@ -68,6 +70,15 @@ def test_a_long_chat_under_pressure_that_follows_our_size(ram, budget, seed, qwe
     shares = [sum(chat.slots) / chat.first_slots for _ in converse(chat, 60)]
     assert system.peak <= chat.ledger.plan.budget
     assert 0 < most_in_ten_minutes(chat) < 10 and min(shares) >= 0.5
+
+
+@pytest.mark.parametrize(("ram", "budget"), MACS)
+def test_slots_come_back_only_once_a_loan_has_left_the_footprint(ram, budget, qwen):
+    """Half of these prompts borrow, and each loan may resize a pool twice."""
+    chat = Chat(system := Mac(ram, others=0), qwen, budget, borrows=True)
+    shares = [sum(chat.slots) / chat.first_slots for _ in converse(chat, 15)]
+    assert system.peak <= chat.ledger.plan.budget
+    assert 0 < len(chat.resizes) < 2 * len(shares) and min(shares) > 0.75
 
 
 @pytest.mark.parametrize(("ram", "budget"), MACS)
@@ -132,6 +143,30 @@ def test_scores_are_charged_only_where_metal_computes_them(name, fused, qwen):
     assert (costs.work(256, 8256) - costs.work(256, 256) < scores) == fused
 
 
+@pytest.mark.parametrize(("ram", "budget", "share"), [(8, "5GB", 0.165), (16, "8GB", 0.33)])
+def test_the_slots_get_what_decoding_does_not_need(ram, budget, share, qwen):
+    chat = Chat(Mac(ram), qwen, budget)
+    assert chat.ledger.plan.fraction(chat.slots) >= share
+
+
+@pytest.mark.skipif(not tiny.ON_CPU, reason="the figures are the CPU's")
+@pytest.mark.parametrize(("budget", "share"), [("4GB", 0.12), ("5GB", 0.18), ("8GB", 0.345)])
+def test_the_slots_get_as_much_on_the_cpu(budget, share, qwen, monkeypatch):
+    system = System(backends.choose(threads=2))
+    monkeypatch.setattr(system, "footprint", lambda: mac.INTERPRETER)
+    monkeypatch.setattr(system, "ram", lambda: (16 * GIB, 16 * GIB))
+    ledger = mac.ledger(system, qwen, Options(budget))
+    assert ledger.plan.fraction(ledger.slots()) >= share
+
+
+@pytest.mark.parametrize(("tokens", "longest"), [(700, 256), (7900, 512)])
+def test_chunks_are_joined_only_where_that_is_worth_the_slots(tokens, longest, qwen):
+    ledger = Chat(Mac(16), qwen, "8GB").ledger
+    ledger.hold_kv(ledger.plan.conversation(tokens))
+    loan = ledger.lend(0, list(map(Chunk, ledger.plan.chunks(0, tokens))))
+    assert loan.tokens == tokens and max(chunk.tokens for chunk in loan.chunks) == longest
+
+
 def test_slots_that_a_short_prompt_borrowed_come_back_without_churn(qwen):
     chat, returns = Chat(Mac(16), qwen, "8GB"), []
     for _ in range(20):
@@ -151,28 +186,54 @@ def test_the_process_is_measured_after_a_kernel_has_run(stock, steady, monkeypat
     assert interpreter() == before + 7
 
 
-def test_only_the_trunk_and_the_pools_are_wired(stock, monkeypatch):
-    asked = []
-    monkeypatch.setattr(type(backends.choose("mlx")), "wire", lambda _, n: asked.append(n) or 0)
-    parts = runtime_of(mep.load(stock)[0]).statement()
-    assert (
-        parts["trunk"] + parts["slots"] in asked and max(asked) == parts["trunk"] + parts["slots"]
-    )
-
-
 @pytest.mark.parametrize(
     ("version", "switch", "wired"),
-    [("15.1", "", 0), ("15.1", "0", 0), ("15.1", "1", 9), ("14.6", "1", 0)],
+    [("15.1", "", False), ("15.1", "0", False), ("15.1", "1", True), ("14.6", "1", False)],
 )
-def test_wiring_is_opt_in_and_needs_macos_15(version, switch, wired, monkeypatch, caplog):
-    caplog.set_level("INFO", "mep")
+def test_weights_are_wired_only_on_request(version, switch, wired, stock, monkeypatch, caplog):
+    """Even under mlx-lm's loops, which raise the limit as far as it goes."""
+    limits = [7]
     metal._can_wire.cache_clear()
     monkeypatch.setenv("MEP_WIRE", switch)
     monkeypatch.setattr(metal.platform, "mac_ver", lambda: (version, "", ""))
-    monkeypatch.setattr(mx, "set_wired_limit", (asked := []).append)
-    mac.Metal(8 * GIB).wire(9)
-    assert asked == ([wired] if wired else [])
-    assert ("macOS 14 can't wire" in caplog.text) == (version == "14.6")
+    monkeypatch.setattr(mx, "set_wired_limit", lambda nbytes: limits.append(nbytes) or limits[-2])
+    monkeypatch.setattr(type(backends.choose()), "may_wire", mac.Metal(8 * GIB).may_wire)
+    runtime = runtime_of(model := mep.load(stock)[0])
+    weights = runtime.statement()["trunk"] + runtime.statement()["slots"]
+    assert max(limits[1:]) == limits[-1] == weights * wired
+    mx.set_wired_limit(5 * GIB)
+    model(tiny.tokens(1))
+    assert limits[-1] == weights * wired
+    runtime.close()
+    assert limits[-1] == 7 and ("macOS 14 can't wire" in caplog.text) == (version == "14.6")
+
+
+def test_a_pool_has_left_the_gpu_before_the_next_is_made(stock, monkeypatch):
+    """Metal holds the inputs of a command buffer until that has retired."""
+    model, _ = mep.load(stock, resident=0.5)
+    pager = runtime_of(model)._pager
+    in_flight = list(pager._pools[0]._memory.arrays.values())
+    nbytes, before, freed = sum(a.nbytes for a in in_flight), mx.get_active_memory(), []
+    monkeypatch.setattr(mx, "synchronize", in_flight.clear)
+    pager.resize(0, pager.slots[0], lambda: freed.append(before - mx.get_active_memory()))
+    assert freed[0] >= nbytes
+
+
+def test_a_mac_is_told_not_to_cache_and_shards_are_aligned_for_it(sharded, monkeypatch):
+    """It reads straight into a slot only from an aligned offset, which stock files may lack."""
+    calls = []
+    monkeypatch.setattr(local_files, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(fcntl, "fcntl", lambda _, *switch: calls.append(switch))
+    local_files.no_cache(0)
+    assert calls == [(48, 1), (45, 0)]
+    headers = [path.read_bytes()[:8] for path in sharded.rglob("*.safetensors")]
+    assert {(8 + int.from_bytes(header, "little")) % 16384 for header in headers} == {0}
+
+
+@pytest.mark.parametrize(("chip", "rows"), [("g13g", 32), ("g16s", 32), ("g17g", 64)])
+def test_tiles_are_tall_enough_for_each_chips_tiled_kernel(chip, rows, monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda: {"architecture": f"applegpu_{chip}"})
+    assert backends.MetalBackend().tile_rows == rows
 
 
 def test_mlx_may_keep_all_that_a_step_frees(qwen):

@@ -40,7 +40,7 @@ from ..display import show_json, show_table
 @click.option(
     "--bypass-cache/--use-cache",
     default=None,
-    help="Read past the page cache. [default: unless throttled]",
+    help="Keep reads out of the cache. [default: unless throttled]",
 )
 @click.option("--no-resident", is_flag=True, help="Skip resident mlx-lm, which ignores the budget.")
 @flags.as_json
