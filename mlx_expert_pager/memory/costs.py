@@ -70,6 +70,7 @@ class Shape:
     kv_quantization: tuple[int, int] | None  # Group size and bits.
     plain_attention: bool  # All of it is MLX's one attention call, which a backend may fuse.
     head_dims: frozenset[int]  # Of that call's queries, or 0 where its values have another size.
+    sinks: bool  # That call is given attention sinks.
     gated_delta: bool  # Its recurrent layers, if any, follow the gated delta rule.
     loops: bool  # They follow another, whose graph has nodes for each token.
     # Where latent attention caches only its latent: that, and the key and value that a chunk makes
@@ -202,9 +203,9 @@ class Costs:
     def _attention(self, tokens: int, position: int) -> int:
         """Two boolean masks and, unless a kernel fuses attention, each head's scores."""
         s, backend = self.shape, self.backend
-        # MLX masks and normalises the scores in place, and copies them once to add sinks. Other
-        # attention is written in Python, where each of those steps may make a copy.
-        copies = 2 if s.plain_attention and not s.kv_quantization else 3
+        # MLX masks and normalises plain scores in place, and two layers' may be in flight. With
+        # sinks, or in attention that is written in Python, each of those steps may copy them.
+        copies = 2 if s.plain_attention and not (s.kv_quantization or s.sinks) else 3
         scores = copies * s.heads * s.itemsize
         fuses = backend.fuses_quantized_attention if s.kv_quantization else backend.fuses_attention
         if s.plain_attention and fuses:

@@ -37,9 +37,10 @@ def measure(
     seen: list[tuple[mx.array, mx.array]] = []
     for path, module in modules:
         replace_module(model, path, _Spy(module, seen))
-    head_dims: set[int] = set()
+    head_dims, sinks = set[int](), list[bool]()
 
-    def attention(queries: mx.array, keys: mx.array, values: mx.array, **_: Any) -> None:
+    def attention(queries: mx.array, keys: mx.array, values: mx.array, **rest: Any) -> None:
+        sinks.append(rest.get("sinks") is not None)
         head_dims.add(queries.shape[-1] if queries.shape[-1] == values.shape[-1] else 0)
 
     try:
@@ -80,6 +81,7 @@ def measure(
         plain_attention=not merged.get("kv_lora_rank")
         and _imports(model, "scaled_dot_product_attention"),
         head_dims=frozenset(head_dims),
+        sinks=any(sinks),
         gated_delta=gated_delta,
         loops=recurrent and not gated_delta and _graph_lines(model, 4) > _graph_lines(model, 3),
         latent_width=expands * largest("kv_lora_rank"),

@@ -106,9 +106,10 @@ def test_the_kv_estimate_is_an_upper_bound(kind, kv_bits, request):
 
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize("mask", ["causal", "array"])
-def test_attention_without_a_kernel_holds_about_what_it_is_charged(mask, sinks, stock):
+def test_attention_without_a_kernel_holds_about_what_it_is_charged(mask, sinks, request):
     """MLX fuses heads of 256 on no backend, for so few queries."""
-    costs = ModelSpec(stock, Options(kernels="mlx")).ledger().plan.costs
+    folder = request.getfixturevalue("windowed" if sinks else "stock")
+    costs = ModelSpec(folder, Options(kernels="mlx")).ledger().plan.costs
     shape = replace(costs.shape, heads=16, head_dims=frozenset([256]), plain_attention=True)
     costs = replace(costs, shape=shape)
     queries, keys = mx.ones((1, 16, 32, 256), mx.bfloat16), mx.ones((1, 1, 2048, 256), mx.bfloat16)
