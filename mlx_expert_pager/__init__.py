@@ -42,8 +42,10 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `mep --help` doesn't wait for MLX.
-    if name in _HOMES:
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # So that a user's type checker catches a misspelled name.
+
+    def __getattr__(name: str) -> Any:
+        # Imported on first use, so that `mep --help` doesn't wait for MLX.
+        if name in _HOMES:
+            return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

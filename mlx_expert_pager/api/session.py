@@ -198,7 +198,8 @@ class Session(Conversation):
         self._finish_closing()  # Only now: after Ctrl-C, the exit still waits for the saving.
 
     async def aclose(self) -> None:
-        await result_of(in_thread(self.close))
+        if not is_forked():
+            await result_of(in_thread(self.close))
 
     # The rest is for mep's own conversations, server and commands.
 

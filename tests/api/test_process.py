@@ -41,6 +41,7 @@ with mep.Session(sys.argv[1], resident=0.5, prompt_cache="100MB") as session:
         assert refused(lambda: mep.Session(sys.argv[1]))
         assert refused(lambda: mep.load(sys.argv[1]))
         assert refused(running.result) and refused(lambda: next(running))
+        assert next(session.aclose().__await__(), None) is None  # It needs no event loop.
         sys.exit(0)
     assert os.waitpid(child, 0)[1] == 0
     running.close()
