@@ -6,7 +6,6 @@ from typing import Any
 
 import mlx.nn as nn
 
-from .. import settings
 from ..counters import Stats
 from ..errors import UsageError, translated
 from ..model.adapters import adapters_of
@@ -15,6 +14,7 @@ from ..model.forward import runtime_of
 from ..model.loading import open_model
 from ..model.spec import ModelSpec
 from ..options import Options
+from .arguments import resolve
 
 
 def load(
@@ -41,20 +41,6 @@ def load(
         model = open_model(spec, caller_owns_cache=True)
         adapters_of(model).use(next(iter(checked.adapters or ()), None))
         return model, spec.tokenizer
-
-
-def resolve(
-    source: str | os.PathLike[str],
-    budget: str | int | None,
-    resident: float | None,
-    options: dict[str, Any],
-) -> tuple[str | os.PathLike[str], Options, settings.ModelSettings | None]:
-    """The model and the options of a load, with what the settings file says of that name."""
-    given = {"budget": budget, "resident": resident} | options
-    if not (named := settings.for_program(source)):
-        return source, Options.of(**given), None
-    given["budget"] = None if budget == "auto" else budget
-    return named.source, Options.of(**settings.layered(named.load, given)), named
 
 
 def _refuse_session_options(options: Options) -> None:

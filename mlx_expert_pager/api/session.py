@@ -1,4 +1,8 @@
-"""A loaded model that any thread can talk to."""
+"""A loaded model that any thread can talk to.
+
+The engine is imported only when a model loads. That takes seconds, which an event loop that names
+`mep.Session` for the first time must not wait for.
+"""
 
 import asyncio
 import os
@@ -8,8 +12,9 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import mlx.core  # noqa: F401  It is quick, and MLX is set up on the caller's thread.
 import numpy as np
 
 from .. import settings
@@ -18,27 +23,25 @@ from ..chat.prompt import Prompt, PromptBuilder
 from ..chat.replies import Reply, Score
 from ..chat.request import Request
 from ..counters import Stats
-from ..engine.engine import Engine
-from ..engine.prefixes.saved import Saved
-from ..engine.sequence import Sequence
 from ..errors import CLOSED, BudgetError, PagerError, UsageError, translated
-from ..model.adapters import check_adapter
 from ..model.finalizer import close_with, is_forked, refuse_if_forked
-from ..model.runtime import Runtime
-from ..model.spec import ModelSpec
 from ..placement.classifier import check_task, classify
+from .arguments import resolve
 from .conversation import Conversation, Input
-from .load import resolve
 from .loop import ReplyLoop, caller_is_async, ended, in_thread, result_of
 from .stream import Stream
 from .turn import Turn
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+    from ..model.runtime import Runtime
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class _Model:
-    engine: Engine
+    engine: "Engine"
     prompts: PromptBuilder
 
 
@@ -166,6 +169,8 @@ class Session(Conversation):
 
     def resume(self, path: str | os.PathLike[str]) -> Conversation:
         """The conversation that `save` wrote. Its cache is used if this is the same model."""
+        from ..engine.prefixes.saved import Saved
+
         with translated():
             saved = Saved.open(Path(path).expanduser())
         conversation = Conversation(self)
@@ -208,7 +213,7 @@ class Session(Conversation):
         return self._replies.closed
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> "Engine":
         return self._loaded().engine
 
     @property
@@ -216,7 +221,7 @@ class Session(Conversation):
         return self._loaded().prompts
 
     @property
-    def runtime(self) -> Runtime:
+    def runtime(self) -> "Runtime":
         return self.engine.runtime
 
     @property
@@ -242,6 +247,8 @@ class Session(Conversation):
 
     def request(self, options: dict[str, Any]) -> Request:
         """What it leaves unsaid comes from the settings file, and then from the model."""
+        from ..model.adapters import check_adapter
+
         model = self.prompts.model_sampling if self.sampling == "model" else {}
         request = Request.of(**settings.layered(model, self._defaults, options))
         check_adapter(request.adapter, self.adapters)
@@ -256,6 +263,8 @@ class Session(Conversation):
         return self._replies.submit(work)
 
     async def generate(self, prompt: Prompt, request: Request, stream: Stream[Any]) -> Reply[Any]:
+        from ..engine.sequence import Sequence
+
         sequence = Sequence(prompt, request, stream.put)
         stream.on_cancel(sequence.cancel)
         if self._model is None and not self._closed:  # It was cancelled before it had loaded.
@@ -302,6 +311,9 @@ class Session(Conversation):
             return self._model
 
     def _load(self) -> _Model:
+        from ..engine.engine import Engine
+        from ..model.spec import ModelSpec
+
         with translated():
             engine = Engine(ModelSpec(self._source, self._options))
         self._finalizers.append(close_with(self, engine.close))

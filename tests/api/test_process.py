@@ -27,6 +27,13 @@ def refused(work):
     except mep.PagerError as error:
         return "forked" in str(error)
 
+async def load_on_a_thread():
+    session = mep.Session(sys.argv[1], resident=0.5)
+    assert "mlx_lm" not in sys.modules, "the event loop waited for its import"
+    async with session:
+        await session.achat("Hi", max_tokens=2)
+
+asyncio.run(load_on_a_thread())
 model, _ = mep.load(sys.argv[1], resident=0.5)
 mx.eval(model(mx.array([[1]])))
 with mep.Session(sys.argv[1], resident=0.5, prompt_cache="100MB") as session:
@@ -52,6 +59,7 @@ with mep.Session(sys.argv[1], resident=0.5, prompt_cache="100MB") as session:
 
 @pytest.mark.skipif(not tiny.ON_CPU, reason="a GPU's driver has its own rules for forked children")
 def test_a_forked_child_is_refused_and_exits_and_its_parent_goes_on(stock):
+    """The same new process shows that the slow imports are left to the thread that loads."""
     command = [sys.executable, "-W", "ignore", "-c", FORKS, stock]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stderr) == (0, "")
