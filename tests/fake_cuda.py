@@ -37,7 +37,9 @@ class Device:
         patch.setattr(cuda_gate, "THREADS", THREADS)
         patch.setattr(cuda_driver, "LIBRARY", str(self._folder / "device.so"))
         patch.setattr(cuda_driver, "_address", address)
-        cuda_gate._kernel()
+        with patch.context() as meanwhile:  # This kernel runs as it is called, and can't be traced.
+            meanwhile.setattr(mx, "compile", lambda function: function)
+            cuda_gate._kernel()
 
     @property
     def uploads(self):

@@ -32,7 +32,7 @@ class CudaBackend(Backend):
     # Such a node would block Python all the same, and its read could find every reader waiting for
     # a gate that comes after it.
     gates_rows = False
-    layers_per_submit = 3  # Each submission costs the host, which sets the speed. As measured.
+    layers_per_submit = 6  # Each submission costs the host, which sets the speed. As measured.
     tile_rows = 16  # MLX's kernel has tiles of this height, and would give each row one of its own.
     joined_waves = 8  # Each wave costs the host an upload and a wait.
 

@@ -18,8 +18,23 @@ SOURCE = "mep::cuda::gate(reinterpret_cast<const mep::cuda::Word*>(given), ids, 
 
 @cache
 def _kernel() -> Any:
+    """Traced, because MLX would otherwise put the kernel's source together for every call."""
     names = ["given", "ids", "guess", "after"], ["slots"]
-    return mx.fast.cuda_kernel("mep_gate", *names, SOURCE, header("channel.h", "kernel.h"))
+    kernel = mx.fast.cuda_kernel("mep_gate", *names, SOURCE, header("channel.h", "kernel.h"))
+
+    def launch(given: mx.array, ids: mx.array, guess: mx.array, after: mx.array) -> mx.array:
+        # `after` is an input, because within one CUDA graph `mx.depends` orders nothing. It goes as
+        # bytes, because the kernel is compiled again for each type.
+        return kernel(
+            inputs=[given, ids, guess, after.view(mx.uint8)],
+            template=types_of(ids, guess),
+            output_shapes=[ids.shape],
+            output_dtypes=[mx.uint32],
+            grid=(native.module().GATE_BLOCKS * THREADS, 1, 1),
+            threadgroup=(THREADS, 1, 1),
+        )[0]
+
+    return mx.compile(launch)
 
 
 class KernelGate:
@@ -35,7 +50,6 @@ class KernelGate:
         owners = (channel, *buffers)
         core.use_device(driver().for_uploads(), places, channel.address, self.latency, owners)
         self._core, self._channel = core, channel.address
-        self._threads = native.module().GATE_BLOCKS * THREADS
         # Kept on the device, since an array that is made on the host gets there by a page fault.
         self._given: dict[tuple[int, ...], mx.array] = {}
 
@@ -55,15 +69,5 @@ class KernelGate:
         given = (self._channel, self._core.expect(layer, update, *sizes, named), *sizes, scores)
         if given not in self._given:
             self._given[given] = mx.array(given, mx.uint64) + 0
-        # An input, because within one CUDA graph `mx.depends` orders nothing. As bytes, because
-        # the kernel is compiled again for each type.
         (last,) = after or [ids]
-        guess = ids if guess is None else guess
-        return _kernel()(
-            inputs=[self._given[given], ids, guess, last.view(mx.uint8)],
-            template=types_of(ids, guess),
-            output_shapes=[ids.shape],
-            output_dtypes=[mx.uint32],
-            grid=(self._threads, 1, 1),
-            threadgroup=(THREADS, 1, 1),
-        )[0]
+        return _kernel()(self._given[given], ids, ids if guess is None else guess, last)

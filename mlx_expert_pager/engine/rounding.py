@@ -1,7 +1,8 @@
 """Whether a model gives the same logits however its tokens are grouped into steps.
 
 A GPU is allowed to round differently then, and the CPU is not. Float32 BLAS, latent attention and
-Mamba's scans do, so each model is tried once.
+Mamba's scans do, so each model is tried once. That also catches a GPU kernel that is wrong for
+a batch.
 """
 
 import mlx.core as mx
@@ -17,6 +18,8 @@ from ..paging.layer import Phase
 from .provisional import Provisional
 from .sequence import Sequence
 from .step import step_for
+
+MOST_DISTANCE = 0.3  # Rounding moves logits by a few hundredths, and unrelated ones are 1.4 apart.
 
 
 class Rounding:
@@ -60,9 +63,10 @@ class Rounding:
             raise
         except (AttributeError, LookupError, TypeError, ValueError):
             return "this model's cache can't be batched"
-        if self._runtime.backend.parallel_rows:
-            return None
         apart = mx.concatenate([self._try([sequence]) for sequence in sequences])
+        if self._runtime.backend.parallel_rows:
+            sound = _distances(together, apart).max().item() < MOST_DISTANCE
+            return None if sound else "MLX computes this model's batches wrongly on this GPU"
         same = mx.array_equal(together, apart).item()
         return None if same else "on the CPU a batch would change this model's rounding"
 
@@ -81,3 +85,9 @@ class Rounding:
         step = step_for(sequences, Phase.DECODE, ids, caches=caches, learns=False, biased=False)
         mx.eval(logits := self._runtime.runner.run(step))
         return logits
+
+
+def _distances(got: mx.array, wanted: mx.array) -> mx.array:
+    """For each token, as a share of the spread of its logits."""
+    got, wanted = got.astype(mx.float32), wanted.astype(mx.float32)
+    return (got - wanted).std(-1) / wanted.std(-1)

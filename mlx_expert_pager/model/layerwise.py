@@ -163,4 +163,6 @@ def _fingerprint(layer: Any) -> list[int]:
     """It changes when the layer takes in tokens, and not when a model trims all layers ahead."""
     if isinstance(offset := getattr(layer, "offset", None), int):
         return [offset]
+    if isinstance(layer, kvcache.caches.ArraysCache):  # The usual kind, for which this is quicker.
+        return list(map(id, layer.cache))
     return [id(array) for array in kvcache.arrays_in(vars(layer))]

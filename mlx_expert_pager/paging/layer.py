@@ -185,7 +185,8 @@ class PagedLayers:
         self._pager.abandon_passes(gave_up)
 
     def _time(self, done: Pass) -> None:
-        """For the trials. Its wait for reads is scaled to the usual number of misses."""
+        """For the trials. If it mostly waited for reads, that is scaled to the usual number of
+        misses. Fewer reads than that may have cost nothing, while the next step was built."""
         # One that was built ahead is timed from the end of the one before.
         began, before = max((done.began, done.counted), self._reported, key=lambda at: at[0])
         now, after = self._reported = time.perf_counter(), self._pager.counters
@@ -195,7 +196,9 @@ class PagedLayers:
         self._timings.decode_read_seconds += waited
         usual = self._usual_misses
         self._usual_misses = usual = usual + (misses / done.tokens - usual) / (16 if usual else 1)
-        seconds = now - began - waited + (waited * usual * done.tokens / misses if misses else 0)
+        seconds = now - began
+        if misses and waited > seconds / 2:
+            seconds += waited * (usual * done.tokens / misses - 1)
         self._lookahead.record(seconds, done.tokens)
         self._gating.record(seconds, done.tokens)
 

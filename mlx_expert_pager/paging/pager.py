@@ -198,10 +198,11 @@ class Pager:
         """Start on as many as their pools can hold."""
         self._begin()
         keys = [layer * self._per_layer + e for layer, experts in needed.items() for e in experts]
-        with self.sparing(needed):
-            for pool, mine in self._by_pool(filter(self._pool_of.__contains__, keys)).items():
+        for pool, mine in self._by_pool(filter(self._pool_of.__contains__, keys)).items():
+            if not all(map(pool.table.holds, mine := mine[: pool.slots])):
                 pool.table.collect_reads()
-                pool.table.prefetch(mine[: pool.slots], AHEAD)
+                with self.sparing(needed):
+                    pool.table.prefetch(mine, AHEAD)
         self._unfinished = False
 
     def note(self, layer: int, ids: np.ndarray, for_now: bool = False) -> None:

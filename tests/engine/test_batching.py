@@ -15,6 +15,8 @@ import tiny
 from waiting import occupied, wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager import backends
+from mlx_expert_pager.backends import FastCpuBackend
 from mlx_expert_pager.chat import grammar
 from mlx_expert_pager.chat.request import Request
 from mlx_expert_pager.engine import turns
@@ -22,6 +24,7 @@ from mlx_expert_pager.engine.batch import Batch
 from mlx_expert_pager.engine.engine import Engine
 from mlx_expert_pager.engine.prefixes import cache
 from mlx_expert_pager.engine.prefixes.cache import PrefixCache
+from mlx_expert_pager.engine.rounding import Rounding
 from mlx_expert_pager.engine.sampler import Sampler
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.errors import GateGaveUp
@@ -147,7 +150,9 @@ def test_logits_are_the_same_alone_as_in_any_batch(family, options, tmp_path, wi
     with session_on(folder, **options) as session:
         assert together(session, REQUESTS) == wanted
         session.runtime.check()
-    assert {2, 3, 4} <= set(widths) and max(widths) == 4
+    # MLX's CUDA build gets a batch of latent attention wrong, so there its replies take turns.
+    turns_only = family == "deepseek_v3" and mx.cuda.is_available() and set(widths) == {1}
+    assert turns_only or ({2, 3, 4} <= set(widths) and max(widths) == 4)
     got = taken()
     assert got.keys() == wanted_logits.keys()
     for key, rows_alone in wanted_logits.items():
@@ -219,6 +224,21 @@ def test_a_model_that_cannot_be_batched_takes_turns(stock, widths, monkeypatch, 
     with caplog.at_level("INFO"), session_on(stock) as session:
         assert together(session, REQUESTS[:3]) == alone(stock, REQUESTS[:3])
     assert set(widths) == {1} and caplog.text.count("Replies take turns") == 1
+
+
+@pytest.mark.parametrize(("error", "widest"), [(0.02, 3), (1, 1)])
+def test_a_gpu_may_round_a_batch_but_not_get_it_wrong(error, widest, stock, widths, monkeypatch):
+    tried = Rounding._try
+
+    def noisy(self, sequences):
+        logits = tried(self, sequences)
+        return logits + (len(sequences) > 1) * error * logits.std() * mx.random.normal(logits.shape)
+
+    monkeypatch.setattr(Rounding, "_try", noisy)
+    with session_on(stock) as session:
+        monkeypatch.setattr(session.runtime.backend, "parallel_rows", True)
+        together(session, REQUESTS[:3])
+    assert max(widths) == widest
 
 
 @pytest.mark.parametrize("kind", ["stock", "hybrid"])
@@ -514,7 +534,15 @@ def test_the_first_schema_waits_for_memory_that_other_replies_hold(stock, steady
 
 
 @pytest.fixture
-def during_layerwise(roomy, steady, monkeypatch):
+def cpu_costs(monkeypatch):
+    """For budgets that are cut to the megabyte."""
+    names = ["cache_bytes", "fuses_attention", "layers_in_flight", "frees_late", "opening_tokens"]
+    for name in [*names, "resize_step", "tile_rows", "joined_waves"]:
+        monkeypatch.setattr(type(backends.choose("fast")), name, getattr(FastCpuBackend, name))
+
+
+@pytest.fixture
+def during_layerwise(roomy, steady, cpu_costs, monkeypatch):
     """Runs a long prompt, which others join once a share of its first loan is used. Returns the
     order in which loans closed and requests ended, the latter by their first letters."""
     events, step, close, end = [], LayerwisePrefill.advance, LayerwisePrefill.close, Batch._end
@@ -630,7 +658,7 @@ def at_the_least_budget(folder, context):
 
 @pytest.mark.parametrize(("context", "tokens"), [(2048, 400), (1024, 1000)])
 def test_a_prompt_borrows_the_room_of_keys_that_are_not_there_yet(
-    context, tokens, wide, steady, loans
+    context, tokens, wide, steady, cpu_costs, loans
 ):
     with at_the_least_budget(wide, context) as session:
         reply = session.complete(TEXT[:tokens], max_tokens=4).result()

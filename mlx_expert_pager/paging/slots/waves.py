@@ -115,7 +115,7 @@ class Waves:
 
 
 def next_wave(arrivals: dict[int, float], one_by_one: bool, joined: int = 1) -> list[int]:
-    """The experts that are here or, if none is, those that will arrive first."""
+    """The experts that are here. If they are too few for a wave, also those that come next."""
     here = [key for key, began in arrivals.items() if not began]
     coming = sorted((key for key, began in arrivals.items() if began), key=arrivals.__getitem__)
-    return here[: joined * WAVE] or coming[: 1 if one_by_one else WAVE]
+    return here[: joined * WAVE] + coming[: max(0, (1 if one_by_one else WAVE) - len(here))]
