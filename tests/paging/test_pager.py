@@ -156,20 +156,20 @@ def test_guesses_are_read_likeliest_first(bare):
     choices = mx.array([[[3, 9, 5]]]), mx.array([[[0.2, 0.1, 0.7]]])
     scores = mx.zeros((1, 1, 16)).at[..., choices[0][0, 0]].add(choices[1])
     for output in (choices, scores):
-        lookahead = Lookahead(bare, [None, lambda x, output=output: output], "on")
+        lookahead = Lookahead(bare, [None, lambda x, output=output: output], "on", Trials())
         guess = lookahead.guess(0, mx.ones((1, 1, 64)), 3, decoding=True)
         assert lookahead.experts(np.asarray(guess), 3) == [5, 3, 9]
 
 
 def test_guessing_is_timed_apart_for_one_token_and_for_several(bare):
-    lookahead = Lookahead(bare, [None, lambda x: x[..., :16]], "auto")
+    lookahead = Lookahead(bare, [None, lambda x: x[..., :16]], "auto", Trials())
 
     def guesses(rows):
         return lookahead.guess(0, mx.ones((rows, 1, 64)), 2, decoding=True) is not None
 
-    for _ in range(30):
-        lookahead.record(1, 1.1 if guesses(1) else 1, 0, 0)
-        lookahead.record(4, 2 if guesses(4) else 3, 0, 0)
+    for _ in range(70):
+        lookahead.record(1.1 if guesses(1) else 1, tokens=1)
+        lookahead.record(2 if guesses(4) else 3, tokens=4)
     assert (guesses(1), guesses(4)) == (False, True)
 
 
@@ -190,7 +190,7 @@ def test_a_decode_step_numbers_no_rows_and_builds_its_experts_once(sharded, monk
 
 
 def test_a_pass_is_decoded_or_prefilled_as_it_is_told(sharded, monkeypatch):
-    model, _ = mep.load(sharded, resident=0.5)
+    model, _ = mep.load(sharded, resident=0.5, one_graph="off")
     paths = []
     for name in ("decode", "prefill"):
         real = getattr(layer, name)
