@@ -28,6 +28,8 @@ _ORIGINALS = {
     "quantized_attention": ("mlx_lm.models.base", "quantized_scaled_dot_product_attention"),
     "gated_delta": ("mlx_lm.models.gated_delta", "gated_delta_ops"),
     "swiglu": ("mlx_lm.models.switch_layers", "swiglu"),
+    "gemma_tower_attention": ("mlx_vlm.models.base", "ensure_fused_sdpa"),
+    "qwen_tower_attention": ("mlx_vlm.models.qwen3_vl.vision", "ensure_fused_sdpa"),
 }
 _lock = threading.Lock()
 _building: dict[int, tuple[object, ...]] = {}  # Each thread's stand-ins, innermost first.

@@ -1,7 +1,9 @@
 import functools
 
+import dialects
 import pytest
 import seeing
+from scripted import Script
 
 from mlx_expert_pager.model.vision.tower import Tower
 
@@ -23,3 +25,19 @@ def encoded(monkeypatch):
 
     monkeypatch.setattr(Tower, "encode", counting)
     return names
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """One in MLX's layout with a real chat template, by the template's name. It needs no torch."""
+
+    def make(name):
+        folder = dialects.make(tmp_path_factory.mktemp("v") / name, name)
+        return seeing.add_tower(folder, **seeing.TINY)
+
+    return functools.cache(make)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return Script(monkeypatch)

@@ -16,18 +16,22 @@ from ..display import show_json, show_table
 @command()
 @click.argument("model")
 @click.option("--task", help="Download first the experts for this kind of work, such as code.")
+@click.option("--pictures", is_flag=True, help="Also download the part that looks at pictures.")
 @flags.disk_budget
 @flags.bits
 @flags.source
-def pull(model: str, **options: Any) -> None:
+def pull(model: str, pictures: bool, **options: Any) -> None:
     """Download a model ahead of time. With --disk-budget, as much as fits."""
     from contextlib import closing
 
     from ...model.spec import ModelSpec
+    from ...model.vision.tower import Tower
     from ...options import Options
     from ...storage.download import pull_model
 
     spec = ModelSpec(model, Options.of(**flags.given(options)))
+    if pictures and (problem := Tower(spec).absent):
+        raise UsageError(problem)
     spec.prepare()
     task, counts = spec.options.task, spec.profiles().counts
     popularity = counts.popularity(task)
@@ -36,6 +40,7 @@ def pull(model: str, **options: Any) -> None:
         popularity = counts.popularity()
     with closing(spec.store()) as store:
         fetched, here, total = pull_model(store, popularity)
+    fetched += Tower(spec).fetch() if pictures else 0
     click.echo(f"Fetched {size(fetched)}. {here} of {total} experts are on this machine.")
 
 

@@ -22,11 +22,11 @@ class Family:
     """It has no state that changes. It is made from the model's config and its processor's."""
 
     blocks: str  # The path of the tower's list of blocks.
+    attention: str  # The name under which `stand_ins` knows its attention.
     markers: tuple[int, int]  # The tokens before and after a picture.
     patch: int  # Pixels along a patch.
     merge: int  # Patches along a token.
     most_tokens: int  # Of one picture.
-    heads: int  # Of the tower.
     two_way = False  # A picture's tokens attend to each other, so they must be in one step.
 
     def __init__(self, config: Config, processing: Config):
@@ -46,10 +46,6 @@ class Family:
     def features(self, tower: nn.Module, image: "Image", dtype: mx.Dtype) -> mx.array:
         """`[tokens, hidden]`, as the language model takes them. The image has its grid's size."""
         raise NotImplementedError
-
-    def extra_bytes(self, patches: int) -> int:
-        """What the tower holds besides its weights and its blocks' activations."""
-        return 0
 
     def attending(
         self, layers: list[nn.Module], rows: Sequence[Sequence[Placed]], start: int, count: int

@@ -16,14 +16,13 @@ if TYPE_CHECKING:
 
 
 class Gemma(Family):
-    blocks = "vision_tower.encoder.layers"
+    blocks, attention = "vision_tower.encoder.layers", "gemma_tower_attention"
 
     def __init__(self, config: Config, processing: Config):
         super().__init__(config, processing)
         self._text = config["text_config"]
         self.markers = config["boi_token_id"], config["eoi_token_id"]
         self.patch, self.merge = self.vision["patch_size"], self.vision["pooling_kernel_size"]
-        self.heads = self.vision["num_attention_heads"]
         self.most_tokens = processing.get("max_soft_tokens") or 280
         self.two_way = self._text.get("use_bidirectional_attention") == "vision"
 
@@ -47,13 +46,13 @@ class Gemma(Family):
         from mlx_vlm.models.gemma4 import Gemma4ImageProcessor
 
         inputs, _ = Gemma4ImageProcessor(**self.processing | {"do_resize": False})([image])
+        embedder = tower.vision_tower.patch_embedder
+        columns, rows = embedder.position_embedding_table
+        # mlx-vlm looks these up by a product with one-hot rows, which takes 400 MB.
+        embedder._position_embeddings = lambda at, _: columns[at[..., 0]] + rows[at[..., 1]]
         features = tower.embed_vision(tower.vision_tower(mx.array(inputs.pop("pixel_values"))))[0]
         # The language model scales whatever embeddings it is given.
         return features.astype(mx.float32) / math.sqrt(self._text["hidden_size"])
-
-    def extra_bytes(self, patches: int) -> int:
-        """Each patch's two positions as one-hot rows, and a mask of all the pairs of patches."""
-        return patches * (2 * 9 * self.vision["position_embedding_size"] + 5 * patches)
 
     def attending(
         self, layers: list[nn.Module], rows: Sequence[Sequence[Placed]], start: int, count: int

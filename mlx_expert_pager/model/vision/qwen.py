@@ -20,13 +20,12 @@ MOST_RATIO = 200  # Of one side to the other, that the processor takes.
 
 
 class Qwen(Family):
-    blocks = "vision_tower.blocks"
+    blocks, attention = "vision_tower.blocks", "qwen_tower_attention"
 
     def __init__(self, config: Config, processing: Config):
         super().__init__(config, processing)
         self.markers = config["vision_start_token_id"], config["vision_end_token_id"]
         self.patch, self.merge = self.vision["patch_size"], self.vision["spatial_merge_size"]
-        self.heads = self.vision["num_heads"]
         size, area = processing.get("size") or {}, (self.patch * self.merge) ** 2
         most = processing.get("max_pixels") or size.get("longest_edge") or math.inf
         least = processing.get("min_pixels") or size.get("shortest_edge") or 256 * 256

@@ -35,8 +35,8 @@ PROGRESS = "Looking at the picture"
 MB = 10**6
 ROWS = 1024  # Patches that go through an MLP, or a fused attention, at once.
 SCORES = 2**22  # That attention holds at once, where no kernel fuses it.
-# Arrays of the tower's width that a block holds for each patch, as measured, with a margin.
-ARRAYS = 16
+# Arrays of the tower's width that a block holds, in its own type and as many again in float32.
+ARRAYS = 8
 
 
 class Tower:
@@ -53,9 +53,10 @@ class Tower:
         checkpoint, blind = self._checkpoint, f"{self._name} can't see pictures"
         if checkpoint.config["model_type"] not in FAMILIES:
             return f"{blind}. Qwen3.6 and Gemma 4 can."
-        if self._tensors:
+        configured = checkpoint.config.get("vision_config")
+        if configured and self._tensors:
             return None
-        if checkpoint.manifest and checkpoint.config.get("vision_config"):
+        if configured and checkpoint.manifest:
             return (
                 f"{blind}, because its shards have no vision tower. Run `mep shard` on "
                 f"{checkpoint.manifest.source['name']} again, or use that model as it is."
@@ -88,14 +89,15 @@ class Tower:
         grid = self.family.grid(picture.width, picture.height)
         return Placed(picture, grid, start, self.family.two_way)
 
-    def fetch(self) -> None:
-        """Download it, unless it is here."""
+    def fetch(self) -> int:
+        """Download what isn't here, and return how many bytes that was."""
         blobs = list(self._tensors.values())
         with self._fetching, closing(self._store()) as store:
             if needed := store.missing(blobs):
                 report.warn(f"Downloading the vision tower of {store.name}: {report.size(needed)}.")
                 with saving("What is fetched"):
                     pull(store, blobs, "Downloading the vision tower")
+        return needed
 
     @staticmethod
     def library_bytes() -> int:
@@ -111,11 +113,11 @@ class Tower:
         in_blocks = sum(s.nbytes for s in self._tensors if s.name.startswith(family.blocks))
         block = in_blocks // vision.get("depth", vision.get("num_hidden_layers"))
         weights = sum(spec.nbytes for spec in self._tensors) - in_blocks + 2 * block
-        work = patches * ARRAYS * vision["hidden_size"] * itemsize + family.extra_bytes(patches)
+        work = patches * ARRAYS * vision["hidden_size"] * (itemsize + 4)
         work += 4 * itemsize * max(ROWS * vision["intermediate_size"], SCORES)
         # The processor's float32 copies of the scaled picture.
         scaled = 6 * 12 * patches * family.patch**2
-        arrays = weights * itemsize // 2 + work * (2 if backend.frees_late else 1)
+        arrays = (weights * itemsize // 2 + work) * (2 if backend.frees_late else 1)
         return max(DECODING_BYTES * pixels, scaled + arrays + backend.scratch_bytes(patches))
 
     def encode(self, placed: Placed, itemsize: int, cancelled: Callable[[], bool]) -> mx.array:
@@ -123,9 +125,8 @@ class Tower:
         side, system = self.family.patch * self.family.merge, self._system
         try:
             image = placed.picture.scaled(placed.grid.columns * side, placed.grid.rows * side)
-            system.return_freed_memory()
             with closing(self._store()) as store:
-                pieces = SimpleNamespace(attention=self._attend)
+                pieces = SimpleNamespace(**{self.family.attention: self._attend})
                 run = self.family.features, self._build(store, cancelled), image, self._dtype
                 features = system.backend.run(stand_ins.run, pieces, *run)
                 features = features.astype(mx.float32 if itemsize == 4 else self._stored_dtype)
@@ -180,14 +181,14 @@ class Tower:
 
         waiting = dict(enumerate(blocks))
 
-        def run(index: int, *args: Any, **kwargs: Any) -> mx.array:
+        def run(index: int, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
             if cancelled():
                 raise Cancelled()
             report.progress(PROGRESS, index, index + len(waiting))
-            mx.eval(args, kwargs)
+            mx.eval(x)
             load(block := waiting.pop(index), f"{family.blocks}.{index}.")
             block["mlp"] = partial(_in_pieces, block.mlp)
-            mx.eval(output := block(*args, **kwargs))
+            mx.eval(output := block(x, *args, **kwargs))
             return output
 
         blocks[:] = [partial(run, index) for index in waiting]
@@ -198,29 +199,23 @@ class Tower:
         array = filled(spec, lambda view: store.read_block(self._tensors[spec], [view]))
         return array.astype(self._dtype) if mx.issubdtype(array.dtype, mx.floating) else array
 
-    def _attend(self, q: mx.array, k: mx.array, v: mx.array, **more: Any) -> mx.array | None:
-        """A few queries at a time. That bounds the scores, and how long a GPU is held."""
-        backend, mask = self._system.backend, more.pop("mask", None)
+    def _attend(self, q: mx.array, k: mx.array, v: mx.array, scale: float, **_: Any) -> mx.array:
+        """A few queries at a time, which bounds the scores and how long a GPU is held. A lone
+        picture has no padding, so its mask hides nothing."""
+        backend = self._system.backend
         fused = backend.fuses_attention or (
             q.shape[-1] in backend.fused_head_dims and q.itemsize == 2
         )
-        size = ROWS if fused else max(1, SCORES // (q.shape[1] * k.shape[2]))
-        if q.shape[2] <= size:
-            return None
-        pieces = []
-        for rows in (slice(at, at + size) for at in range(0, q.shape[2], size)):
-            part = None if mask is None else mask[..., rows, :]
-            pieces.append(
-                mx.fast.scaled_dot_product_attention(q[:, :, rows], k, v, mask=part, **more)
-            )
-            mx.eval(pieces[-1])
-        return mx.concatenate(pieces, 2)
+        rows = ROWS if fused else max(1, SCORES // (q.shape[1] * k.shape[2]))
+        return _in_pieces(
+            lambda q: mx.fast.scaled_dot_product_attention(q, k, v, scale=scale), q, rows
+        )
 
 
-def _in_pieces(mlp: nn.Module, x: mx.array) -> mx.array:
+def _in_pieces(function: Callable[[mx.array], mx.array], x: mx.array, rows: int = ROWS) -> mx.array:
     pieces = []
-    for start in range(0, x.shape[-2], ROWS):
-        pieces.append(mlp(x[..., start : start + ROWS, :]))
+    for start in range(0, x.shape[-2], rows):
+        pieces.append(function(x[..., start : start + rows, :]))
         mx.eval(pieces[-1])
     return mx.concatenate(pieces, -2)
 
