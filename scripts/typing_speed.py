@@ -9,7 +9,6 @@ from the same experts in memory. The wait ends when the reply's first token is s
 import argparse
 import contextlib
 import io
-import math
 import os
 import queue
 import statistics
@@ -85,11 +84,10 @@ def wait_after_enter(
 
 @contextlib.contextmanager
 def throttled_session(args: argparse.Namespace) -> Iterator[mep.Session]:
-    throttle, make_store = Throttle(math.inf), ModelSpec.store
+    throttle, make_store = Throttle(parse_size(args.read_rate)), ModelSpec.store
     with mock.patch.object(ModelSpec, "store", lambda spec, _=None: make_store(spec, throttle)):
         session = mep.Session(args.model, resident=args.resident, sampling="greedy")
     with session, showing(), display().diverted(io.StringIO()):
-        throttle.rate = parse_size(args.read_rate)
         yield session
 
 
