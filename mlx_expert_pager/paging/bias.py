@@ -4,10 +4,11 @@ Only the choice is changed. The model's own code still picks the experts and wei
 true scores: those that it must not pick are hidden from it.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -61,8 +62,10 @@ class RouterBias:
         self.choices = self.changed_choices = 0
         self._step: Choices | None = None
         self._left_out = np.ones(catalog.shape, bool)
+        self._ranks: list[_Ranks] = []
         for index, layer in enumerate(catalog.layers if strength else ()):
             self._left_out[index, : layer.num_experts] = [not each for each in layer.layouts]
+            self._ranks.append(_Ranks.of(sum(map(bool, layer.layouts)), top_k, strength))
             if found := _find(model, layer):
                 path, wrapper = found
                 replace_module(model, path, wrapper(module_at(model, path), self, index))
@@ -75,8 +78,7 @@ class RouterBias:
         masks = {n: mx.array(held[n]) for n in np.flatnonzero(~held.all(axis=1)).tolist()}
         for layer, chosen in running.chosen.items() if running else ():
             if layer in masks:
-                width = chosen.shape[-1]
-                masks[layer] = masks[layer][:width] | chosen.reshape(-1, width).any(axis=0)
+                masks[layer][chosen] = True
         try:
             self._step = step = Choices(masks)
             yield step
@@ -94,15 +96,15 @@ class RouterBias:
     def applies_to(self, layer: int) -> bool:
         return self._step is not None and layer in self._step.resident
 
-    def choose(self, layer: int, ranking: mx.array, log_mass: mx.array) -> mx.array:
-        """Whether each token is to use each expert. The router would take the highest of `ranking`,
-        and weigh them by `exp(log_mass)`."""
+    def choose(self, layer: int, ranking: mx.array, log_mass: mx.array | None = None) -> mx.array:
+        """Each token's experts. The router would take the highest of `ranking`, and weigh them by
+        the exponential of that, or of `log_mass`."""
         step = self._step
         assert step
-        resident = step.resident[layer][: ranking.shape[-1]]
-        settings = self._top_k, int((~self._left_out[layer]).sum()), self.strength
         # Lookahead may have run this router already. The real call comes later, and replaces it.
-        step.chosen[layer], step.changed[layer] = _choose(ranking, log_mass, resident, *settings)
+        step.chosen[layer], step.changed[layer] = _choose(
+            ranking, log_mass, step.resident[layer], *self._ranks[layer]
+        )
         return step.chosen[layer]
 
 
@@ -119,7 +121,7 @@ class _BiasedScorer(_Biased):
         logits = self.router(x)
         if not self._bias.applies_to(self._layer):
             return logits
-        return _hide_others(logits, self._bias.choose(self._layer, logits, logits))
+        return _hide_others(logits, self._bias.choose(self._layer, logits))
 
 
 class _BiasedGate(_Biased):
@@ -145,12 +147,11 @@ class _BiasedGate(_Biased):
     def __call__(self, x: mx.array) -> Any:
         if not self._bias.applies_to(self._layer):
             return self.router(x)
-        chosen, correction = (
-            self._bias.choose(self._layer, *self._scores(x)),
-            self.router[CORRECTION],
-        )
+        ranking, log_mass = self._scores(x)
+        ids, correction = self._bias.choose(self._layer, ranking, log_mass), self.router[CORRECTION]
+        hidden = mx.full(ranking.shape, -mx.inf)
         try:
-            self.router[CORRECTION] = mx.where(chosen, correction, -mx.inf)
+            self.router[CORRECTION] = mx.put_along_axis(hidden, ids, mx.array(0.0), -1)
             return self.router(x)
         finally:
             self.router[CORRECTION] = correction
@@ -167,42 +168,54 @@ def _find(model: nn.Module, layer: Layer) -> tuple[str, type[_Biased]] | None:
     return None
 
 
+class _Ranks(NamedTuple):
+    """Constants for a layer's scores in ascending order, without the experts that it lacks."""
+
+    bonus: mx.array  # The scores' product with this is what a resident expert gains.
+    kept: mx.array  # Infinite for the first choices.
+    own: mx.array  # The places of the router's own choices.
+
+    @classmethod
+    def of(cls, experts: int, top_k: int, strength: float) -> "_Ranks":
+        # Two thirds of the scores lie between these, so half the distance is a standard deviation.
+        bonus, kept = np.zeros((experts, 1), np.float32), np.zeros(experts, np.float32)
+        bonus[experts // 6], bonus[-1 - experts // 6] = -strength / 2, strength / 2
+        kept[-min(ALWAYS_KEPT, top_k - 1) :] = np.inf
+        return cls(*map(mx.array, (bonus, kept, np.arange(experts, dtype=np.uint32)[-top_k:])))
+
+
 @_fused
 def _choose(
     ranking: mx.array,
-    log_mass: mx.array,
+    log_mass: mx.array | None,
     resident: mx.array,
-    top_k: int,
-    present: int,
-    strength: float,
+    bonus: mx.array,
+    kept: mx.array,
+    own: mx.array,
 ) -> tuple[mx.array, mx.array]:
-    """Masks of the chosen experts, and of those among them that the router didn't choose."""
-
-    def nth_best(ascending: mx.array, n: int) -> mx.array:
-        return ascending[..., ascending.shape[-1] - n, None]
-
-    # 16-bit scores often tie. This tilt is far smaller than their rounding.
-    ranking = ranking.astype(mx.float32)
-    ranking = ranking + mx.arange(ranking.shape[-1]) * 2e-7 * mx.clip(mx.abs(ranking), 1, 1e4)
-    ordered = mx.sort(ranking)
-    own = ranking >= nth_best(ordered, top_k)
-    # Two thirds of the scores lie between these, so half the distance is a standard deviation.
-    spread = (nth_best(ordered, present // 6 + 1) - nth_best(ordered, present - present // 6)) / 2
-    kept = ranking >= nth_best(ordered, min(ALWAYS_KEPT, top_k - 1))
-    preferred = mx.where(kept, mx.inf, ranking + strength * spread * resident)
-    chosen = preferred >= nth_best(mx.sort(preferred), top_k)
-    mass = mx.softmax(log_mass.astype(mx.float32), axis=-1)
-    bounded = (mass * (chosen - (1 - MAX_LOSS) * own)).sum(axis=-1, keepdims=True) >= 0
-    return mx.where(bounded, chosen, own), bounded & chosen & ~own
+    """The chosen experts, and whether each is one that the router didn't choose."""
+    order = mx.argsort(ranking)[..., -kept.size :]
+    scores = mx.take_along_axis(ranking, order, -1).astype(mx.float32)
+    preferred = mx.where(resident[order], scores + scores @ bonus, scores) + kept
+    places = mx.argpartition(preferred, -own.size)[..., -own.size :]
+    mass = scores if log_mass is None else mx.take_along_axis(log_mass, order, -1)
+    ours, theirs = _total(mx.take_along_axis(mass, places, -1)), _total(mass[..., -own.size :])
+    places = mx.where(ours - theirs >= math.log(1 - MAX_LOSS), places, own)
+    return mx.take_along_axis(order, places, -1), places < kept.size - own.size
 
 
 @_fused
-def _hide_others(logits: mx.array, chosen: mx.array) -> mx.array:
+def _hide_others(logits: mx.array, ids: mx.array) -> mx.array:
     """The others all get their mean probability, so that a softmax over every expert still gives
     the chosen ones their true weights."""
-    wide = logits.astype(mx.float32)
-    others = mx.logsumexp(mx.where(chosen, -mx.inf, wide), axis=-1, keepdims=True)
-    mean = others - mx.log((~chosen).sum(axis=-1, keepdims=True))
-    lowest = mx.where(chosen, wide, mx.inf).min(axis=-1, keepdims=True)
+    chosen = mx.take_along_axis(logits, ids, -1)
+    others = _total(mx.put_along_axis(logits, ids, mx.array(-mx.inf), -1).astype(mx.float32))
+    mean = others - math.log(logits.shape[-1] - ids.shape[-1])
+    lowest = chosen.min(-1, keepdims=True)
     below = lowest - (1 + mx.abs(lowest)) / 32  # By more than 16 bits round.
-    return mx.where(chosen, logits, mx.minimum(mean, below).astype(logits.dtype))
+    hidden = mx.broadcast_to(mx.minimum(mean.astype(logits.dtype), below), logits.shape)
+    return mx.put_along_axis(hidden, ids, chosen, -1)
+
+
+def _total(log_mass: mx.array) -> mx.array:
+    return mx.logsumexp(log_mass, -1, keepdims=True)

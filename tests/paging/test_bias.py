@@ -49,7 +49,14 @@ def test_what_a_choice_keeps(experts, top_k, fused):
 
     def choose(scores, strength):
         call = mx.compile(bias._choose) if fused else bias._choose
-        return map(np.array, call(scores, logits, mx.array(resident), top_k, experts, strength))
+        ranks = bias._Ranks.of(experts, top_k, strength)
+        ids, new = map(
+            np.array, call(scores, logits.astype(mx.float32), mx.array(resident), *ranks)
+        )
+        masks = np.zeros((2, *logits.shape), bool)
+        for mask, values in zip(masks, (True, new)):
+            np.put_along_axis(mask, ids, values, axis=1)
+        return iter(masks)
 
     chosen, changed = choose(logits, 1.0)
     own, none = choose(logits, 0.0)
@@ -201,9 +208,9 @@ def test_the_choices_of_a_step_that_is_still_running_count_as_resident(folder):
     ours, nothing = runtime_of(model)._bias, np.zeros((4, EXPERTS), bool)
     logits = mx.random.normal((3, 1, EXPERTS), key=mx.random.key(0))
     with ours.applied(nothing, None) as first:
-        chosen = ours.choose(0, logits, logits)
+        chosen = ours.choose(0, logits)
     with ours.applied(nothing, first) as second:
-        assert mx.array_equal(second.resident[0], chosen.any(axis=(0, 1)))
+        assert set(np.flatnonzero(second.resident[0])) == set(chosen.flatten().tolist())
         assert second.resident[0].sum() > TOP_K and not second.resident[1].any()
 
 
