@@ -56,7 +56,7 @@ def replay(trace: Trace, fraction: float, policy: Lru, layers_per_pool: int) -> 
     groups = arrange(np.zeros((layers, trace.num_experts), int), top_k, layers_per_pool)
     total = slots_per_layer(fraction, trace.num_experts) * layers
     slots = share(groups, [1] * len(groups), total)
-    tables = [SlotTable(group.members, n) for group, n in zip(groups, slots)]
+    tables = [SlotTable(group.members, n, trace.num_experts) for group, n in zip(groups, slots)]
     table_of = {int(key): table for table in tables for key in table.members}
     misses = 0
     for token in trace.by_token():

@@ -5,13 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 
 EMPTY = -1
+# What an expert's score loses if its layer is a whole pass from running again. Under 1, so that it
+# never reorders plain LRU. native/pager/table.h has it too.
+WAIT_PENALTY = 0.5
 
 
 class SlotTable:
     """Owns the map between keys and slots. Only the thread that has its pool may use it."""
 
-    def __init__(self, members: np.ndarray, slots: int):
-        self.members = members
+    def __init__(self, members: np.ndarray, slots: int, experts: int):
+        """Each layer has so many `experts`."""
+        self.members, self._experts = members, experts
         self.slots = slots
         self.key_in = np.full(slots, EMPTY)
         self.slot_of: dict[int, int] = {}
@@ -19,16 +23,24 @@ class SlotTable:
         # With a slot for everyone, each has its own, and the router's ids can index the pool.
         self.whole = slots == len(members)
 
-    def claim(self, keys: list[int], score: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
+    def claim(
+        self, keys: list[int], score: np.ndarray, keep: Iterable[int] = (), idle: bool = False
+    ) -> list[int]:
         """Slots for as many of `keys` as fit, taken from the experts with the lowest score.
 
         `score` is indexed by key, and ends with the score of an empty slot. Slots that are
-        loading or in `keep` are never taken. The new slots count as loading.
+        loading or in `keep` are never taken. The new slots count as loading. Unless the model is
+        `idle`, the layer of the first key is the one that runs now.
         """
         if self.whole:
             slots = np.searchsorted(self.members, keys).tolist()
         else:
-            slots = self.victims(len(keys), score, keep)
+            cost = score[self.key_in]
+            if keys and not idle:
+                layers, running = (len(score) - 1) // self._experts, keys[0] // self._experts
+                wait = (self.key_in // self._experts - running - 1) % layers
+                cost -= WAIT_PENALTY / layers * wait
+            slots = self._cheapest(len(keys), cost, keep)
         for key, slot in zip(keys, slots):
             self.slot_of.pop(self.key_in[slot], None)
             self.key_in[slot] = key
@@ -42,9 +54,7 @@ class SlotTable:
     def loaded(self, slot: int) -> None:
         self.loading.discard(slot)
 
-    def victims(self, count: int, score: np.ndarray, keep: Iterable[int] = ()) -> list[int]:
-        """The slots that `claim` would take, cheapest first."""
-        cost = score[self.key_in]
+    def _cheapest(self, count: int, cost: np.ndarray, keep: Iterable[int]) -> list[int]:
         barred = self.loading.union(keep)
         cost[list(barred)] = np.inf
         count = min(count, self.slots - len(barred))

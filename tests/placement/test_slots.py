@@ -21,7 +21,7 @@ from shard_tools.formats.tensorfile import Spec
 def test_no_sequence_of_calls_takes_a_protected_slot(seed):
     dice = random.Random(seed)
     members = np.array(sorted(dice.sample(range(60), 20)))
-    table = SlotTable(members, dice.randint(1, 20))
+    table = SlotTable(members, dice.randint(1, 20), 60)
     for _ in range(300):
         score = np.array([dice.random() for _ in range(60)] + [-1])
         absent = [key for key in members.tolist() if key not in table.slot_of]
@@ -50,9 +50,18 @@ def test_no_sequence_of_calls_takes_a_protected_slot(seed):
         table.check()
 
 
+@pytest.mark.parametrize(("idle", "evicted"), [(False, 4), (True, 8)])
+def test_of_like_experts_that_which_must_wait_longest_goes(idle, evicted):
+    table, score = SlotTable(np.arange(12), 3, 4), np.zeros(13)
+    table.restore([0, 4, 8])
+    score[8] = -0.1
+    table.claim([5], score, idle=idle)
+    assert set(table.slot_of) == {0, 4, 8, 5} - {evicted}
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_lru_is_the_textbooks(seed):
-    dice, table, policy, recent = random.Random(seed), SlotTable(np.arange(12), 5), Lru(1, 12), []
+    dice, table, policy, recent = random.Random(seed), SlotTable(np.arange(12), 5, 4), Lru(3, 4), []
     for _ in range(300):
         key = dice.randrange(12)
         policy.used(np.array([[key]]))

@@ -41,8 +41,8 @@ class Core {
   // It takes the place of any earlier table of these members, in which no read may be running.
   std::shared_ptr<Table> add_table(Numbers members, std::vector<Stack> stacks,
                                    const Numbers& contents) {
-    auto table = std::make_shared<Table>(queue, counters, scores_.score, std::move(members),
-                                         std::move(stacks), contents);
+    auto table = std::make_shared<Table>(queue, counters, scores_.score, experts_,
+                                         std::move(members), std::move(stacks), contents);
     for (const int key : table->members()) table_of_.at(key) = table;
     return table;
   }

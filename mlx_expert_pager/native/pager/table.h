@@ -13,6 +13,7 @@ namespace mep::pager {
 
 using Numbers = std::vector<int>;  // Of slots, or keys: layer × experts + expert.
 constexpr int kEmpty = -1;
+constexpr double kWaitPenalty = 0.5;  // As in placement/slots.py.
 
 struct Counters {
   std::atomic<std::int64_t> hits{0}, misses{0}, foreseen{0}, prefetched{0}, read_nanoseconds{0};
@@ -24,12 +25,13 @@ using Stack = std::pair<std::uintptr_t, Bytes>;
 // Used by one thread at a time. Python may read the atomic members even while a gate runs.
 class Table {
  public:
-  // `score` is indexed by key, and ends with the score of an empty slot.
-  Table(ReadQueue& queue, Counters& counters, std::span<const double> score, Numbers members,
-        std::vector<Stack> stacks, const Numbers& contents)
+  // `score` is indexed by key, and ends with the score of an empty slot. A layer has `experts`.
+  Table(ReadQueue& queue, Counters& counters, std::span<const double> score, int experts,
+        Numbers members, std::vector<Stack> stacks, const Numbers& contents)
       : queue_(queue),
         counters_(counters),
         score_(score),
+        experts_(experts),
         members_(std::move(members)),
         stacks_(std::move(stacks)),
         key_in_(contents.size(), kEmpty),
@@ -219,7 +221,8 @@ class Table {
     written(slot, key);
   }
 
-  [[nodiscard]] Numbers victims(const Numbers& keys, const std::vector<bool>& keep) const {
+  [[nodiscard]] Numbers victims(const Numbers& keys, const std::vector<bool>& keep,
+                                bool idle) const {
     Numbers found;
     if (keys.empty()) return found;
     if (key_in_.size() == members_.size()) {
@@ -230,12 +233,16 @@ class Table {
       }
       return found;
     }
+    const int layers = static_cast<int>(score_.size() - 1) / experts_;
+    const int next = (keys.front() / experts_) + 1;
+    const double penalty = idle ? 0 : kWaitPenalty / layers;
     std::vector<std::pair<double, int>> costs;
     costs.reserve(key_in_.size());
     for (int slot = 0; slot < slots(); ++slot) {
       const int key = key_in_[slot];
       if (!keep[slot] && !reads_.contains(slot)) {
-        costs.emplace_back(key == kEmpty ? score_.back() : score_[key], slot);
+        const int wait = ((key / experts_) - next + layers) % layers;
+        costs.emplace_back(key == kEmpty ? score_.back() : score_[key] - (penalty * wait), slot);
       }
     }
     const auto end = costs.begin() + std::min(std::ssize(keys), std::ssize(costs));
@@ -245,7 +252,7 @@ class Table {
   }
 
   Numbers start(const Numbers& keys, const std::vector<bool>& keep, Priority priority) {
-    Numbers slots = victims(keys, keep);
+    Numbers slots = victims(keys, keep, priority == kBackground);
     for (std::size_t i = 0; i < slots.size(); ++i) {
       auto read = std::make_shared<Read>();
       read->blob = keys[i];
@@ -276,6 +283,7 @@ class Table {
   ReadQueue& queue_;
   Counters& counters_;
   std::span<const double> score_;
+  int experts_;
   Numbers members_;
   std::vector<Stack> stacks_;
   Bytes bytes_ = 0;

@@ -12,7 +12,7 @@ import numpy as np
 from ...backends.slot_memory import SlotMemory
 from ...placement.slots import EMPTY, SlotTable
 from ...storage.store import Store, explained
-from .core import AHEAD, DEMAND, Counters, Table
+from .core import AHEAD, BACKGROUND, DEMAND, Counters, Table
 
 
 class PythonCore:
@@ -23,6 +23,7 @@ class PythonCore:
 
     def __init__(self, store: Store, score: np.ndarray, readers: int):
         self._store, self.score, self.counts = store, score, Counters()
+        self.experts = store.catalog.shape[1]  # Of a layer.
         self._new_readers = partial(ThreadPoolExecutor, readers, "mep-reader")
         self.readers = self._new_readers()
         self._began: dict[int, float] = {}  # Of each expert that is being read from the disk.
@@ -40,13 +41,13 @@ class PythonCore:
         return PythonTable(self, members, memory, contents)
 
     def is_local(self, key: int) -> bool:
-        return self._store.has_expert(*divmod(key, self._store.catalog.shape[1]))
+        return self._store.has_expert(*divmod(key, self.experts))
 
     def read(self, key: int, views: list[memoryview]) -> None:
         if self.is_local(key):
             self._began[key] = time.monotonic()
         try:
-            self._store.read_expert(*divmod(key, self._store.catalog.shape[1]), views)
+            self._store.read_expert(*divmod(key, self.experts), views)
         finally:
             self._began.pop(key, None)
 
@@ -66,7 +67,8 @@ class PythonTable:
     def __init__(
         self, core: PythonCore, members: np.ndarray, memory: SlotMemory, contents: list[int]
     ):
-        self._core, self._memory, self._table = core, memory, SlotTable(members, len(contents))
+        self._core, self._memory = core, memory
+        self._table = SlotTable(members, len(contents), core.experts)
         self._table.restore(contents)
         # The expert whose bytes are in each slot. Only a read that is filling the slot writes it.
         self._contents = contents
@@ -158,7 +160,7 @@ class PythonTable:
         self._table.restore(self._contents)
 
     def _start(self, keys: list[int], keep: Iterable[int], priority: int) -> list[int]:
-        slots = self._table.claim(keys, self._core.score, keep) if keys else []
+        slots = self._table.claim(keys, self._core.score, keep, idle=priority == BACKGROUND)
         for key, slot in zip(keys, slots):
             self._reads[slot] = self._core.readers.submit(self._load, key, slot)
         self._core.counts.prefetched += len(slots) if priority != DEMAND else 0
