@@ -142,7 +142,7 @@ router_bias = click.option(
     "--router-bias",
     metavar="off|auto|F",
     help="Read less from disk, by preferring experts that are in memory. Replies change a little. "
-    "F is a strength from 0 to 1. [default: off]",
+    "F is a strength from 0 to 2. [default: off]",
 )
 paging = together(
     click.option(

@@ -19,7 +19,6 @@ from shard_tools.routers import find_router, find_scorer, module_at, replace_mod
 
 from ..errors import UsageError
 
-ALWAYS_KEPT = 2  # Of the router's first choices.
 MAX_LOSS = 0.2  # Of the probability that a router gives its own choices, for each token.
 CORRECTION = "e_score_correction_bias"
 
@@ -172,7 +171,7 @@ class _Ranks(NamedTuple):
     """Constants for a layer's scores in ascending order, without the experts that it lacks."""
 
     bonus: mx.array  # The scores' product with this is what a resident expert gains.
-    kept: mx.array  # Infinite for the first choices.
+    kept: mx.array  # Infinite for the better half of the choices: at least two, but never all.
     own: mx.array  # The places of the router's own choices.
 
     @classmethod
@@ -180,7 +179,7 @@ class _Ranks(NamedTuple):
         # Two thirds of the scores lie between these, so half the distance is a standard deviation.
         bonus, kept = np.zeros((experts, 1), np.float32), np.zeros(experts, np.float32)
         bonus[experts // 6], bonus[-1 - experts // 6] = -strength / 2, strength / 2
-        kept[-min(ALWAYS_KEPT, top_k - 1) :] = np.inf
+        kept[-min(max(2, top_k // 2), top_k - 1) :] = np.inf
         return cls(*map(mx.array, (bonus, kept, np.arange(experts, dtype=np.uint32)[-top_k:])))
 
 

@@ -63,7 +63,7 @@ def test_what_a_choice_keeps(experts, top_k, fused):
     values = np.array(logits.astype(mx.float32))
     best, ours = np.sort(values)[:, -top_k:], np.sort(values[chosen].reshape(-1, top_k))
     assert (np.sort(values[own].reshape(-1, top_k)) == best).all() and not none.any()
-    first = min(2, top_k - 1)
+    first = top_k // 2
     assert (ours[:, -first:] == best[:, -first:]).all()
     kept = np.exp(ours).sum(axis=1) / np.exp(best).sum(axis=1)
     assert 0.8 - 1e-6 <= kept.min() < 0.85
@@ -167,9 +167,9 @@ def test_a_router_that_it_cannot_serve_is_refused_by_name(family, changes, words
         mep.load(tiny.make(tmp_path, family, **changes), resident=0.5, router_bias="auto")
 
 
-@pytest.mark.parametrize("value", ["on", -0.1, 1.5, "nan", float("inf"), [1]])
+@pytest.mark.parametrize("value", ["on", -0.1, 2.5, "nan", float("inf"), [1]])
 def test_a_bad_strength_is_refused(value, folder):
-    with pytest.raises(UsageError, match="off, auto or a number from 0 to 1"):
+    with pytest.raises(UsageError, match="off, auto or a number from 0 to 2"):
         mep.load(folder, router_bias=value)
 
 
