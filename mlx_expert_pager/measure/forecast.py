@@ -15,10 +15,12 @@ from ..memory.plan import CONTEXTS
 from ..model.spec import ModelSpec
 from ..model.vision.budget import smallest_budget
 from ..model.vision.tower import Tower
+from ..options import AUTO_ROUTER_BIAS
 from ..placement import curve
 from . import disk
 
-LAYER_WAIT = 0.0004  # Seconds that reading a router's choices back adds to a paged layer.
+LAYER_WAIT = 0.0002  # Seconds that a gate's round trip adds to a paged layer.
+BIAS_WAIT = 0.0002  # And that the operations of `router_bias` do.
 PROMPTS = {"short": 50, "agent": 10_000}  # Tokens.
 WEIGHT_BYTES = 4.5 / 8  # As in the probe.
 BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # GB.
@@ -68,6 +70,8 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
         + (download if spec.pending else 0),
         "needs_sharding": spec.pending is not None,
         "lossy": list(catalog.lossy),
+        "router_bias": plan.options.router_bias_strength,
+        "can_be_biased": not spec.bias_obstacle,
         "memory_bytes": ledger.statement(),
         "full_context_kv_bytes": plan.conversation(plan.context),
         "hardware": backend.describe(),
@@ -88,17 +92,29 @@ def outlook(
     # Whole layers neither miss nor wait, and leave the others less than the mean share.
     sizes = [len(group.members) for group in plan.groups]
     pools = list(zip(slots, sizes))
-    misses = sum(size * curve.miss_rate(n / size, profiled) for n, size in pools) / sum(sizes)
+    exact = sum(size * curve.miss_rate(n / size, profiled) for n, size in pools) / sum(sizes)
     paged = len(layers) * sum(size for n, size in pools if n < size) / sum(sizes)
-    compute = (plan.catalog.trunk_bytes + active) / weights + LAYER_WAIT * paged
+
+    def decoding(bias: float) -> dict[str, float]:
+        misses = exact * curve.left_by_bias(bias)
+        read = misses * active * curve.READS_FOR_A_MISS
+        waits = paged * (LAYER_WAIT + BIAS_WAIT * bool(bias))
+        # Nothing is assumed to overlap, so this errs on the slow side.
+        seconds = (plan.catalog.trunk_bytes + active) / weights + waits + read / reads
+        return {
+            "forecast_miss_rate": misses,
+            "forecast_bytes_read_per_token": read,
+            "forecast_tps": 1 / seconds if plan.fits else 0.0,
+        }
+
+    bias = plan.options.router_bias_strength
     return {
         "budget_bytes": plan.budget,
         "context": plan.context,
         "resident_fraction": start if plan.fits else 0.0,
         "resident_fraction_at_full_context": full if plan.fits else 0.0,
-        "forecast_miss_rate": misses,
-        # Nothing is assumed to overlap, so this errs on the slow side.
-        "forecast_tps": 1 / (compute + misses * active / reads) if plan.fits else 0.0,
+        **decoding(bias),
+        "forecast_biased_tps": decoding(bias or AUTO_ROUTER_BIAS)["forecast_tps"],
         **{
             f"forecast_{name}_prompt_seconds": first_token(ledger, tokens, reads, batched)
             for name, tokens in PROMPTS.items()

@@ -1,32 +1,27 @@
 """How misses fall as slots grow, on real routing: for forecasts and for synthetic routing.
 
 Measured with `mep simulate` on the routing of Qwen3-30B-A3B that Shriniwas Ramesh Suram published
-(docs/performance.md names the data).
+(docs/profiles.md names the data). What guesses and a bias do was counted on real Granite.
 """
 
 import numpy as np
 
 from .simulation import Trace
 
-RESIDENT = (
-    0,
-    8 / 128,
-    16 / 128,
-    24 / 128,
-    32 / 128,
-    42 / 128,
-    64 / 128,
-    76 / 128,
-    96 / 128,
-    115 / 128,
-    1,
-)
+RESIDENT = np.array([0, 8, 16, 24, 32, 42, 64, 76, 96, 115, 128]) / 128
 LRU_MISSES = (1, 0.556, 0.396, 0.286, 0.211, 0.145, 0.064, 0.0425, 0.021, 0.010, 0)
 PROFILED_MISSES = (1, 0.554, 0.363, 0.264, 0.192, 0.125, 0.046, 0.028, 0.013, 0.007, 0)
+READS_FOR_A_MISS = 1.17  # With lookahead's wrong guesses.
+BIASES, LEFT_BY_BIAS = (0, 0.35, 0.7, 1, 2), (1, 0.75, 0.56, 0.44, 0.33)
 
 
 def miss_rate(resident: float, profiled: bool) -> float:
     return float(np.interp(resident, RESIDENT, PROFILED_MISSES if profiled else LRU_MISSES))
+
+
+def left_by_bias(strength: float) -> float:
+    """The share of exact routing's misses that remain with this `router_bias`."""
+    return float(np.interp(strength, BIASES, LEFT_BY_BIAS))
 
 
 def synthetic(layers: int, experts: int, top_k: int, tokens: int) -> Trace:

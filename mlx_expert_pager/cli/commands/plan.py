@@ -10,6 +10,7 @@ from .. import flags
 from ..command import command
 from ..display import show_json, show_table
 
+WORTH_A_BIAS = 1.1  # Times the speed.
 HEAVY_REREADING = 10  # Times the experts' bytes, for one prompt.
 
 
@@ -17,6 +18,7 @@ HEAVY_REREADING = 10  # Times the experts' bytes, for one prompt.
 @click.argument("model")
 @flags.loading
 @flags.adapters
+@flags.router_bias
 @click.option(
     "--read-rate", metavar="SIZE", help="Forecast for a disk that reads so much a second."
 )
@@ -56,7 +58,8 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     click.echo(f"To download: {download}. On disk: {disk}{once}.")
     if result["lossy"]:
         click.echo(f"This build is lossy: {'; '.join(result['lossy'])}.")
-    click.echo(f"\nForecast for {result['hardware']}, reading {size(result['read_rate'])}/s:")
+    biased = " with --router-bias, which is lossy" if result["router_bias"] else ""
+    click.echo(f"\nForecast for {result['hardware']}, reading {size(result['read_rate'])}/s{biased}:")
     rows = [
         (
             label,
@@ -71,6 +74,9 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     waits = (f"wait for {tokens:,}" for tokens in PROMPTS.values())
     show_table(("budget", "context", "resident", "misses", "tokens/s", *waits), rows)
     click.echo("A wait is until the first token, for a new prompt of so many tokens.")
+    faster = result["forecast_biased_tps"]
+    if result["can_be_biased"] and faster > WORTH_A_BIAS * result["forecast_tps"]:
+        click.echo(f"With --router-bias auto, which is lossy, expect {faster:.1f} tokens/s.")
     if (reads := result["forecast_long_prompt_reads"] or 0) >= HEAVY_REREADING:
         click.echo(
             f"A prompt of {result['long_prompt_tokens']:,} tokens would read the experts about "
