@@ -15,7 +15,7 @@ from .sizes import parse_size
 
 MAX_PARALLEL = 16
 # In standard deviations of a router's scores. docs/router-bias.md has what each value costs.
-AUTO_ROUTER_BIAS, MAX_ROUTER_BIAS = 0.7, 2
+AUTO_ROUTER_BIAS, MAX_ROUTER_BIAS = 0.75, 2
 NO_ADAPTER = "none"  # What a request names to get the bare model, whatever its task.
 # What `mep tune` searches, and the values that hold until it has.
 TUNABLE: dict[str, Any] = {

@@ -104,10 +104,11 @@ def true_shape(name="qwen3.6-35b-a3b"):
 
 
 def ledger(system, model, options):
-    """As a load makes it, with the embedding table left on disk."""
+    """As a load makes it, with the embedding table left on disk unless it is the head too."""
     catalog, figures = model
     costs = Costs(figures, system.backend, (catalog.layers[0].layout,))
-    trunk = sum(spec.nbytes for spec in catalog.trunk if "embed_tokens" not in spec.name)
+    tied = not any("lm_head" in spec.name for spec in catalog.trunk)
+    trunk = sum(spec.nbytes for spec in catalog.trunk if tied or ".embed" not in spec.name)
     return Ledger(catalog, costs, options, system, system.footprint(), trunk)
 
 

@@ -57,6 +57,7 @@ class Pass:
     began: float
     counted: Counters  # When it began.
     behind_gates: list[tuple[int, mx.array]] = field(default_factory=list)  # Layers and choices.
+    inputs: list[mx.array] = field(default_factory=list)  # Each layer's, in a decode step.
     synchronous: bool = False  # A layer has waited for its router.
 
     @property
@@ -176,12 +177,14 @@ class PagedLayers:
         self._pager.begin_pass(done.rows)
         if done.phase is Phase.DECODE:
             self._time(done)
+            self._lookahead.learn(done.inputs)
         # Choices cost a copy from the device each, and so go only to those that need them.
         wanted = done.behind_gates if self._routing_needed else []
         self._notify({n: np.asarray(ids).reshape(-1, ids.shape[-1]) for n, ids in wanted})
 
     def abandon(self, gave_up: bool) -> None:
         """All passes that are not reported have been undone, maybe because a gate `gave_up`."""
+        self._lookahead.forget_map()  # If the GPU has failed, its arrays hold nonsense.
         self._pager.abandon_passes(gave_up)
 
     def _time(self, done: Pass) -> None:
@@ -258,6 +261,8 @@ class PagedLayers:
                 indices = observer.choose(layer, indices)
             if self._deferred:
                 return self._deferred.defer(layer, x, indices)
+            if self._pass and self._pass.phase is Phase.DECODE:
+                self._pass.inputs.append(x)
             y = self._whole(layer, x, indices)
             if y is None:
                 y = self._behind_gate(layer, x, indices)

@@ -147,6 +147,16 @@ def test_a_reply_says_what_share_changed(folder, cli):
         assert first.changed_choices + second.changed_choices <= session.stats().changed_choices
 
 
+def test_the_plan_forecasts_it(folder, cli):
+    ask = ("plan", folder, "--resident", 0.3, "--read-rate", "1MB")
+    exact, biased = (
+        json.loads(cli(*ask, "--json", "--router-bias", b).stdout) for b in (0, "auto")
+    )
+    ratio = biased["forecast_bytes_read_per_token"] / exact["forecast_bytes_read_per_token"]
+    assert 0.4 < ratio < 0.7 and biased["forecast_tps"] > 1.3 * exact["forecast_tps"]
+    assert "With --router-bias auto" in cli(*ask).stdout
+
+
 def test_eval_scores_it_token_by_token(folder, cli):
     given = ("eval", folder, "--task", "code", "--tokens", 32, "--resident", 0.5, "--json")
     r = json.loads(cli(*given, "--router-bias", 1).stdout)["code"]

@@ -59,7 +59,9 @@ def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> No
     if result["lossy"]:
         click.echo(f"This build is lossy: {'; '.join(result['lossy'])}.")
     biased = " with --router-bias, which is lossy" if result["router_bias"] else ""
-    click.echo(f"\nForecast for {result['hardware']}, reading {size(result['read_rate'])}/s{biased}:")
+    click.echo(
+        f"\nForecast for {result['hardware']}, reading {size(result['read_rate'])}/s{biased}:"
+    )
     rows = [
         (
             label,
