@@ -35,7 +35,7 @@ def main() -> None:
         model, cells = mac.true_shape(name), []
         for memory, budget in BUDGETS.items():
             ledger = mac.ledger(mac.Mac(memory), model, Options(budget))
-            r = forecast.outlook(ledger, True, args.weight_rate, args.read_rate)
+            r = forecast.outlook(ledger, args.weight_rate, args.read_rate)
             cells.append(
                 f"{r['resident_fraction']:.0%}, {size(r['forecast_bytes_read_per_token'])}: "
                 f"{r['forecast_tps']:.1f} or {r['forecast_biased_tps']:.1f} |"

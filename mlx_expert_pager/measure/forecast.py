@@ -19,8 +19,8 @@ from ..options import AUTO_ROUTER_BIAS
 from ..placement import curve
 from . import disk
 
-LAYER_WAIT = 0.0002  # Seconds that a gate's round trip adds to a paged layer.
-BIAS_WAIT = 0.0002  # And that the operations of `router_bias` do.
+LAYER_WAIT = 0.00018  # Seconds that a gate's round trip adds to a paged layer.
+BIAS_WAIT = 0.00012  # And that `router_bias` does, with some forty small kernels.
 PROMPTS = {"short": 50, "agent": 10_000}  # Tokens.
 WEIGHT_BYTES = 4.5 / 8  # As in the probe.
 BUDGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # GB.
@@ -44,12 +44,11 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
     ledger, catalog, backend = spec.ledger(), spec.catalog, spec.system.backend
     plan, local = ledger.plan, spec.checkpoint.local_files()
     rates = weight_rate(backend), read_rate or disk.read_rate(local), weight_rate(backend, 32)
-    profiled = bool(spec.profiles().rates())
     table = []
     for budget in (gigabytes * 10**9 for gigabytes in BUDGETS):
         other = spec.ledger(replace(spec.options, budget=budget, resident=None))
         if other.plan.fits:
-            table.append(outlook(other, profiled, *rates))
+            table.append(outlook(other, *rates))
             if table[-1]["resident_fraction"] == 1:
                 break
     tower = Tower(spec)
@@ -59,7 +58,7 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
         "min_budget_bytes": ledger.smallest_budget,
         "min_budget_context": spec.options.context or min(CONTEXTS[0], plan.context),
         "min_budget_with_pictures_bytes": None if tower.absent else smallest_budget(ledger, tower),
-        **outlook(ledger, profiled, *rates),
+        **outlook(ledger, *rates),
         "long_prompt_tokens": longest,
         "forecast_long_prompt_reads": prompt_reads(ledger, longest) if plan.fits else None,
         "trunk_bytes": catalog.trunk_bytes,
@@ -81,7 +80,7 @@ def describe(spec: ModelSpec, read_rate: float | None = None) -> dict[str, Any]:
 
 
 def outlook(
-    ledger: Ledger, profiled: bool, weights: float, reads: float, batched: float = math.inf
+    ledger: Ledger, weights: float, reads: float, batched: float = math.inf
 ) -> dict[str, Any]:
     """With so many bytes of weights multiplied a second, so many read, and so many multiplied in
     prefill."""
@@ -91,8 +90,8 @@ def outlook(
     active = plan.shape.top_k * sum(layer.layout.nbytes for layer in layers)
     # Whole layers neither miss nor wait, and leave the others less than the mean share.
     sizes = [len(group.members) for group in plan.groups]
-    pools = list(zip(slots, sizes))
-    exact = sum(size * curve.miss_rate(n / size, profiled) for n, size in pools) / sum(sizes)
+    pools, used = list(zip(slots, sizes)), plan.shape.top_k / plan.catalog.shape[1]
+    exact = sum(size * curve.miss_rate(n / size, used) for n, size in pools) / sum(sizes)
     paged = len(layers) * sum(size for n, size in pools if n < size) / sum(sizes)
 
     def decoding(bias: float) -> dict[str, float]:

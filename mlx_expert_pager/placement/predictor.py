@@ -117,7 +117,7 @@ class Predictor:
         uses = self._uses[:, layers].astype(np.float32)
         affinity, bias = (array[layers] for array in self.weights)
         before = self._averages[:, layers]
-        after = _AVERAGES[..., 1:] @ uses[:BLOCK].reshape(BLOCK, -1)
+        after = _product(_AVERAGES[..., 1:], uses[:BLOCK].reshape(BLOCK, -1))
         after += _AVERAGES[..., :1] * before.reshape(len(before), 1, -1)
         after = after.reshape(len(before), BLOCK, *bias.shape)
         # A token's prior is worked out before the token is routed.
@@ -125,12 +125,12 @@ class Predictor:
         self._averages[:, layers] = flushed(after[:, -1])
 
         recent = after[0].swapaxes(0, 1)  # [layers, tokens, experts]
-        logits = self.prior(history, layers).swapaxes(0, 1) + recent @ affinity
+        logits = self.prior(history, layers).swapaxes(0, 1) + _product(recent, affinity)
         errors = 0.5 + 0.5 * np.tanh(logits / 2) - _targets(uses).swapaxes(0, 1)
         # A layer with a slot for every expert doesn't report its routing.
         reported = uses.max(axis=2).min(axis=0)
         errors *= LEARNING_RATE / self._top_k * reported[:, None, None]
-        affinity -= (recent - self._mean_use).swapaxes(1, 2) @ errors
+        affinity -= _product((recent - self._mean_use).swapaxes(1, 2), errors)
         bias -= BIAS_RATE * errors.sum(axis=1)
 
     def _log(self, rates: np.ndarray | float) -> np.ndarray:
@@ -146,6 +146,13 @@ def predictor_bytes(layers: int, experts: int, top_k: int) -> int:
 def flushed(averages: np.ndarray) -> np.ndarray:
     """Left to decay, they would become subnormal numbers, which are very slow to compute with."""
     return np.maximum(averages, 1e-12)
+
+
+def _product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """In strips. OpenBLAS gives a larger one to threads, which then spin on the model's cores."""
+    width = max(1, 2**18 // (a.shape[-2] * a.shape[-1]))
+    strips = [a @ b[..., start : start + width] for start in range(0, b.shape[-1], width)]
+    return np.concatenate(strips, axis=-1)
 
 
 def _targets(uses: np.ndarray) -> np.ndarray:

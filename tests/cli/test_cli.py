@@ -177,9 +177,9 @@ def test_time_spent_in_other_contenders_turns_is_not_counted(reference, monkeypa
 
 def test_a_forecast_counts_whole_layers(stock):
     spec = ModelSpec(stock, Options(resident=0.75, paged_share=0.5))
-    outlook = forecast.outlook(spec.ledger(), False, math.inf, math.inf)
+    outlook = forecast.outlook(spec.ledger(), math.inf, math.inf)
     # Two of the four layers are whole, and the others have half their experts.
-    assert outlook["forecast_miss_rate"] == pytest.approx(curve.miss_rate(0.5, False) / 2)
+    assert outlook["forecast_miss_rate"] == pytest.approx(curve.miss_rate(0.5, 1 / 8) / 2)
     assert outlook["forecast_tps"] == pytest.approx(1 / (2 * forecast.LAYER_WAIT))
 
 
