@@ -17,7 +17,7 @@ import mlx_expert_pager as mep
 from mlx_expert_pager import backends
 from mlx_expert_pager.backends import CpuBackend
 from mlx_expert_pager.cli import default_model
-from mlx_expert_pager.measure import bench, forecast, tune
+from mlx_expert_pager.measure import bench, forecast, shapes, tune
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import TUNABLE, Options
@@ -136,7 +136,9 @@ def test_doctor(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["tiny", "sharded"])
-def test_bench_reports_consistent_figures(form, sharded, cli):
+def test_bench_reports_consistent_figures(form, sharded, cli, monkeypatch):
+    if not tiny.EXACT:  # See tiny.WIDTH.
+        monkeypatch.setitem(shapes.SHAPES, "tiny", shapes.SMALL)
     args = (
         "--resident",
         0.25,

@@ -248,4 +248,5 @@ def test_a_slot_is_kept_for_a_kernel_that_has_not_run_yet(stock, reference):
     # The ids are known at once, while the input keeps the device busy for a good while.
     late = mx.depends(x, mx.sort(mx.random.uniform(shape=(2**20,))))
     got = [paged(late, ids) for ids in choices]
-    assert all(mx.array_equal(y, resident(x, ids)) for y, ids in zip(got, choices))
+    for y, ids in zip(got, choices):  # Outside a step they are computed as a prompt's are.
+        tiny.assert_close(y, resident(x, ids))

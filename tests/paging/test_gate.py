@@ -112,7 +112,8 @@ def test_the_guess_may_be_scores_or_ids(guess, sharded):
 def test_the_metal_form_has_the_gate_on_a_stream_of_its_own(kind, request, monkeypatch):
     own, folder = mx.new_stream(mx.cpu), request.getfixturevalue(kind)
     monkeypatch.setattr(backends.Backend, "gate_stream", staticmethod(lambda: own))
-    monkeypatch.setattr(backends.Backend, "computes_during_gates", True)
+    # On CUDA, waiting for a gate that was submitted earlier is a kernel that can spin for ever.
+    monkeypatch.setattr(backends.Backend, "computes_during_gates", not mx.cuda.is_available())
     new_gate = backends.Backend().new_gate
     monkeypatch.setattr(KernelGate, "__call__", lambda k, *args: new_gate(k._core, 0, 0)(*args))
     model = gated(folder, lookahead="on")
