@@ -23,6 +23,8 @@ class Reader(Script):
             return None if request.shaped else write(prompt, "", "Reading a file")
         if found := SECRET.search(prompt):
             return write(prompt, "I have it.", f"It says {found[1]}.")
+        if pictures := self.turns[-1].sequence.prompt.pictures:
+            return write(prompt, "I see it.", f"It is {pictures[0].picture.width} wide.")
         assert len(self.turns) < 8, "the tool gave no result"
         return write(
             prompt, "I should read it.", "Reading it now.", [(tool, json.loads(arguments))]

@@ -60,12 +60,14 @@ def tokens_with(
     pictures: list[Picture], text: str, encode: Callable[[str], list[int]], sight: Sight
 ) -> tuple[list[int], list[Placed]]:
     """The text's tokens, with each picture's in place of its mark."""
-    by_digest = {picture.digest: picture for picture in pictures}
+    left = {picture.digest: list[Picture]() for picture in pictures}
+    for picture in pictures:  # Each stands once. Any further mark is only text.
+        left[picture.digest].append(picture)
     tokens, placed, at = list[int](), [], 0
     for mark in MARK.finditer(text) if pictures else ():
-        if picture := by_digest.get(mark[1]):
+        if same := left.get(mark[1]):
             tokens += [*encode(text[at : mark.start()]), sight.markers[0]]
-            placed.append(sight.place(picture, len(tokens)))
+            placed.append(sight.place(same.pop(), len(tokens)))
             tokens += [*_ids(placed[-1], sight.identity), sight.markers[1]]
             at = mark.end()
     return tokens + encode(text[at:]), placed

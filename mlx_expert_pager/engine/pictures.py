@@ -1,5 +1,6 @@
 """Encoding a prompt's pictures before it is read, with memory that the slots give up meanwhile."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import mlx.core as mx
@@ -40,23 +41,28 @@ class PictureEncoder:
 
     def prepare(self, sequence: Sequence, running: list[Sequence]) -> None:
         """Encode the next picture that it lacks, unless it must wait for others' memory."""
-        runtime, missing = self._runtime, self._missing(sequence)
-        try:
-            if missing and not self._library:
-                runtime.ledger.charge("vision", library := self._tower.library_bytes())
-                self._library = library
-            self._charge(self._admitted | {sequence})
-        except BudgetError:
-            if any(s in self._admitted or not _unread(s) for s in running if s is not sequence):
-                return
-            raise too_small(runtime.ledger, self._tower, self._bytes({sequence})) from None
-        self._admitted.add(sequence)
-        if missing:
-            runtime.apply_budget()
-            itemsize, cancelled = runtime.plan.shape.itemsize, sequence.cancelled.is_set
-            features = self._tower.encode(missing[0], itemsize, cancelled)
-            self._features[_key(sequence, missing[0])] = features
-            self._charge(self._admitted)
+        runtime, tower, missing = self._runtime, self._tower, self._missing(sequence)
+        sizes = (tower.encoding_bytes(p.grid.tokens, p.picture.pixels) for p in missing)
+        ledger, work = runtime.ledger, max(sizes, default=0)
+        with ExitStack() as loan:
+            try:
+                if missing and not self._library:
+                    ledger.charge("vision", library := tower.library_bytes())
+                    self._library = library
+                self._charge(self._admitted | {sequence})
+                loan.enter_context(ledger.borrowing(work))
+            except BudgetError:
+                self._admitted.discard(sequence)
+                self._charge(self._admitted)
+                if any(s in self._admitted or not _unread(s) for s in running):
+                    return
+                raise too_small(ledger, tower, self._bytes({sequence}) + work) from None
+            self._admitted.add(sequence)
+            if missing:
+                runtime.apply_budget()
+                itemsize, cancelled = runtime.plan.shape.itemsize, sequence.cancelled.is_set
+                features = tower.encode(missing[0], itemsize, cancelled)
+                self._features[_key(sequence, missing[0])] = features
 
     def show(self, step: SequenceStep) -> SequenceStep:
         """The step with its sequences' pictures."""
@@ -85,15 +91,15 @@ class PictureEncoder:
             del features[others.pop(0)]
 
     def _bytes(self, sequences: set[Sequence]) -> int:
-        """Their features, and the most that encoding, or a step over a whole picture, takes."""
-        plan, work = self._runtime.plan, [0]
-        for sequence in sequences:
-            for placed in self._missing(sequence):
-                work.append(self._tower.encoding_bytes(placed.grid.tokens, placed.picture.pixels))
-            for placed in filter(lambda placed: placed.whole, _unread(sequence)):
-                scored = sequence.first_scored < placed.end
-                work.append(reading_bytes(plan, placed.grid.tokens, placed.end, scored))
-        return features_bytes(plan, sum(_wanted(sequences).values())) + max(work)
+        """Their features, and the most that a step over a whole picture takes."""
+        plan = self._runtime.plan
+        steps = [
+            reading_bytes(plan, placed.grid.tokens, placed.end, s.first_scored < placed.end)
+            for s in sequences
+            for placed in _unread(s)
+            if placed.whole
+        ]
+        return features_bytes(plan, sum(_wanted(sequences).values())) + max(steps, default=0)
 
 
 def uncut(sequence: Sequence, done: int, count: int, end: int) -> int:

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from shard_tools import report
@@ -69,6 +70,7 @@ class Ledger:
         self._before_loading = before_loading
         self._lent = 0  # To a prompt that is read layer by layer, in place of the workspace.
         self.lent_from_context = 0  # The part of that which KV caches must do without meanwhile.
+        self._borrowed = 0  # By work between two steps.
         self._outgrown = 0  # By how much the process is larger than its charges say.
         self._requests = 0  # What requests hold, from their first byte until their reply ends.
         self._room_for_requests = 0  # The part of their charge that slots have made room for.
@@ -95,7 +97,7 @@ class Ledger:
         """One that will also do for the next run."""
         return _with_jitter(self.plan.min_budget)
 
-    def smallest_budget_with(self, nbytes: int, context: int) -> int:
+    def smallest_budget_with(self, charge: Callable[[Plan], int], context: int) -> int:
         """From which on a load has room for such a charge, and chooses at least that context. A
         larger budget may spend what it adds on its context, so the search comes from above."""
         plan, passing = self.plan, ("replies", "requests", "pictures", "vision")
@@ -104,13 +106,14 @@ class Ledger:
 
         def does(budget: int) -> bool:
             other = make_plan(plan.catalog, plan.costs, plan.options, budget, fixed)
-            return other.context >= context and replan(other, budget, fixed + nbytes).fits
+            return other.context >= context and replan(other, budget, fixed + charge(other)).fits
 
-        budget = 2 * (plan.min_budget + nbytes)
+        budget = 2 * (plan.min_budget + charge(plan))
         while not does(budget):
             budget *= 2
-        while does(smaller := budget - budget // 100):
-            budget = smaller
+        for step in (budget // 100, MB):
+            while does(budget - step):
+                budget -= step
         return _with_jitter(budget)
 
     def require_fit(self) -> None:
@@ -217,6 +220,21 @@ class Ledger:
             self.changes += self._lent != before
             return loan
 
+    @contextmanager
+    def borrowing(self, nbytes: int) -> Iterator[None]:
+        """For work between two steps. No KV cache grows meanwhile, so it may have what they haven't
+        taken, as well as all the slots but one step's. Raises BudgetError if that is too little."""
+        with self._lock:
+            least = self.plan.slot_bytes([group.least for group in self.plan.groups])
+            if self.plan.budget is not None and self.room() - nbytes < least:
+                raise BudgetError(f"The budget has no {report.size(nbytes)} to spare.")
+            self._borrowed, self.changes = nbytes, self.changes + 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._borrowed, self.changes = 0, self.changes + 1
+
     def measured(self, outside_arrays: int) -> None:
         """What the process was measured to hold besides MLX's arrays."""
         with self._lock:
@@ -242,7 +260,7 @@ class Ledger:
         with self._lock:
             plan = self.plan
             taken = sum(self._charges.values()) + self._outgrown + max(plan.workspace, self._lent)
-            free = (plan.budget or 0) - taken - (self._kv if kv is None else kv)
+            free = (plan.budget or 0) - taken - self._borrowed - (self._kv if kv is None else kv)
             return int(free * plan.options.setting("pool_scale"))
 
     def slots(self, kv: int | None = None) -> list[int]:

@@ -29,11 +29,17 @@ def reading_bytes(plan: Plan, tokens: int, end: int, scored: bool = False) -> in
 
 def smallest_budget(ledger: Ledger, tower: Tower, need: int = 0) -> int:
     """From which on a load can take a picture of the most tokens, or else `need` bytes."""
-    plan, tokens = ledger.plan, tower.family.most_tokens
-    steps = reading_bytes(plan, tokens, plan.context) if tower.family.two_way else 0
-    work = max(tower.encoding_bytes(tokens, PHOTO_PIXELS), steps)
-    need = max(need, features_bytes(plan, tokens) + work) + tower.library_bytes() + UPLOAD_BYTES
-    return ledger.smallest_budget_with(need, tokens + TEXT_TOKENS)
+    tokens = tower.family.most_tokens
+    encoding, besides = (
+        tower.encoding_bytes(tokens, PHOTO_PIXELS),
+        tower.library_bytes() + UPLOAD_BYTES,
+    )
+
+    def charge(plan: Plan) -> int:
+        step = reading_bytes(plan, tokens, plan.context) if tower.family.two_way else 0
+        return max(need, features_bytes(plan, tokens) + step + encoding) + besides
+
+    return ledger.smallest_budget_with(charge, tokens + TEXT_TOKENS)
 
 
 def too_small(ledger: Ledger, tower: Tower, need: int) -> BudgetError:

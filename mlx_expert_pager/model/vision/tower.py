@@ -133,6 +133,8 @@ class Tower:
                 mx.eval(features)
                 del run, image
             return features
+        except ImportError as error:
+            raise PagerError(f"mlx-vlm can't be imported ({error}). {NEEDS_EXTRA}") from error
         finally:
             report.progress(PROGRESS, 1, 1)
             system.return_freed_memory()

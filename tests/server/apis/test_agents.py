@@ -11,6 +11,7 @@ from pathlib import Path
 import dialects
 import mlx.core as mx
 import pytest
+import seeing
 import tiny
 from huggingface_hub import hf_hub_download
 from serving import serving
@@ -50,13 +51,11 @@ def wordy(request, tmp_path_factory):
     return dialects.make(folder, request.param, words, max_position_embeddings=131072)
 
 
-@pytest.mark.parametrize("client", ["claude", "codex", "opencode"])
-def test_an_agent_reads_a_file_and_answers(client, wordy, tmp_path, home):
+def launched(client, wordy, project, home, tool, arguments, own):
+    """The agent's finished process, and the server's log."""
     assert shutil.which(client), f"{client} is not on the PATH"
-    for folder in (project := tmp_path / "project", user := tmp_path / "user", home):
+    for folder in (user := project.with_name("user"), home):
         folder.mkdir()
-    (note := project / "note.txt").write_text("The password is walrus-4711\n")
-    tool, arguments, own = errand(client, note)
     environment = QUIET | {"PATH": os.environ["PATH"], "HOME": str(user), "MEP_HOME": str(home)}
     environment["PYTHONPATH"] = os.pathsep.join(map(str, (TESTS, ROOT)))
     scripted = [sys.executable, TESTS / "scripted_mep.py", wordy.name, tool, json.dumps(arguments)]
@@ -72,6 +71,27 @@ def test_an_agent_reads_a_file_and_answers(client, wordy, tmp_path, home):
     )
     log = "".join(path.read_text() for path in home.rglob("launch-*.log"))
     print(done.stdout, done.stderr, log)
+    return done, log
+
+
+@pytest.mark.parametrize("client", ["claude", "codex", "opencode"])
+def test_an_agent_looks_at_a_picture(client, tmp_path, home):
+    words = hf_hub_download(dialects.GRANITE, "tokenizer.json")
+    model = dialects.make(tmp_path / "qwen3_6", "qwen3_6", words, max_position_embeddings=131072)
+    (project := tmp_path / "project").mkdir()
+    tool, arguments, own = errand(client, file := seeing.picture(project, 1, (321, 200)))
+    if client == "codex":
+        tool, arguments = "view_image", {"path": str(file)}
+    seeing.add_tower(model, **seeing.TINY)
+    done, _ = launched(client, model, project, home, tool, arguments, own)
+    assert done.returncode == 0 and "It is 321 wide." in done.stdout
+
+
+@pytest.mark.parametrize("client", ["claude", "codex", "opencode"])
+def test_an_agent_reads_a_file_and_answers(client, wordy, tmp_path, home):
+    (project := tmp_path / "project").mkdir()
+    (note := project / "note.txt").write_text("The password is walrus-4711\n")
+    done, log = launched(client, wordy, project, home, *errand(client, note))
     assert done.returncode == 0 and "It says walrus-4711." in done.stdout
     statuses = re.findall(r"^\S+ \S+ [A-Z]+ /\S* (\S+)", log, re.MULTILINE)
     assert set(statuses) == {"200"} and "refused" not in log
