@@ -208,8 +208,8 @@ def _hide_others(logits: mx.array, ids: mx.array) -> mx.array:
     """The others all get their mean probability, so that a softmax over every expert still gives
     the chosen ones their true weights."""
     chosen = mx.take_along_axis(logits, ids, -1)
-    others = _total(mx.put_along_axis(logits, ids, mx.array(-mx.inf), -1).astype(mx.float32))
-    mean = others - math.log(logits.shape[-1] - ids.shape[-1])
+    others = mx.put_along_axis(logits, ids, mx.array(-mx.inf, logits.dtype), -1)
+    mean = _total(others.astype(mx.float32)) - math.log(logits.shape[-1] - ids.shape[-1])
     lowest = chosen.min(-1, keepdims=True)
     below = lowest - (1 + mx.abs(lowest)) / 32  # By more than 16 bits round.
     hidden = mx.broadcast_to(mx.minimum(mean.astype(logits.dtype), below), logits.shape)

@@ -3,6 +3,7 @@
 import json
 from contextlib import nullcontext
 
+import lora
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -127,6 +128,25 @@ def test_batches_and_guesses_count_each_choice_once(one_graph, folder):
     decode(model, 9, rows=3)
     stats = mep.stats(model)
     assert stats.biased_choices == 8 * 3 * 4 * TOP_K and 0 < stats.changed_fraction < 0.5
+
+
+def test_experts_that_a_baked_build_lacks_are_never_chosen():
+    present = np.arange(EXPERTS) % 4 > 0
+    logits = mx.where(mx.array(present), mx.random.normal((200, EXPERTS)), -mx.inf)
+    resident, ranks = mx.array(np.arange(EXPERTS) < 8), bias._Ranks.of(12, TOP_K, 2)
+    ids, changed = mx.compile(bias._choose)(logits, None, resident, *ranks)
+    hidden = mx.compile(bias._hide_others)(logits, ids)
+    assert changed.any() and present[np.array(ids)].all()
+    assert mx.array_equal(mx.sort(mx.argsort(hidden)[:, -TOP_K:]), mx.sort(ids))
+
+
+def test_an_adapter_changes_a_router_before_the_bias_does(folder, tmp_path):
+    options = {"resident": 0.5, "adapters": {"a": lora.make(tmp_path, folder, keys=["mlp.gate"])}}
+    exact, biased = (tiny.load(folder, router_bias=b, **options)[0] for b in ("off", 1))
+    tiny.assert_close(decode(biased)[:, :4], decode(exact)[:, :4])
+    gate = module_at(biased, "model.layers.3.mlp.gate")
+    assert type(gate.router) is type(module_at(exact, "model.layers.3.mlp.gate"))
+    assert mep.stats(biased).changed_choices
 
 
 def test_nothing_changes_when_every_expert_is_in_memory(folder):

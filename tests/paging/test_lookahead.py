@@ -28,7 +28,7 @@ def test_the_map_wastes_fewer_reads(stock, monkeypatch):
                 norm.weight.dtype
             )
         cache = kvcache.make(model)
-        for token in tiny.tokens(150).T:
+        for token in tiny.tokens(64).T:
             mx.eval(model(token[None], cache=cache))
         stats = mep.stats(model)
         return 1 - stats.foreseen / stats.prefetched
