@@ -20,7 +20,7 @@ class Reader(Script):
     def next_reply(self, prompt):
         write, request = DIALECTS[name].write, self.turns[-1].sequence.request
         if tool not in request.names:  # A title for the conversation, or the like.
-            return None if request.shaped else write(prompt, "", "Reading a file")
+            return None if request.structured else write(prompt, "", "Reading a file")
         if found := SECRET.search(prompt):
             return write(prompt, "I have it.", f"It says {found[1]}.")
         if pictures := self.turns[-1].sequence.prompt.pictures:

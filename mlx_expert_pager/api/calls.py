@@ -104,7 +104,7 @@ class Calls:
 
     def _ask(self, call: ToolCall) -> Any:
         """What `approve` says. It is asked only about a call that could run."""
-        self._check_wanted()
+        self._stop_if_cancelled()
         self._bound(call)
         return self._request.approve(call) if self._request.approve else True
 
@@ -126,11 +126,11 @@ class Calls:
         return tools.bound(functions[call.name], call.arguments)
 
     def _begin(self, call: ToolCall, function: Callable[[], Any]) -> Callable[[], Any]:
-        self._check_wanted()
+        self._stop_if_cancelled()
         self._begun.add(id(call))
         return function
 
-    def _check_wanted(self) -> None:
+    def _stop_if_cancelled(self) -> None:
         if self._cancelled:
             raise asyncio.CancelledError
 

@@ -75,7 +75,7 @@ class Session(Conversation):
         self._streams: weakref.WeakSet[Stream[Any]] = weakref.WeakSet()
         self._lock, self._loading = threading.Lock(), threading.Lock()
         self._closed, self._replies = False, ReplyLoop()
-        # They also run at exit: MLX may not be left computing while the interpreter goes down.
+        # They also run at exit, because MLX must not be computing while Python shuts down.
         self._finalizers = [close_with(self, self._replies.close)]
         if not caller_is_async():
             self._loaded()
@@ -200,7 +200,7 @@ class Session(Conversation):
         except PagerError:
             self._finish_closing()  # The finalizers would raise the same again at exit.
             raise
-        self._finish_closing()  # Only now: after Ctrl-C, the exit still waits for the saving.
+        self._finish_closing()  # After Ctrl-C the finalizers stay, so the exit waits for saves.
 
     async def aclose(self) -> None:
         if not is_forked():

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from .session import Session
 
 Raw = Callable[[Request, str | None], Prompt]  # From the request and its task.
-PATIENCE = 1.0  # Seconds that calls wait for a reader who isn't there, or who holds up other turns.
+# Tools run on the stream's reader. After so long they run without it, if nobody reads the stream
+# or other turns are waiting.
+READER_WAIT_SECONDS = 1.0
 TOO_LONG = "Error: the result was too long for the context, and was left out."
 
 
@@ -116,7 +118,7 @@ class Turn:
     async def _outcome(self) -> Chunk | BaseException:
         try:
             return Chunk(reply=await self._run())
-        except BaseException as error:  # Some would stop the loop, and every other reply.
+        except BaseException as error:  # SystemExit would stop the loop, and every other reply.
             return error
 
     async def _run(self) -> Reply[Any]:
@@ -150,7 +152,7 @@ class Turn:
             calls += reply.tool_calls
             ours = self._to_run(reply) if remaining else []
             results, finished, failure = await self._call(ours) if ours else ([], True, None)
-            # Only now, since `approve` may have changed the arguments.
+            # Made after the calls, since `approve` may have changed the arguments.
             new = [assistant_message(reply.text, reply.reasoning, reply.tool_calls), *results]
             messages, added = messages + new, added + new
             # Kept round by round, so that a tool's effect is never forgotten after an error.
@@ -159,16 +161,15 @@ class Turn:
             if failure:
                 raise failure
             if not finished:
-                reply = replace(reply, finish_reason="cancelled")
+                reply.finish_reason = "cancelled"
             if not (finished and ours) or len(ours) < len(reply.tool_calls):
                 break
             if self._request.must_call:
                 self._request = replace(self._request, tool_choice="auto")
             await self._in_thread(partial(self._build_on_results, messages, results))
-        shape = self._request.shape_after(self._prompt.begun)
-        return replace(
-            reply, tool_calls=calls, messages=added, dropped_messages=dropped, shape=shape
-        )
+        reply.tool_calls, reply.messages, reply.dropped_messages = calls, added, dropped
+        reply.answer_format = self._request.answer_format(self._prompt.begun)
+        return reply
 
     async def _generate(self) -> Reply[Any]:
         return await self._session.generate(self._prompt, self._request, self.stream)
@@ -190,7 +191,7 @@ class Turn:
         while not (calls.done.done() or self._session.closed):
             stay_awake()
             with suppress(TimeoutError):
-                await asyncio.wait_for(ended(calls.done), PATIENCE)
+                await asyncio.wait_for(ended(calls.done), READER_WAIT_SECONDS)
             if not stream.has_reader or (history and history.waiting):
                 stream.run_without_reader()
         ran = calls.done.done() and not calls.done.cancelled()

@@ -46,7 +46,9 @@ class Grammar:
 def enforced(request: Request) -> list[Json]:
     """The schemas that the reply is held to."""
     answer = [] if request.schema is None or request.must_call else [request.schema]
-    return answer + [request.parameters[name] for name in request.callable if request.holds(name)]
+    return answer + [
+        request.parameters[name] for name in request.callable if request.enforces(name)
+    ]
 
 
 def for_reply(request: Request, format: Format, style: Style, state: State) -> Grammar | None:

@@ -1,7 +1,7 @@
 """Fitting a conversation to a chat template, so that nothing in it is refused or lost.
 
 What a template can take is found by trying it on small conversations. Text that it would write
-wrongly goes in with a placeholder, which `History.mend` replaces in the rendered prompt.
+wrongly goes in with a placeholder, which `History.fix_prompt` replaces in the rendered prompt.
 """
 
 import json
@@ -113,7 +113,7 @@ class History:
             rest.insert(0, (messages[0] if first else {"role": "system"}) | {"content": system})
         return rest
 
-    def mend(self, text: str) -> str:
+    def fix_prompt(self, text: str) -> str:
         format, header = self._format, self._can.user_header
         if header:
             text = text.replace(header + _DISGUISE[0], _SYSTEM_HEADERS[header])
@@ -126,7 +126,7 @@ class History:
 
             pattern = f"({re.escape(format.call_header)})?{_PREAMBLE}([0-9a-f]*){_PREAMBLE}"
             text = re.sub(pattern, place, text) if _PREAMBLE in text else text
-        return format.mend(text).replace(_SHIELD, "")
+        return format.fix_prompt(text).replace(_SHIELD, "")
 
     def _tools_note(self, messages: list[Message], request: Request) -> str:
         if not request.listed or (self._can.tools and self._format.explains_calls(messages)):

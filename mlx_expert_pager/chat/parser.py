@@ -24,7 +24,7 @@ class Parser:
         return self._job.state is State.REASONING
 
     @property
-    def at_a_parting(self) -> bool:
+    def worth_a_checkpoint(self) -> bool:
         """Whether the next round's prompt is likely to diverge from the reply here."""
         job = self._job
         return bool(job.request.names) and self._format.may_be_rewritten_after(job.reader.text)

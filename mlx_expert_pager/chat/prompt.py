@@ -197,7 +197,9 @@ class PromptBuilder:
         return Prompt(
             tokens,
             task
-            or ("tools" if request.shaped else classify(without_marks(asked, ""), previous_task)),
+            or (
+                "tools" if request.structured else classify(without_marks(asked, ""), previous_task)
+            ),
             compiled,
             state,
             marks=self._marks(kept, request, tokens) if self._needs_marks else [],
@@ -273,7 +275,7 @@ class PromptBuilder:
         the next round of calls, or this question edited; and the next question, after which most
         templates write the turn before it differently.
         """
-        # Unlike the start of any real message.
+        # A snowman, with which no real message starts.
         question, answer = ({"role": role, "content": "\u2603"} for role in ("user", "assistant"))
         asked, marks = _last_question(messages), set()
         in_round = any("tool_calls" in message for message in messages[asked:])

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from ..counters import Stats
 from ..errors import AnswerError, Cancelled
-from .typed import Shape
+from .typed import AnswerFormat
 
 T = TypeVar("T")
 _NO_ANSWER = {
@@ -86,7 +86,7 @@ class Reply(Generic[T]):
     messages: list[dict[str, Any]] = field(default_factory=list)  # What it adds to a conversation.
     logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each of `tokens`.
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
-    shape: Shape | None = field(default=None, repr=False, compare=False)
+    answer_format: AnswerFormat | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -94,11 +94,11 @@ class Reply(Generic[T]):
     @cached_property
     def parsed(self) -> T:
         """The answer, checked against its `schema`. Raises AnswerError if it is cut or broken."""
-        if self.shape is None:
+        if self.answer_format is None:
             raise AnswerError("No schema was given, so there is nothing to parse. Pass schema=.")
         if self.finish_reason in _NO_ANSWER:
             raise AnswerError(_NO_ANSWER[self.finish_reason])
-        return self.shape.parse(self.text)
+        return self.answer_format.parse(self.text)
 
 
 @dataclass(frozen=True)

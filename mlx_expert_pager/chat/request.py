@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..placement.classifier import check_task
 from .schemas import Json
 from .tools import has_flag, schema_of
-from .typed import Shape, answer_schema, is_type
+from .typed import AnswerFormat, answer_schema, is_type
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 MAX_STOPS = 32
@@ -135,14 +135,14 @@ class Request:
         return self.tool_choice not in ("auto", "none")
 
     @property
-    def shaped(self) -> bool:
+    def structured(self) -> bool:
         """Whether the answer must be JSON or a call, and so can't be free text."""
         return self.must_call or self.schema is not None
 
-    def shape_after(self, begun: str) -> Shape | None:
-        """What the answer is to be, of which the prompt holds `begun`."""
-        return None if self.schema is None else Shape(self.answer_type or self.schema, begun)
+    def answer_format(self, begun: str) -> AnswerFormat | None:
+        """`begun` is the start of the answer, where the prompt holds it."""
+        return None if self.schema is None else AnswerFormat(self.answer_type or self.schema, begun)
 
-    def holds(self, tool: str) -> bool:
+    def enforces(self, tool: str) -> bool:
         """Whether a call's arguments are held to their schema."""
         return self.must_call or tool in self.strict_tools

@@ -124,7 +124,7 @@ class ChatTemplate:
         history = History(self._abilities, self.format, self.style)
         fitted, arguments = history.messages(messages, request), self._arguments(request)
         try:
-            return history.mend(self._apply(fitted, history.tools(request), **arguments))
+            return history.fix_prompt(self._apply(fitted, history.tools(request), **arguments))
         except Exception as error:  # Templates raise what they like.
             raise UsageError(
                 f"The model's chat template refuses these messages: {error}"

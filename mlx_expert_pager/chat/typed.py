@@ -56,7 +56,7 @@ def problems(error: pydantic.ValidationError) -> str:
 
 
 @dataclass(frozen=True)
-class Shape:
+class AnswerFormat:
     """What an answer was asked to be: a type, or a JSON schema."""
 
     wanted: Any

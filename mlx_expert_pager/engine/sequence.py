@@ -78,7 +78,7 @@ class Sequence:
         self._end = min(len(prompt.tokens) + most, context)
         self._parser = template.parser(request, prompt.state, prompt.begun)
         # An answer that must follow a schema is of no use cut short, so it keeps half the tokens.
-        budgets = (request.reasoning_budget, self.tokens_left // 2 if request.shaped else None)
+        budgets = (request.reasoning_budget, self.tokens_left // 2 if request.structured else None)
         self._reasoning_left = min((b for b in budgets if b is not None), default=math.inf)
         self._times_cut = 0
         self._limit_reasoning()
@@ -148,7 +148,7 @@ class Sequence:
             if piece := self._detokenizer.last_segment:  # None in the middle of a character.
                 self._pass_on(self._parser.feed(piece))
                 self._limit_reasoning()
-                self.mark = len(self.history) if self._parser.at_a_parting else self.mark
+                self.mark = len(self.history) if self._parser.worth_a_checkpoint else self.mark
         if token in self.end_tokens or complete or self._parser.finished:
             self.finish_reason = "stop"
         elif not self.tokens_left:

@@ -76,7 +76,7 @@ def test_a_mac_stays_awake_while_a_reply_or_its_tools_run(stock, script, monkeyp
         clock.now += power.RENEWAL_SECONDS
         wait_until(lambda: len(started) == 2)
 
-    monkeypatch.setattr("mlx_expert_pager.api.turn.PATIENCE", 0.01)
+    monkeypatch.setattr("mlx_expert_pager.api.turn.READER_WAIT_SECONDS", 0.01)
     monkeypatch.setattr(power, "_latest", power._latest)
     monkeypatch.setattr(power, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(power, "time", SimpleNamespace(monotonic=lambda: clock.now))

@@ -135,7 +135,7 @@ def test_a_stream_shows_each_call_and_its_result_and_leaving_it_runs_nothing(tal
 
 
 def test_a_stream_that_nobody_reads_holds_up_no_later_turn(talk, script, monkeypatch):
-    monkeypatch.setattr("mlx_expert_pager.api.turn.PATIENCE", 0.01)
+    monkeypatch.setattr("mlx_expert_pager.api.turn.READER_WAIT_SECONDS", 0.01)
     script += [call("add", a=2), "Three.", "Next."]
     first = talk.stream("Go", tools=[add])
     assert talk.chat("More").text == "Next." and first.result().text == "Three."

@@ -65,7 +65,7 @@ class Job:
         stops, reader = sorted(filter(None, self.request.stop), key=len), self.reader
         while True:
             found = yield from reader.until((*stops, *calls, *markers), self.out.say)
-            if not (found in calls and self.is_shown(self.begun + self.out.text)):
+            if not (found in calls and self.is_in_code(self.begun + self.out.text)):
                 break
             self.out.say(reader.marker)
         if found in stops and found != END:
@@ -73,7 +73,7 @@ class Job:
             raise Finished
         return found
 
-    def is_shown(self, before: str) -> bool:
+    def is_in_code(self, before: str) -> bool:
         """Whether the marker that was just read is Markdown code, after the text `before`."""
         marker = self.reader.marker
         return ends_in_code(before + marker.removesuffix(marker.lstrip()))
@@ -161,7 +161,7 @@ class Format:
         yield from reader.skip_space()
         while (yield from reader.until((*ends, *self._starts(job)), job.out.think)) not in ends:
             # Under a grammar that asks for a call, one that is opened here is the whole reply.
-            if not job.request.shaped and job.is_shown(job.out.reasoning):
+            if not job.request.structured and job.is_in_code(job.out.reasoning):
                 job.out.think(reader.marker)
                 continue
             start, resume, job.state = reader.marker_start, reader.at, State.ANSWER
@@ -233,7 +233,7 @@ class Format:
     def reply_rule(self, rules: Rules, request: Request, style: Style, state: State) -> str:
         """The grammar of a whole reply. A `state` of ANSWER rules reasoning out."""
         call = self.calls_rule(rules, request) if request.callable else ""
-        if not request.shaped:
+        if not request.structured:
             return f"({rules.up_to(*self.openers)} {call})* {ANYTHING}"
         options = []
         if call:
@@ -263,7 +263,7 @@ class Format:
         return f'{head} {self.arguments_rule(rules, request, name)} "}}"'
 
     def arguments_rule(self, rules: Rules, request: Request, name: str) -> str:
-        parameters = request.parameters[name] if request.holds(name) else {}
+        parameters = request.parameters[name] if request.enforces(name) else {}
         return rules.json({"type": "object", **parameters}, strict=name in request.strict_tools)
 
     # Writing a conversation.
@@ -286,7 +286,7 @@ class Format:
         """Text that comes before a call, for a format with a `call_header`."""
         return text
 
-    def mend(self, prompt: str) -> str:
+    def fix_prompt(self, prompt: str) -> str:
         return prompt
 
     def template_arguments(self, request: Request) -> dict[str, Any]:

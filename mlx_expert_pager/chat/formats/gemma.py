@@ -30,13 +30,13 @@ class Gemma(Format):
         yield from reader.take(self.closer)
         out.close_call()
 
-    def mend(self, prompt: str) -> str:
+    def fix_prompt(self, prompt: str) -> str:
         """Its earlier templates leave the model's turn open when a message follows a result."""
         return prompt.replace("<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>")
 
     def call_rule(self, rules: Rules, request: Request, name: str) -> str:
         head = literal(f"call:{name}")
-        if not request.holds(name):
+        if not request.enforces(name):
             return f'{head} "{{" {rules.up_to(self.closer)}'
         schema = Schema(request.parameters[name] | {"type": "object"})
         native = _object_rule(rules, schema, name in request.strict_tools, 0)

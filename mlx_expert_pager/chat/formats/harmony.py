@@ -97,7 +97,7 @@ class Harmony(Format):
 
         typed = rules.add(f'" "? ("<|constrain|>"? "json")? {literal(MESSAGE)}')
         channel = literal(f"{CHANNEL}commentary")
-        if not request.shaped:
+        if not request.structured:
             return f"({rules.up_to(RECIPIENT)} {named(f'{channel}? {typed}')})* {ANYTHING}"
         rest = f"{rules.up_to(BREAK)} {literal(START)}"
         options = []

@@ -6,7 +6,7 @@ import re
 _OPENING = re.compile(r"(?:[ \t>]|[-*+] |\d+[.)] )*(`{3,}(?=[^`]*$)|~{3,})")
 _CLOSING = re.compile(r"[ \t>]*(`+|~+)\s*")
 _SPAN = re.compile(r"(?<!`)(`+)(?!`).*?(?<!`)\1(?!`)")
-# A backtick with a space and then words after it is spoken of, and opens nothing.
+# A backtick that a space and words follow, as in "the ` key", opens no span.
 _OPEN_SPAN = re.compile(r"`(?:[^`\s][^`]*| ?)$")
 
 

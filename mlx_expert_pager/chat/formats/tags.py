@@ -72,7 +72,7 @@ class Tagged(Format):
         head = literal(name.join(self.name_tags))
         tail = " ".join(f"{SPACE} {literal(tag)}" for tag in self.last_tags[:-1])
         end = self.padding + self.value_tags[1]
-        if not request.holds(name):
+        if not request.enforces(name):
             member = f"{SPACE} {literal(self.key_tags[0])} {rules.up_to(self.value_tags[1])}"
             return f"{head} ({member})* {tail}"
         members, parts = plain_members(Schema(request.parameters[name] | {"type": "object"})), []
