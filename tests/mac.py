@@ -21,8 +21,8 @@ from shard_tools.formats.arrays import spec_of
 from shard_tools.formats.catalog import Catalog, Layer
 
 GIB, MB = 2**30, 10**6
-INTERPRETER = 195 * MB  # Of `mep chat` on Linux, with a tokenizer as large as Qwen3.6's.
-PROCESS = INTERPRETER + 45 * MB  # With an allowance for Metal's driver.
+INTERPRETER = 201 * MB  # Of `mep chat` on Linux, with a tokenizer as large as Qwen3.6's.
+PROCESS = INTERPRETER + 40 * MB  # With an allowance for Metal's driver.
 OUT_OF_MEMORY = (
     "[METAL] Command buffer execution failed: Insufficient Memory "
     "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"

@@ -85,9 +85,9 @@ class PromptCache:
     def thin(self, marks: Sequence[int], most: int) -> None:
         """Keep at most so many checkpoints.
 
-        Those go whose loss would cost the fewest tokens, if the next prompt is as likely to part at
-        each of `marks` as anywhere else at all. That spreads them out. The newest stays, unless
-        only one does: that is the one for the last mark.
+        It drops those whose loss would cost the fewest tokens, which spreads the rest out. The next
+        prompt is taken to be as likely to part at each of `marks` as everywhere else together.
+        The newest always stays, except that a lone checkpoint is the one for the last mark.
         """
         if most == 1 and len(self._checkpoints) > 2:
             kept = max(n for n in self._checkpoints if n <= max(marks, default=0))

@@ -9,12 +9,12 @@ from ..backends.base import Backend, Product
 CACHE_STEP = 256  # mlx-lm's caches grow by this many tokens.
 WAVE = 16  # Experts that prefill computes together, while twice as many load.
 PART_ROWS = 4096  # Uses of experts that a layer-wise prefill computes at once.
-SPACING = 512  # Tokens between checkpoints, and so the most that a prompt loses of what it shares.
+SPACING = 512  # Tokens between checkpoints.
 FEW_QUERIES = 8  # For so few tokens, MLX may compute attention without its fused kernel.
 # Logits, their float32 copies, and the sorted values and indices of top-p: about ten arrays of two
 # to eight bytes an item.
 SAMPLING_BYTES = 64
-# The ledger's slack has room for so much of requests, and more is charged in steps.
+# Requests may hold this much within the ledger's slack. More is charged in steps of that size.
 FREE_REQUEST_BYTES = REQUEST_STEP = 16 * 10**6
 PROMPT_TOKEN_BYTES = 900  # What the server and the prompt builder ask for ordinary text.
 # The nodes of a graph that is not yet computed, as measured on the tests' families with a margin:
@@ -33,8 +33,8 @@ def request_bytes(context: int) -> int:
 
 
 def checkpoints(tokens: int) -> int:
-    """How many earlier positions have room, in a cache that can't be rewound. Each takes memory
-    from the slots, so a conversation that is cheap to read again keeps only the likeliest."""
+    """How many checkpoints a cache that can't be rewound may keep. Each takes memory from the
+    slots, so a short conversation, which is cheap to read again, keeps only one."""
     return 1 if tokens <= 2048 else 2 if tokens <= 4096 else 4
 
 
@@ -69,10 +69,10 @@ class Shape:
     cache: tuple[CacheLayer, ...]
     kv_quantization: tuple[int, int] | None  # Group size and bits.
     plain_attention: bool  # All of it is MLX's one attention call, which a backend may fuse.
-    head_dims: frozenset[int]  # Of that call's queries, or 0 where its values have another size.
+    head_dims: frozenset[int]  # The queries' sizes in that call; 0 where the values' size differs.
     sinks: bool  # That call is given attention sinks.
     gated_delta: bool  # Its recurrent layers, if any, follow the gated delta rule.
-    loops: bool  # They follow another, whose graph has nodes for each token.
+    loops: bool  # They follow another rule, whose graph has nodes for each token.
     # Where latent attention caches only its latent: that, and the key and value that a chunk makes
     # of it for each head and position. Otherwise zero.
     latent_width: int
@@ -91,7 +91,7 @@ class Shape:
 
     @property
     def state_bytes(self) -> int:
-        """Of its recurrent layers, which every step replaces whole."""
+        """The state of its recurrent layers, which every step replaces whole."""
         return sum(layer.token_bytes for layer in self.cache if layer.window == 1)
 
     def cache_bytes(self, tokens: int, chunk: int = CACHE_STEP) -> int:
@@ -113,8 +113,8 @@ class Costs:
     @property
     def freed_arrays(self) -> int:
         """The limit of MLX's cache of freed arrays. On a GPU it covers all that a decode step
-        frees, so that the next step makes no buffer anew. Only `backend.cache_bytes` is charged
-        for it. The rest is the step's own room, and a GPU's cache gives way at the memory limit."""
+        frees, so the next step allocates nothing. Only `backend.cache_bytes` is charged: the rest
+        lies in the workspace, and a GPU empties the cache when memory reaches MLX's limit."""
         s, backend = self.shape, self.backend
         layer = self._activations(1) + self.experts_work(1)
         step = s.state_bytes + len(s.cache) * layer + SAMPLING_BYTES * s.vocabulary
@@ -129,7 +129,7 @@ class Costs:
         return self.shape.cache_bytes(tokens, chunk) + growing + draft
 
     def conversation(self, tokens: int, chunk: int) -> int:
-        """The same with its checkpoints."""
+        """One cache and its checkpoints."""
         return self.kv(tokens, chunk) + checkpoints(tokens) * self.snapshot(tokens, chunk)
 
     def decoding(self, rows: int, context: int) -> int:
@@ -145,7 +145,7 @@ class Costs:
         return old + SAMPLING_BYTES * s.vocabulary
 
     def snapshot(self, tokens: int, chunk: int) -> int:
-        """Of the layers that can't be rewound."""
+        """One copy of the layers that can't be rewound."""
         return sum(x.size(tokens, chunk) for x in self.shape.cache if not x.rewinds)
 
     def waiting(self, tokens: int, position: int, layers: int) -> int:

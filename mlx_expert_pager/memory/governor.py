@@ -12,15 +12,15 @@ from .ledger import HEADROOM, Ledger
 from .system import Pressure, System
 
 CHECK_SECONDS = 1.0
-# A small Mac is at "warning" for much of its day, so that gets one cut and no more. "Critical" gets
-# another every few seconds, which is long enough for the system to notice the last.
+# A small Mac reports "warning" for much of the day, so a warning cuts the slots only once. Critical
+# pressure cuts them every few seconds, which gives the system time to notice each cut.
 WARNING_SHARE = 0.85
 CRITICAL_CUT, CRITICAL_SECONDS, LEAST_SHARE = 0.75, 5.0, 0.05
 # Slots come back after this long without pressure. If the pressure then returns, it was ours, and
 # the next wait is twice as long.
 CALM_SECONDS = 300.0
-# So much growth may be heap that is free again. CUDA's compiler leaves gigabytes of it, which would
-# otherwise be taken from the slots for good.
+# After this much growth the heap is trimmed before it is measured. CUDA's compiler leaves gigabytes
+# of freed heap, which would otherwise be taken from the slots for good.
 TRIM_BYTES = 256 * 10**6
 UNEVEN = 0.3  # How far a pool may stray from its share, so that fewer pools are emptied.
 # A resize may have to read its pool again. After so many within so long, small gains must wait.
@@ -52,7 +52,8 @@ class Governor:
         self._trimmed = self._outside_arrays()  # The least such bytes since the heap was trimmed.
         self._changes, self._plan = ledger.changes, ledger.plan
         self._resized: deque[float] = deque(maxlen=FEW_RESIZES)  # When the last ones were.
-        self._resting = self._rested = False  # Asked for, and done.
+        self._resting = False  # A rest has been asked for.
+        self._rested = False  # The pools have been emptied for one, and must grow again.
 
     def rest(self) -> None:
         """From the next check until `wake`, the pools hold one step's experts and no more."""
@@ -84,7 +85,7 @@ class Governor:
         plan, before = self._ledger.plan, self._pools.slots
         least = [group.least for group in plan.groups]
         room = int(min(self._ledger.room(), self._cap))
-        self._rested = True  # Until all have grown, even if that breaks off.
+        self._rested = True  # It stays set if a resize fails, so the next check tries again.
         self._resize_all(least if self._resting else plan.share(room))
         self._rested = self._resting
         return self._pools.slots != before
@@ -130,7 +131,8 @@ class Governor:
             self._cap, self._cut = max(CRITICAL_CUT * held, LEAST_SHARE * room), now
 
     def _fit(self, eager: bool = False) -> None:
-        """A resize copies or empties its pool, so it overshoots by a step; small gains wait."""
+        """A resize copies or empties its pool, so they are kept rare: pools shrink a step further
+        than they must, and grow only for a gain of more than a step."""
         plan, now = self._ledger.plan, self._system.now()
         everything = plan.catalog.expert_bytes
         room = int(min(self._ledger.room(), everything, self._cap))
@@ -140,7 +142,7 @@ class Governor:
         if room == everything > held:
             self._move(room, room)
         elif held > room:
-            # The extra step leaves room for the KV cache to grow. Under a cap it has that already.
+            # The extra step is for the KV cache to grow into. A cap leaves that room already.
             self._move(room if room + 1 > self._cap else room - step, room)
         elif room - held > (1 if eager else 1.5 if calm else 3) * step:
             self._move(room - step // 2, room - step)
@@ -187,7 +189,7 @@ class Governor:
         self._pools.resize(pool, slots, lambda: self._wait_for(goal))
 
     def _can_copy(self, pool: int, slots: int) -> bool:
-        """In what the budget has idle between two passes."""
+        """Whether the old and the new arrays both fit in what is idle between two passes."""
         plan, old = self._ledger.plan, self._pools.slots[pool]
         backend, layout = plan.costs.backend, plan.costs.layouts[plan.groups[pool].kind]
         if plan.budget is None or self._cap < math.inf or not backend.copies_slots:

@@ -24,8 +24,8 @@ SLACK = 70 * MB
 HEADROOM = 24 * MB  # Kept above a process that has outgrown that, for its growth between checks.
 JITTER = 12 * MB  # The interpreter's size differs by a few megabytes from one run to the next.
 OTHER_READERS = 7  # Threads besides the readers that may each hold an expert, as downloads do.
-# Of what the budget has to spare. Replies that took more would lose in misses what they gain by
-# being decoded together. A long prompt may borrow half, and the workspace has a twentieth at most.
+# The share of the budget's spare room that a batch's KV caches may take from the slots. With more,
+# the extra misses would cost all that batching gains. It leaves room for a prompt's loan.
 BATCH_SHARE = 0.4
 
 
@@ -50,18 +50,16 @@ class Ledger:
         before_loading: int = 0,
         hypothetical: bool = False,
     ):
-        """`in_use` is the process without the model, and `before_loading` the splitter's peak. A
-        `hypothetical` ledger takes its budget as given, whatever this machine has."""
+        """`in_use` is the process without the model. `before_loading` is the peak of sharding it,
+        if that comes first. A `hypothetical` ledger accepts a budget that this machine lacks."""
         self._system, self._lock = system, threading.RLock()
         direct = costs.backend.copies_slots and not costs.downloads  # From a file into its slot.
-        buffers = (
-            1 if direct else options.setting("readers") + OTHER_READERS
-        ) * costs.largest_expert
+        buffers = 1 if direct else options.setting("readers") + OTHER_READERS
         self._charges = {
             "interpreter": in_use + SLACK + costs.backend.driver_bytes,
             "trunk": trunk,
             "placement": policy_bytes(options.policy, *catalog.shape, costs.shape.top_k),
-            "buffers": costs.backend.cache_bytes + buffers,
+            "buffers": costs.backend.cache_bytes + buffers * costs.largest_expert,
         }
         self._automatic = options.budget_bytes is None
         budget = options.budget_bytes
@@ -69,7 +67,7 @@ class Ledger:
             budget = self._allowed(budget)
         self._before_loading = before_loading
         self._lent = 0  # To a prompt that is read layer by layer, in place of the workspace.
-        self.lent_from_context = 0  # The part of that which KV caches must do without meanwhile.
+        self.lent_from_context = 0  # The part of the loan that was planned for KV caches.
         self._borrowed = 0  # By work between two steps.
         self._outgrown = 0  # By how much the process is larger than its charges say.
         self._requests = 0  # What requests hold, from their first byte until their reply ends.
@@ -94,12 +92,12 @@ class Ledger:
 
     @property
     def smallest_budget(self) -> int:
-        """One that will also do for the next run."""
+        """With a margin, so that it also does for the next run."""
         return _with_jitter(self.plan.min_budget)
 
     def smallest_budget_with(self, charge: Callable[[Plan], int], context: int) -> int:
-        """From which on a load has room for such a charge, and chooses at least that context. A
-        larger budget may spend what it adds on its context, so the search comes from above."""
+        """The least budget from which every load has room for such a charge and such a context.
+        A larger budget may choose a longer context and so not fit, so it searches downwards."""
         plan, passing = self.plan, ("replies", "requests", "pictures", "vision")
         fixed = sum(n for name, n in self._charges.items() if name not in passing)
         context = min(context, plan.options.context or plan.shape.max_context)
@@ -143,8 +141,8 @@ class Ledger:
             return fits
 
     def admit(self, nbytes: int, charge: Callable[[str, int], None]) -> None:
-        """The same, however long it takes. `charge` is this ledger's, but returns only when slots
-        have made room. It raises BudgetError if they can't."""
+        """Take memory for a request, and wait for slots to shrink if need be. `charge` must charge
+        this ledger and return once they have, or raise BudgetError."""
         while not self.try_admit(nbytes):
             with self._admitting:
                 wanted = request_charge(self._requests + nbytes)
@@ -174,7 +172,7 @@ class Ledger:
 
     @property
     def kv_beyond(self) -> int:
-        """What replies that run together are charged on top of that."""
+        """What replies that run together are charged beyond `kv_planned`."""
         return self._charges.get("replies", 0)
 
     @property
@@ -197,7 +195,7 @@ class Ledger:
             return self.kv_planned + most
 
     def hold_kv(self, nbytes: int, least_beyond: int = 0) -> None:
-        """The KV caches' share for now. Raises BudgetError if what passes the plan doesn't fit."""
+        """Set the KV caches' share. Raises BudgetError if the part beyond the plan doesn't fit."""
         with self._lock:
             planned = self.kv_planned
             if (beyond := max(least_beyond, nbytes - planned)) != self.kv_beyond:
@@ -236,7 +234,7 @@ class Ledger:
                 self._borrowed, self.changes = 0, self.changes + 1
 
     def measured(self, outside_arrays: int) -> None:
-        """What the process was measured to hold besides MLX's arrays."""
+        """Record what the process holds besides MLX's arrays. Slots give way to any excess."""
         with self._lock:
             arrays = ("trunk", "buffers", "adapters", "pictures")
             expected = sum(n for name, n in self._charges.items() if name not in arrays)
@@ -256,7 +254,7 @@ class Ledger:
             self.changes += 1
 
     def room(self, kv: int | None = None) -> int:
-        """Bytes for slots, beside the present KV caches or else beside so much."""
+        """Bytes for slots. With `kv`, as if the KV caches held that much."""
         with self._lock:
             plan = self.plan
             taken = sum(self._charges.values()) + self._outgrown + max(plan.workspace, self._lent)
@@ -277,7 +275,7 @@ class Ledger:
             }
 
     def _fixed(self, charges: dict[str, int]) -> int:
-        """The plan has room of its own for a request that fills the context."""
+        """The charges, less the one large request that the plan already has room for."""
         planned = request_bytes(self.plan.context)
         return sum(charges.values()) - min(charges.get("requests", 0), planned)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from .plan import MIN_CHUNK, Plan
 
-# Of the slots. What they held is read again afterwards, but each further loan would read every
-# cold expert again. The rest leaves room for other requests to join.
+# The most of the slots that a prompt may borrow. A larger loan saves reading every absent expert
+# once more for the rest of the prompt. What is not lent leaves room for other requests to join.
 LENT_SHARE = 0.55
 # Each chunk costs two submissions a layer. In that time, a Mac's disk reads about this much.
 CHUNK_LAYER_BYTES = 2 * 10**6
@@ -26,8 +26,8 @@ class Chunk(NamedTuple):
 class Loan:
     chunks: list[Chunk]
     nbytes: int  # The workspace included.
-    most_growth: float  # Of arrays between two steps, the KV cache's included.
-    budget: int | None  # It is void under another.
+    most_growth: float  # The most that arrays may grow by meanwhile, with the KV cache.
+    budget: int | None  # The loan ends if the budget changes.
     unfilled: int = 0  # Of `nbytes`: room that the prompt's own cache has for its later tokens.
     from_context: int = 0  # Of `nbytes`: room that the plan has for KV caches, and none has taken.
 
@@ -39,9 +39,12 @@ class Loan:
 def lend(
     plan: Plan, room: int, kv: int, position: int, chunks: list[Chunk], ahead: int = 0
 ) -> Loan | None:
-    """For as many of `chunks` as `room`, which is what slots have beside `kv`, can spare, and maybe
-    with some of them joined. None if that is too few to save reads. `ahead` is the part of `kv`
-    that is held for these chunks' keys and values, and not yet allocated."""
+    """A loan for as many of `chunks` as the slots can spare memory for, maybe joined into longer
+    ones. None if that is too few to save reads.
+
+    `room` is what the slots have while KV caches hold `kv`. `ahead` is the part of `kv` that is
+    reserved for these chunks' keys and values, and not yet allocated.
+    """
     if plan.budget is None:
         limit, ahead = WITHOUT_BUDGET, 0
     else:
@@ -57,7 +60,7 @@ def lend(
         return None
     if plan.budget is None:
         return best
-    # Charges keep the rest of what is spare, however much the context's room adds to the loan.
+    # Beyond its share of the spare room, the loan uses what was planned for KV caches.
     beyond = best.nbytes - best.unfilled - plan.workspace - int(LENT_SHARE * spare)
     return replace(best, from_context=min(max(0, beyond), untaken))
 
@@ -97,7 +100,7 @@ def _longest(plan: Plan, position: int, chunks: list[Chunk], ahead: int, limit: 
         waiting += costs.waiting(chunk.tokens, end, layers) + chunk.stops * state
         waiting += chunk.has_logits * chunk.tokens * s.top_k * s.hidden * s.itemsize
         work = max(work, costs.work(chunk.tokens, end))
-        # Beside its own state, the one that it may go back to and the one between two chunks.
+        # Two more states: the one to go back to, and the one that passes between two chunks.
         nbytes = costs.layer(end - position, work) + waiting + 2 * state
         unfilled = min(max(0, ahead - (end - position) * s.token_bytes), nbytes)
         if nbytes - unfilled > plan.workspace + limit:

@@ -26,8 +26,8 @@ _HOST = object()  # Stands for the limits that the program had before any model.
 
 
 class MlxLimits:
-    """One model's say in them, from when its trunk is loaded. The newest model's limits apply,
-    since its plan counted the older ones as memory in use. One without a budget sets none."""
+    """The limits that one model wants, once its trunk is loaded. The newest model's apply, since
+    its plan counted the older ones as memory in use. A model without a budget sets none."""
 
     def __init__(self, ledger: Ledger):
         self._ledger, self._backend = ledger, ledger.plan.costs.backend

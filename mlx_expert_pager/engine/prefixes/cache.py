@@ -19,7 +19,7 @@ from .disk import DiskPrefixes
 
 MAX_IDLE = 8
 EXTRA_CHECKPOINT_BYTES = 64 * 10**6  # For each running cache, beyond the checkpoints of the plan.
-WORTH_KEEPING = 64  # Tokens of a prompt. A shorter end is overwritten, and not kept beside the new.
+WORTH_KEEPING = 64  # A cache with fewer prompt tokens of its own is taken over, not copied.
 # With `coarse_reuse`, a prompt reuses whole messages or whole blocks of so many tokens. Otherwise a
 # caller could guess another's prompt token by token, and read each hit from `cached_tokens`.
 BLOCK = 64
@@ -91,7 +91,7 @@ class PrefixCache:
         return cache
 
     def reserve(self, cache: PromptCache, length: int) -> bool:
-        """Make room for one more step from `length` tokens. False if other caches have it."""
+        """Make room for one more step from `length` tokens. False if other caches leave none."""
         plan, lease = self._runtime.plan, self._running[cache]
         before = lease.tokens
         if min(length + MAX_DRAFT + 1, plan.context) > before:
@@ -113,7 +113,7 @@ class PrefixCache:
             self._unsaved[cache] = None
 
     def most_checkpoints(self, cache: PromptCache) -> int | None:
-        """How many of a running cache's memory will keep. None if the disk takes them all."""
+        """How many checkpoints memory will keep for it. None if the disk takes them all."""
         lease = self._running[cache]
         if self._disk and cache.goes_to_disk:
             return None
@@ -125,7 +125,7 @@ class PrefixCache:
         self._idle.append(cache)
         if self._disk and cache.goes_to_disk:
             self._unsaved[cache] = None
-        # Otherwise its room stays held, since the next request is likely to want as much.
+        # After a lone reply its room stays held, since the next turn will want as much.
         if self._running or self._ledger.kv_beyond:
             self._fit()
 
@@ -208,7 +208,7 @@ class PrefixCache:
                 whole_prompt = cache.prompt_length if shared >= cache.prompt_length else 0
                 shared = max(whole_prompt, self._reused(prompt, shared, request))
             count = cache.reusable(prompt[: shared + 1])
-            # What goes on from a resumed cache is never stored, which a few tokens aren't worth.
+            # Nothing that extends a resumed cache is stored, so it is not used for a few tokens.
             barred = self._disk and cache.resumed and count < min(SPACING, len(cache.tokens) / 2)
             return 0 if barred else count
 
@@ -272,8 +272,8 @@ class PrefixCache:
             return False
         self._runtime.apply_budget()
         if ledger.plan.chunk != plan.chunk:
-            # The charge has changed the chunk, and so what windows hold. If it could fall again,
-            # the two might swing for ever.
+            # The charge has changed the chunk, and so what sliding windows hold. Fit again, but
+            # never lower the charge, or the two could change each other for ever.
             return self._fit(*coming, least_beyond=ledger.kv_beyond)
         self._chunk = plan.chunk
         if self._disk:
@@ -286,14 +286,14 @@ class PrefixCache:
         return max(min(length, SPACING) * plan.shape.token_bytes, plan.costs.snapshot(length, 0))
 
     def _extra_checkpoints(self, length: int, size: int, free: int) -> int:
-        """How many more than the plan's a cache has use for, and so many free bytes can hold."""
+        """Checkpoints of `size` beyond the plan's, as far as they are useful and fit in `free`."""
         wanted = length // SPACING + 4 - checkpoints(length)  # And at three marks, and the end.
         most = max(EXTRA_CHECKPOINT_BYTES, 0 if self._ledger.plan.pages else 3 * size)
         return max(0, min(wanted, min(free, most) // size)) if size else 0
 
     def _keep_idle(self, taken: int) -> int:
-        """Drop the idle caches that don't fit beside so much, and return what the rest take. Slots
-        don't shrink for one that the disk has."""
+        """Drop the idle caches that don't fit beside `taken` bytes, and return what the rest hold.
+        Slots never shrink for a cache that is also on disk."""
         ledger, sizes = self._ledger, {cache: cache.nbytes for cache in self._idle}
         for cache in list(sizes):
             on_disk = self._disk and cache.goes_to_disk and cache not in self._unsaved

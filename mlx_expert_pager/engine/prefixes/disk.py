@@ -33,8 +33,8 @@ from .kvfile import KvFile, Writer, is_kind
 
 VERSION = 2
 KIND = "mep.prefix"
-# Of the files' names, and the last release that changed what a model puts in its cache. Raising
-# either leaves every user's files unread.
+# The version of the files' names, and the last release that changed what a model puts in its cache.
+# After a change to either, no earlier file is used.
 NAMING, COMPUTED_AS = 1, "0.1.0"
 SPARE_DISK = 500 * 10**6  # Left free for other programs.
 TIDY_SECONDS = 3600
@@ -167,7 +167,7 @@ class DiskPrefixes:
         length = chain[-1].end if chain else 0
         if not cache.rewinds:
             length = self._last_state(names, held + 1, length, damaged)
-        else:  # Also at a segment's end, since whether a prompt got its own segment is a secret.
+        else:  # Even at a segment's end, or the count would show that a wrong guess was stored.
             length = cut(length)
         if length <= held:
             return
