@@ -5,10 +5,9 @@
 
 import random
 
-import mlx.core as mx
-
 from mlx_expert_pager.backends import MetalBackend
 from mlx_expert_pager.measure.shapes import SHAPES
+from mlx_expert_pager.measure.synthetic import lazy_model
 from mlx_expert_pager.memory.costs import CACHE_STEP, Costs, checkpoints
 from mlx_expert_pager.memory.governor import Governor
 from mlx_expert_pager.memory.ledger import Ledger
@@ -21,8 +20,8 @@ from shard_tools.formats.arrays import spec_of
 from shard_tools.formats.catalog import Catalog, Layer
 
 GIB, MB = 2**30, 10**6
-INTERPRETER = 201 * MB  # Of `mep chat` on Linux, with a tokenizer as large as Qwen3.6's.
-PROCESS = INTERPRETER + 40 * MB  # With an allowance for Metal's driver.
+INTERPRETER = 190 * MB  # As a load measures it on Linux, with a tokenizer as large as Qwen3.6's.
+PROCESS = INTERPRETER + 45 * MB  # With an allowance for Metal's driver.
 OUT_OF_MEMORY = (
     "[METAL] Command buffer execution failed: Insufficient Memory "
     "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)"
@@ -85,13 +84,9 @@ class Mac(MacSystem):
         return self.forced or level
 
 
-def true_shape(name="qwen3.6-35b-a3b"):
+def true_shape(config=SHAPES["qwen3.6-35b-a3b"]):
     """The catalog and the figures of a model at 4 bits, from mlx-lm's own lazy model of it."""
-    config = SHAPES[name]
-    model_class, args_class = mlxlm.utils._get_classes(config)
-    model = model_class(args_class.from_dict(config))
-    model.set_dtype(mx.bfloat16)
-    mlxlm.quantize(model, config, 4)
+    model, config = lazy_model(config, bits=4)
     catalog, modules = Catalog(), mlxlm.expert_modules(model)
     catalog.layers = [
         Layer(path, [mlxlm.layout_of(m)] * len(next(iter(mlxlm.stacks(m).values()))))

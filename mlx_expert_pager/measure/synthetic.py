@@ -29,10 +29,10 @@ TEMPLATE = (
 )
 
 
-def write_checkpoint(config: dict[str, Any], out: Path, bits: int | None = None) -> Path:
-    """In mlx-community's layout, quantised as the config says or else to `bits`."""
+def lazy_model(config: dict[str, Any], bits: int | None) -> tuple[nn.Module, dict[str, Any]]:
+    """Quantised as the config says or else to `bits`, and the config that says so."""
     config = {k: v for k, v in config.items() if k not in ("quantization_config", "eos_token_id")}
-    model_class, args_class = mlxlm.model_classes(config, out, trust_remote_code=False)
+    model_class, args_class = mlxlm.model_classes(config, Path(), trust_remote_code=False)
     model = model_class(args_class.from_dict(config))
     model.set_dtype(mx.bfloat16)
     if table := config.get("quantization"):
@@ -48,6 +48,12 @@ def write_checkpoint(config: dict[str, Any], out: Path, bits: int | None = None)
         nn.quantize(model, table["group_size"], table["bits"], mode=mode, class_predicate=settings)
     elif bits:
         config = mlxlm.quantize(model, config, bits)
+    return model, config
+
+
+def write_checkpoint(config: dict[str, Any], out: Path, bits: int | None = None) -> Path:
+    """In mlx-community's layout."""
+    model, config = lazy_model(config, bits)
     weights = mlxlm.parameters(model)
     schemes = {path: (m.bits, m.mode) for path, m in model.named_modules() if "scales" in m}
     specs = [spec_of(*pair) for pair in weights.items()]

@@ -18,9 +18,9 @@ from .lending import Chunk, Loan, lend
 from .plan import CONTEXTS, MB, Plan, make_plan, replan
 from .system import System
 
-# What the process gains after it is measured: threads, templates, the classifier, a server's
-# modules, ordinary requests and the heap's own waste. The Governor measures any more.
-SLACK = 70 * MB
+# What the process gains after it is measured: threads, templates, the classifier, the modules of a
+# server or a chat, ordinary requests and the heap's own waste. The Governor measures any more.
+SLACK = 75 * MB
 HEADROOM = 24 * MB  # Kept above a process that has outgrown that, for its growth between checks.
 JITTER = 12 * MB  # The interpreter's size differs by a few megabytes from one run to the next.
 OTHER_READERS = 7  # Threads besides the readers that may each hold an expert, as downloads do.

@@ -12,6 +12,7 @@ from .plan import MIN_CHUNK, Plan
 LENT_SHARE = 0.55
 # Each chunk costs two submissions a layer. In that time, a Mac's disk reads about this much.
 CHUNK_LAYER_BYTES = 2 * 10**6
+LATER_LOANS = 0.75  # Their length against the first's. Attention takes more, deeper in a prompt.
 WITHOUT_BUDGET = 2 * 10**9  # With a fixed resident fraction, slots lend nothing: this is extra.
 
 
@@ -51,8 +52,8 @@ def lend(
         spare, untaken = plan.budget - plan.min_budget, max(0, plan.conversation(plan.context) - kv)
         least = plan.slot_bytes([group.least for group in plan.groups])
         limit = min(int(LENT_SHARE * min(room, spare + untaken)), max(0, room - least))
-    loans = [_longest(plan, position, cut, ahead, limit) for cut in _cuts(plan, chunks)]
-    best = min(loans, key=lambda loan: (-loan.tokens * (len(loan.chunks) > 1), _price(plan, loan)))
+    cuts = [(_longest(plan, position, cut, ahead, limit), cut) for cut in _cuts(plan, chunks)]
+    best, _ = min(cuts, key=lambda pair: _price(plan, room, *pair))
     later = sum(chunk.tokens for chunk in best.chunks[1:])
     # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
@@ -65,9 +66,15 @@ def lend(
     return replace(best, from_context=min(max(0, beyond), untaken))
 
 
-def _price(plan: Plan, loan: Loan) -> int:
-    """In bytes read. Longer chunks save submissions, but evict experts that must be read again."""
-    return loan.nbytes + CHUNK_LAYER_BYTES * len(loan.chunks) * len(plan.catalog.layers)
+def _price(plan: Plan, room: int, first: Loan, cut: list[Chunk]) -> float:
+    """An estimate for the whole prompt, in bytes read. Each loan reads the experts that have no
+    slot. Longer chunks save submissions, but they evict more experts and may need more loans."""
+    if len(first.chunks) < 2:
+        return math.inf
+    left = sum(chunk.tokens for chunk in cut) - first.tokens
+    loans = 1 + math.ceil(left / (LATER_LOANS * first.tokens))
+    absent = plan.catalog.expert_bytes - plan.slot_bytes(plan.share(room)) + first.nbytes
+    return loans * absent + CHUNK_LAYER_BYTES * len(cut) * len(plan.catalog.layers)
 
 
 def _cuts(plan: Plan, chunks: list[Chunk]) -> Iterator[list[Chunk]]:

@@ -138,7 +138,9 @@ def test_each_backend_is_charged_for_what_it_uses(qwen):
 @pytest.mark.parametrize(("name", "fused"), [("qwen3-30b-a3b", True), ("qwen3.6-35b-a3b", False)])
 def test_scores_are_charged_only_where_metal_computes_them(name, fused, qwen):
     """Its fused kernel takes heads of 128, and not of 256."""
-    costs = Chat(Mac(16), mac.true_shape(name) if fused else qwen, "8GB").ledger.plan.costs
+    costs = Chat(
+        Mac(16), mac.true_shape(mac.SHAPES[name]) if fused else qwen, "8GB"
+    ).ledger.plan.costs
     scores = 256 * 8000 * costs.shape.heads * costs.shape.itemsize
     assert (costs.work(256, 8256) - costs.work(256, 256) < scores) == fused
 

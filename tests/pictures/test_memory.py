@@ -45,9 +45,7 @@ TOWER_PEAKS = {"qwen": 520 * MB, "gemma": 200 * MB}
 @pytest.fixture(scope="module", params=CONFIGS)
 def true(request):
     """A model's name, its catalog and figures, and what a Tower asks of its checkpoint."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(SHAPES, "seeing", CONFIGS[request.param])
-        model = mac.true_shape("seeing")
+    model = mac.true_shape(CONFIGS[request.param])
     config, weights = seeing.with_tower(CONFIGS[request.param])
     tensors = {spec_of(*pair): Blob([]) for pair in weights.items()}
     return (

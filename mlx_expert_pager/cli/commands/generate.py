@@ -41,7 +41,6 @@ def chat(
     from ...options import Options
     from ...storage.chats import KeptChat
     from .. import chats, default_model
-    from ..interactive.repl import Chat
     from ..opening import opened
 
     typed, server = flags.given(options), _server(no_server, options)
@@ -60,6 +59,9 @@ def chat(
     source = default_model.portable(chosen.source, {}).model
     cached_by = [source] if Options.of(**chosen.load).prompt_cache_bytes else []
     with opened(chosen, typed, server) as opened_model:
+        # After the process is measured, so that a chat gets the plan that `mep plan` shows.
+        from ..interactive.repl import Chat
+
         default_model.remember_chat(setup)
         Chat(opened_model, request, KeptChat(setup.model, setup.flags, cached_by=cached_by)).run(
             earlier

@@ -25,12 +25,13 @@ HEAVY_REREADING = 10  # Times the experts' bytes, for one prompt.
 @flags.as_json
 def plan(model: str, read_rate: str | None, as_json: bool, **options: Any) -> None:
     """Show what fits and how fast it may run. No weights are downloaded."""
-    # What a chat would have loaded, so that the interpreter is measured at its real size.
+    # With what a load imports, so that the interpreter is measured at its real size.
+    from ...api import session  # noqa: F401
     from ...measure.forecast import PROMPTS, describe
     from ...model.spec import ModelSpec
     from ...options import Options
     from ...sizes import parse_size, spell_up
-    from ..interactive import repl  # noqa: F401
+    from .. import opening, replies  # noqa: F401
 
     rate = parse_size(read_rate.removesuffix("/s")) if read_rate else None
     result = describe(ModelSpec(model, Options.of(**flags.given(options))), rate)
