@@ -54,7 +54,7 @@ def lend(
         limit = min(int(LENT_SHARE * min(room, spare + untaken)), max(0, room - least))
     cuts = [(_longest(plan, position, cut, ahead, limit), cut) for cut in _cuts(plan, chunks)]
     best, _ = min(cuts, key=lambda pair: _price(plan, room, *pair))
-    later = sum(chunk.tokens for chunk in best.chunks[1:])
+    later = max(0, best.tokens - chunks[0].tokens)  # Beyond what one pass takes with no loan.
     # A few tokens more read few experts, and are not worth a resize.
     worthwhile = later * plan.shape.top_k >= plan.catalog.shape[1] or best.nbytes <= plan.workspace
     if not (later and worthwhile):
@@ -69,7 +69,7 @@ def lend(
 def _price(plan: Plan, room: int, first: Loan, cut: list[Chunk]) -> float:
     """An estimate for the whole prompt, in bytes read. Each loan reads the experts that have no
     slot. Longer chunks save submissions, but they evict more experts and may need more loans."""
-    if len(first.chunks) < 2:
+    if not first.chunks:
         return math.inf
     left = sum(chunk.tokens for chunk in cut) - first.tokens
     loans = 1 + math.ceil(left / (LATER_LOANS * first.tokens))

@@ -169,6 +169,19 @@ def test_chunks_are_joined_only_where_that_is_worth_the_slots(tokens, longest, q
     assert loan.tokens == tokens and max(chunk.tokens for chunk in loan.chunks) == longest
 
 
+@pytest.mark.parametrize("last", [[], [Chunk(1, has_logits=True)]])
+def test_a_prompt_that_is_joined_into_one_chunk_still_gets_its_loan(last, qwen):
+    loan = Chat(Mac(16), qwen, "8GB").ledger.lend(0, [Chunk(16)] * 8 + last)
+    assert loan.chunks == [Chunk(128), *last]
+
+
+def test_a_prompt_that_needs_two_loans_anyway_takes_longer_chunks(qwen):
+    ledger = mac.ledger(Mac(16), qwen, Options("8GB", context=20_480))
+    ledger.hold_kv(ledger.plan.conversation(20_000))
+    loan = ledger.lend(0, list(map(Chunk, ledger.plan.chunks(0, 20_000))))
+    assert 10_000 < loan.tokens < 20_000 and loan.chunks[0].tokens == 512
+
+
 def test_slots_that_a_short_prompt_borrowed_come_back_without_churn(qwen):
     chat, returns = Chat(Mac(16), qwen, "8GB"), []
     for _ in range(20):

@@ -169,16 +169,17 @@ def test_other_recurrences_are_charged_only_if_they_loop_over_tokens(family, tmp
     assert plan.shape.loops == (family == "jamba")
 
 
-def test_a_gpu_joins_small_chunks_in_a_layerwise_prefill(roomy, steady, monkeypatch):
+@pytest.mark.parametrize(("most", "cut"), [(32, [32] * 5), (256, [160])])
+def test_a_gpu_joins_small_chunks_in_a_layerwise_prefill(most, cut, roomy, steady, monkeypatch):
     monkeypatch.setattr(backends.CpuBackend, "parallel_rows", True)
     monkeypatch.setattr(Plan, "next_chunk", lambda plan, at, left, batch=1: min(left, 4))
     monkeypatch.setattr("mlx_expert_pager.memory.costs.LAYER_GRAPH_BYTES", 500_000)
-    options = {"context": 512, "prefill_chunk": 32, "kernels": "fast"}
+    options = {"context": 512, "prefill_chunk": most, "kernels": "fast"}
     least = ModelSpec(roomy, Options("1GB", **options)).ledger().smallest_budget
     model, _ = tiny.load(roomy, budget=least + 50 * 10**6, **options)
     runtime_of(model).observe(recorder := RoutingRecorder(4))
-    tiny.assert_same_in_chunks(model, mep.load(roomy, resident=1.0, kernels="fast")[0], 160, 32)
-    assert [len(chunk) for chunk in recorder.passes[0][:6]] == [32] * 5 + [1]
+    tiny.assert_same_in_chunks(model, mep.load(roomy, resident=1.0, kernels="fast")[0], 160, most)
+    assert [len(chunk) for chunk in recorder.passes[0][: len(cut) + 1]] == [*cut, 1]
 
 
 def test_a_hook_that_evaluates_gets_the_same_answers(hybrid, caplog):
