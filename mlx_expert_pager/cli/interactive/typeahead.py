@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...errors import PagerError
 from ..replies import ReplyStream
 
-PAUSE = 0.4  # Seconds without a key, after which the message may be complete.
+PAUSE = 0.3  # Seconds without a key, after which the message may be complete.
 PASTE = 8  # Characters that arrive at once were pasted, and may be a complete message too.
 _ENDS = tuple(".?!。？！")
 LONGEST_WORD = 16  # Characters. Some languages have no spaces.
@@ -81,7 +81,8 @@ class Typeahead:
         with self._changed:
             while (text := self._text) is not None:
                 left = self._whole_at - time.monotonic()
-                if text and left <= 0:
+                # People mostly pause between words, and after a space another is to come.
+                if text and left <= 0 and not text.endswith(" "):
                     draft = Draft(text, True)
                 else:
                     draft = Draft(_finished_words(text), False)

@@ -1,6 +1,7 @@
 """The chat reads a message while it is typed."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from safetensors import safe_open
@@ -49,3 +50,14 @@ def test_the_reply_is_the_same_and_unsent_text_stays_off_the_disk(
     sent = script.turns[-1].sequence.prompt.tokens + typed.tokens
     stored = [tokens_in(path) for path in prompts_home().glob("*/*")]
     assert any(stored) and all(str(tokens)[1:-1] in str(sent) for tokens in stored)
+
+
+def test_a_pause_after_a_space_is_not_taken_for_the_end(monkeypatch):
+    monkeypatch.setattr(typeahead, "PAUSE", 0)
+    drafts, stream = [], SimpleNamespace(result=lambda: None, cancel=lambda: None)
+    reader = typeahead.Typeahead(lambda draft: drafts.append(draft) or stream)
+    with reader.running():
+        for count, text in enumerate(("", "Why ", "Why not"), 1):
+            reader.typed(text)
+            wait_until(lambda: len(drafts) == count)  # noqa: B023
+    assert drafts == [("", False), ("Why", False), ("Why not", True)]
