@@ -19,7 +19,6 @@ from .routers import find_scorer
 from .sources.checkpoint import Checkpoint
 
 BITS = (2, 3, 4, 5, 6, 8)
-_TOP_K = ("num_experts_per_tok", "top_k_experts", "experts_per_token", "moe_topk", "moe_k")
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ class Blueprint(Catalog):
         return cold
 
     def _bake(self, importance: np.ndarray, keep: float) -> None:
-        top_k = configured_top_k(self.config) or 1
+        top_k = mlxlm.top_k(self.config)
         for index, layer in enumerate(self.layers):
             require_maskable(self.model, self.config, layer)
             count = math.floor(keep * layer.num_experts)
@@ -155,11 +154,6 @@ def needs_quantizing(checkpoint: Checkpoint, bits: int | None) -> bool:
             "can't apply. Leave it out, or lower them with `mep shard --expert-bits`."
         )
     return True
-
-
-def configured_top_k(config: dict[str, Any]) -> int | None:
-    merged = config | (config.get("text_config") or {})
-    return next((merged[key] for key in _TOP_K if isinstance(merged.get(key), int)), None)
 
 
 def require_maskable(model: nn.Module, config: dict[str, Any], layer: Layer) -> str:

@@ -41,13 +41,15 @@ SIZES = {
     "num_dense_layers": 1,
 }
 LATENT = {"num_key_value_heads": 4}
+# With few heads, many tokens score exactly zero, and the libraries break the ties differently.
+INDEXED = LATENT | {"index_topk": 64, "index_n_heads": 32}
 SLIDING = {"sliding_window": 16, "layer_types": WINDOWS}
 OWN = {
     "afmoe": SLIDING,
     "bailing_hybrid": LATENT | {"layer_group_size": 2},
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
-    "deepseek_v32": LATENT | {"index_topk": 64},
+    "deepseek_v32": INDEXED,
     "exaone_moe": SLIDING,
     "gemma4": {
         **SLIDING,
@@ -56,7 +58,7 @@ OWN = {
         **{"final_logit_softcapping": 30.0, "use_bidirectional_attention": "vision"},
     },
     "glm4_moe_lite": LATENT,
-    "glm_moe_dsa": LATENT | {"index_topk": 64},
+    "glm_moe_dsa": INDEXED,
     "gpt_oss": SLIDING,
     "granitemoehybrid": {"layer_types": LINEAR, "position_embedding_type": "rope"},
     "hunyuan_v1_moe": {

@@ -68,7 +68,7 @@ class ModelSpec:
         self.pending: Path | None = None
         if needs_quantizing(self.original, options.bits) or self.original.catalog is None:
             # Older shards lack a tensor that mlx-lm drops. Any other misreading leaves them sound.
-            lacking = [name for name in self.original.misreadings if name == mlxlm.CHOICE_BIAS]
+            lacking = [name for name in self.original.misreadings if name in mlxlm.DROPPED]
             mark = fingerprint([_files_identity(self.original), options.bits, *lacking])[:12]
             self.pending = cache_home() / "shards" / f"{self.name.replace('/', '--')}@{mark}"
             if (self.pending / NAME).exists():
@@ -252,8 +252,7 @@ def find_routers(model: nn.Module, catalog: Catalog) -> list[nn.Module | None]:
 
 def _draft_costs(source: Source) -> tuple[int, int]:
     """Its weights with a tenth for its passes, and a token of its cache even if that is float32."""
-    config = mlxlm.load_config(source)
-    config |= config.get("text_config") or {}
+    config = mlxlm.text_of(mlxlm.load_config(source))
     try:
         heads = config["num_attention_heads"]
         width = config.get("head_dim") or config["hidden_size"] // heads

@@ -1,4 +1,4 @@
-"""All that mep knows of mlx-lm's insides, so that a new release of it is work for this package."""
+"""mlx-lm's modules, and what mep knows of how it reads a checkpoint and builds a model."""
 
 from .builder import build, misreadings, model_classes
 from .corrections import correct
@@ -7,11 +7,11 @@ from .imports import base, cache, gated_delta, sample_utils, switch_layers, util
 from .modules import Weights, evaluate, expert_modules, layout_of, parameters, projections, stacks
 from .names import Names
 from .quantizing import cast_as_convert, quantize
-from .settings import Config, longest_context
-from .weights import CHOICE_BIAS
+from .settings import Config, longest_context, text_of, top_k
+from .weights import DROPPED
 
 __all__ = [
-    "CHOICE_BIAS",
+    "DROPPED",
     "Config",
     "Names",
     "Weights",
@@ -37,5 +37,7 @@ __all__ = [
     "sample_utils",
     "stacks",
     "switch_layers",
+    "text_of",
+    "top_k",
     "utils",
 ]

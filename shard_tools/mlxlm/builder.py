@@ -12,7 +12,7 @@ from .corrections import correct, fit_parameters
 from .imports import utils
 from .modules import Weights
 from .settings import Config, family_of, misread_keys, text_of, translate
-from .weights import sanitized
+from .weights import OWN_HEAD, sanitized
 
 _UNFIT = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, NotImplementedError)
 
@@ -51,8 +51,10 @@ def build(
     `method` names the publisher's quantisation, for the message if it can't be read.
     """
     family, translated = family_of(config), translate(config)
-    if family and not family.takes_scaling:
-        text_of(translated)["rope_scaling"] = None  # `correct` applies it.
+    # Some trainers give a tied model a head of its own. transformers uses it, and mlx-lm drops it.
+    tied, head = text_of(translated).get("tie_word_embeddings"), "lm_head.weight"
+    if untied := bool(family and tied and any(name.endswith(head) for name in weights)):
+        translated["tie_word_embeddings"] = text_of(translated)["tie_word_embeddings"] = False
 
     def make(args: Any) -> nn.Module:
         model = classes[0](args)
@@ -90,7 +92,7 @@ def build(
                 f"weights ({cause}). {way_out}"
             ) from error
     del vars(model)["sanitize"], vars(model)["load_weights"]
-    object.__setattr__(model, "_mep_corrected", corrected)
+    object.__setattr__(model, "_mep_corrected", corrected + [OWN_HEAD] * untied)
     return model, config | {
         k: built[k] for k in ("quantization", "quantization_config") if k in built
     }

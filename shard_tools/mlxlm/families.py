@@ -4,17 +4,17 @@ tests/model/test_judge.py holds this table against transformers.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import rope
+from . import ranges, rope
+from .rope import Config
 
-Config = dict[str, Any]
 Allowed = dict[str, Sequence[Any]]
 # Names for one setting. A class that reads one of them gets it from any other.
 SYNONYMS = (
-    ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
-    ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k"),
+    ranges.COUNTS,
+    ranges.TOP_K,
     ("num_shared_experts", "n_shared_experts"),
     ("norm_topk_prob", "moe_renormalize"),
     ("n_group", "num_expert_group"),
@@ -57,6 +57,11 @@ def _qwen_window(config: Config) -> Allowed:
     return SILU | ({"use_sliding_window": [False]} if _no_window(config) != SILU else {})
 
 
+def _small_epsilon(config: Config) -> Allowed:
+    """One library gives some norms the config's epsilon, and the other 1e-6."""
+    return {"rms_norm_eps": [1e-5]} if config["rms_norm_eps"] > 1e-5 else {}
+
+
 def _dense_layers(config: Config) -> Config:
     kinds = config.get("mlp_layer_types")
     return {"first_k_dense_replace": kinds.count("dense")} if kinds else {}
@@ -66,6 +71,10 @@ def _dense_first(config: Config) -> Allowed:
     dense = config.get("first_k_dense_replace", 0)
     kinds = ["dense" if i < dense else "sparse" for i in _layers(config)]
     return SILU | {"mlp_layer_types": [kinds]}
+
+
+def _latent(config: Config) -> Allowed:
+    return _dense_first(config) | _small_epsilon(config) | {"attention_bias": [False]}
 
 
 def _interval(config: Config) -> Config:
@@ -149,7 +158,8 @@ def _kimi_linear(config: Config) -> Config:
 def _llama4(config: Config) -> Allowed:
     rotates = [int((i + 1) % 4 != 0) for i in _layers(config)]
     step = config["interleave_moe_layer_step"]
-    return SILU | {
+    return {
+        **SILU | _small_epsilon(config),
         "no_rope_layers": [rotates, []],
         "no_rope_layer_interval": [4],
         "layer_types": [["chunked_attention" if r else FULL for r in rotates]],
@@ -199,10 +209,10 @@ def _bailing(config: Config) -> Config:
 def _bailing_only(config: Config) -> Allowed:
     unlimited = [[0 for _ in _layers(config)]]
     return (
-        _dense_first(config)
+        _latent(config)
         | _regular(config | {"full_attention_interval": config["layer_group_size"]})
         | dict.fromkeys(("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"), unlimited)
-        | dict.fromkeys(("norm_topk_prob", "moe_renormalize"), (True,))
+        | dict.fromkeys(("norm_topk_prob", "moe_renormalize", "kda_safe_gate"), (True,))
     )
 
 
@@ -237,12 +247,16 @@ FAMILIES = {
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": Family("deepseek_v32", _dense_layers, _dense_first),
     "dots1": Family("dots1", only=_all_full),
-    "ernie4_5_moe": Family("ernie4_5_moe", only=lambda _: SILU | {"moe_norm_min": [1e-12]}),
+    "ernie4_5_moe": Family(
+        "ernie4_5_moe", only=lambda _: SILU | {"moe_norm_min": [1e-12], "use_bias": [False]}
+    ),
     "exaone_moe": Family("exaone_moe", _exaone),
-    "gemma4": _GEMMA4,
+    "gemma4": replace(_GEMMA4, renames=_NESTED[1:]),
     "gemma4_text": _GEMMA4,
     "glm4_moe": Family("glm4_moe", _head_dim, defaults={"partial_rotary_factor": 0.5}),
-    "glm4_moe_lite": Family("glm4_moe_lite", _dense_layers, _dense_first),
+    "glm4_moe_lite": Family(
+        "glm4_moe_lite", _dense_layers, lambda c: _dense_first(c) | _small_epsilon(c)
+    ),
     "glm_moe_dsa": Family(
         "glm_moe_dsa",
         _dense_layers,
@@ -251,7 +265,12 @@ FAMILIES = {
     ),
     "gpt_oss": Family("gpt_oss", only=lambda _: {}),
     "granitemoe": Family("granitemoe", renames=_GRANITE),
-    "granitemoehybrid": Family("granitemoehybrid", _granite_hybrid, renames=_GRANITE),
+    "granitemoehybrid": Family(
+        "granitemoehybrid",
+        _granite_hybrid,
+        lambda _: SILU | {"mamba_n_groups": [1]},
+        renames=_GRANITE,
+    ),
     "hunyuan_v1_moe": Family(
         "hunyuan",
         # Its class can't be built without an `alpha`. The config's own is applied afterwards.
@@ -263,7 +282,11 @@ FAMILIES = {
         },
         model_type="hunyuan",
     ),
-    "jamba": Family("jamba"),
+    "jamba": Family(
+        "jamba",
+        # mlx-lm adds the offset to a layer's number, where transformers subtracts it.
+        lambda c: {"expert_layer_offset": -c["expert_layer_offset"] % c["expert_layer_period"]},
+    ),
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_k25": Family(
         "deepseek_v3",
@@ -276,13 +299,15 @@ FAMILIES = {
     "kimi_linear": Family(
         "kimi_linear",
         _kimi_linear,
-        _dense_first,
+        _latent,
         renames=((r"\.block_sparse_moe\.(\w+_proj)\.", r".mlp.\1."),),
     ),
     "Klear": Family("Klear"),
     "laguna": Family(
         "laguna",
-        only=lambda _: SILU | {"moe_apply_router_weight_on_input": [False]},
+        only=lambda _: (
+            SILU | {"moe_apply_router_weight_on_input": [False], "gating": [True, "per-head"]}
+        ),
         renames=((r"\.shared_experts\.", ".shared_expert."),),
     ),
     "lfm2_moe": Family("lfm2_moe", only=lambda _: {"tie_word_embeddings": [True]}),
@@ -321,13 +346,18 @@ FAMILIES = {
     ),
     "nemotron_h": Family(
         "nemotron_h",
-        only=lambda _: {"mlp_hidden_act": ["relu2"], "mamba_hidden_act": SILU["hidden_act"]},
+        lambda c: {"mamba_proj_bias": c["use_bias"]},
+        lambda _: {
+            "mlp_hidden_act": ["relu2"],
+            "mamba_hidden_act": SILU["hidden_act"],
+            "attention_bias": [False],
+        },
         renames=((r"^model\.", "backbone."), (r"\.embedding\.", ".embeddings.")),
     ),
     "olmoe": Family("olmoe", only=lambda _: SILU | {"clip_qkv": [None]}),
     "phimoe": Family(
         "phimoe",
-        only=_no_window,
+        only=lambda c: _no_window(c) | {"num_experts_per_tok": [2]},
         renames=(_SPARSE_MOE, (r"\.router\.", ".gate.")),
         takes_scaling=False,
     ),

@@ -8,8 +8,11 @@ from typing import Any
 from ..errors import ShardError
 
 _FLOAT32 = 3e38
-_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-TOP_K = ("num_experts_per_tok", "top_k_experts", "num_experts_per_token", "moe_topk", "moe_k")
+COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+TOP_K = (
+    *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
+    *("moe_topk", "moe_top_k", "moe_k"),
+)
 # A setting's name, and the least and the most that it may be.
 _RANGES = (
     (r"rope_theta", 1.001, _FLOAT32),
@@ -39,7 +42,7 @@ def check(config: dict[str, Any]) -> None:
         for pattern, least, most in _RANGES:
             if re.fullmatch(pattern, name) and not (number and least <= value <= most):
                 raise _absurd(name, value, f"a number from {least:g} to {most:g}")
-    experts = max((config[key] for key in _COUNTS if type(config.get(key)) is int), default=0)
+    experts = max((config[key] for key in COUNTS if type(config.get(key)) is int), default=0)
     for key in TOP_K:
         if experts and type(config.get(key)) is int and not 1 <= config[key] <= experts:
             raise _absurd(key, config[key], f"from 1 to its {experts} experts")

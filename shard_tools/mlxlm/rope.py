@@ -67,6 +67,12 @@ def longest_context(settings: Config, configured: int, context: int | None) -> i
         return max(configured, int(settings["factor"] * (settings[ORIGINAL] or 0)))
     if settings["rope_type"] == "longrope" and not _is_long(settings, context):
         return settings[ORIGINAL]
+    changes_midway = settings["rope_type"] == "dynamic" and not settings.get("alpha")
+    if changes_midway and settings.get("factor", 1) != 1 and (context or 0) > configured:
+        raise ShardError(
+            f"config.json has dynamic RoPE scaling, which mep can't honour past {configured} "
+            "tokens. Lower --context to that, or change the rope_type to yarn."
+        )
     return configured
 
 
@@ -132,7 +138,7 @@ def _periods(dims: int, settings: Config, context: int | None) -> tuple[np.ndarr
         usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(settings[ORIGINAL]))
         magnitude = settings.get(f"{which}_mscale", settings.get("attention_factor", usual))
         return periods * np.array(settings[f"{which}_factor"]), magnitude
-    return periods, 1.0  # Dynamic scaling acts only past `max_position_embeddings`.
+    return periods, 1.0  # Dynamic scaling acts only on a context that is refused.
 
 
 def _blended(periods: np.ndarray, factor: float, ramp: np.ndarray) -> np.ndarray:

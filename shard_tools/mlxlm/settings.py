@@ -12,9 +12,8 @@ from typing import Any
 
 from ..errors import ShardError
 from . import ranges, rope
-from .families import FAMILIES, SYNONYMS, Family
+from .families import FAMILIES, SYNONYMS, Config, Family
 
-Config = dict[str, Any]
 # Types that mlx-lm knows only as the language model inside another.
 _WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe", "llama4_text": "llama4"}
 
@@ -22,6 +21,12 @@ _WRAPPERS = {"qwen3_5_moe_text": "qwen3_5_moe", "llama4_text": "llama4"}
 def text_of(config: Config) -> Config:
     """The language model's own part."""
     return config.get("text_config") or config
+
+
+def top_k(config: Config) -> int:
+    """The most experts that a layer uses for a token."""
+    values = (text_of(config).get(key) or 1 for key in ranges.TOP_K)
+    return max(max(value) if isinstance(value, list) else value for value in values)
 
 
 def family_of(config: Config) -> Family | None:
@@ -113,6 +118,8 @@ def _translate_text(text: Config, family: Family, kind: str) -> None:
         text.setdefault("rope_theta", getattr(theirs, "default_theta", 10000.0))
         _spell_rope_the_old_way(text)
         text.setdefault("rope_scaling", None)
+        if not family.takes_scaling or given_rope["rope_type"] == "dynamic":
+            text["rope_scaling"] = None  # `corrections.correct` applies it.
     text |= family.derive(text)
     for key, allowed in family.only(text).items():
         if text.get(key) is not None and text[key] not in allowed:

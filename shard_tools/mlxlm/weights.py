@@ -10,6 +10,8 @@ from .families import Family
 from .modules import Weights, expert_modules, projections
 
 CHOICE_BIAS = "choice_bias"  # Our name for the tensor of ERNIE's that mlx-lm drops.
+OWN_HEAD = "own head"  # Of a model whose config says that it is tied. mlx-lm drops that too.
+DROPPED = (CHOICE_BIAS, OWN_HEAD)
 Sanitize = Callable[[nn.Module, Weights], Weights]
 _PER_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.(weight|scales|biases|bias)")
 # As transformers 5 holds them: one tensor for all of a layer's experts.

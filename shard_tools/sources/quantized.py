@@ -5,14 +5,12 @@ the model's float type, lazily, and `--bits` may then quantise it. Activations a
 """
 
 import re
-from typing import Any
 
 import mlx.core as mx
 
 from ..errors import ShardError
+from ..mlxlm import Config, Weights, text_of
 
-Config = dict[str, Any]
-Weights = dict[str, mx.array]
 MLX_GROUPS = (128, 64, 32)
 _LEFT_TO_MLX_LM = ("mxfp4", "mxfp8", "modelopt", "awq", "gptq", "bitnet")
 _DECODED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
@@ -26,9 +24,7 @@ _WAY_OUT = "Use the model's unquantised or MLX version, with --bits if you like.
 
 def settings_of(config: Config) -> Config | None:
     """The publisher's settings, if `decode` is needed. An unknown method is refused."""
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
-        "quantization_config"
-    )
+    settings = _declared(config)
     if config.get("quantization") or not settings:
         return None
     method = settings.get("quant_method")
@@ -37,10 +33,8 @@ def settings_of(config: Config) -> Config | None:
         return None
     if method == "fp8":
         # Scales that are powers of two over 32 × 32 blocks are MLX's own mxfp8.
-        is_mxfp8 = settings.get("scale_fmt") == "ue8m0" and settings.get("weight_block_size") == [
-            32,
-            32,
-        ]
+        blocks = settings.get("weight_block_size")
+        is_mxfp8 = settings.get("scale_fmt") == "ue8m0" and blocks == [32, 32]
         # MiMo's scales have spare rows, which its own `sanitize` knows about.
         return None if is_mxfp8 or config.get("model_type") == "mimo_v2_flash" else settings
     if method != "compressed-tensors":
@@ -62,12 +56,12 @@ def settings_of(config: Config) -> Config | None:
 
 def method_of(config: Config) -> str | None:
     """The publisher's name for its quantisation. MLX's own has none."""
-    settings = (
-        config.get("quantization_config")
-        or (config.get("text_config") or {}).get("quantization_config")
-        or {}
-    )
+    settings = _declared(config)
     return " as ".join(filter(None, (settings.get("quant_method"), settings.get("format")))) or None
+
+
+def _declared(config: Config) -> Config:
+    return config.get("quantization_config") or text_of(config).get("quantization_config") or {}
 
 
 def _check_left_to_mlx_lm(method: str, settings: Config) -> None:

@@ -112,11 +112,24 @@ def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path):
         assert judge.off(paged(folder, context=context), folder) < judge.TOLERANCE
 
 
+def test_dynamic_scaling_is_refused_where_it_would_act(copy):
+    judge.edit(copy, rope_scaling={"type": "dynamic", "factor": 4.0}, max_position_embeddings=64)
+    assert judge.off(paged(copy, context=64), copy) < judge.TOLERANCE
+    with pytest.raises(mep.PagerError, match=r"dynamic RoPE .* past 64 tokens"):
+        paged(copy, context=65)
+
+
 def test_biases_and_a_tied_head_that_mlx_lm_has_no_setting_for(tmp_path):
     changes = {"attention_bias": False, "tie_word_embeddings": True}
     for family, changed in (("gpt_oss", changes), ("qwen3_moe", {"attention_bias": True})):
         folder = judge.make(tmp_path / family, family, changed)
         assert judge.off(paged(folder), folder) < judge.TOLERANCE
+
+
+def test_a_head_of_its_own_counts_though_the_config_ties_it(copy):
+    judge.edit(copy, tie_word_embeddings=True)
+    judge.ask("rescore", folder=copy, tokens=judge.TOKENS)
+    assert judge.off(paged(copy), copy) < judge.TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -215,7 +228,7 @@ UNVARIED = re.compile(
     r"|^(hidden|vocab)_size$|^num_(hidden_)?layers$|^max_position|^model_max|^_"
 )
 SUGGESTED = {
-    **{"sliding_window": 8, "attention_chunk_size": 8, "clip_qkv": 0.3, "head_dim": 16},
+    **{"sliding_window": 8, "attention_chunk_size": 8, "clip_qkv": 0.3},
     **{"mlp_only_layers": [1], "decoder_sparse_step": 2, "max_window_layers": 2, "n_group": 1},
     **{"topk_method": "group_limited_greedy", "position_embedding_type": None, "index_topk": 8},
     **{"moe_router_logit_softcapping": 0.5, "time_step_limit": [0.01, 0.02], "swiglu_limit": 0.5},
@@ -232,6 +245,8 @@ def variations(settings):
             yield from ({name: scaled(value, scaling)} for scaling in SCALINGS)
         elif name == "use_sliding_window":
             yield {name: True, "sliding_window": 8, "max_window_layers": 2}
+        elif name == "head_dim":
+            yield {name: (value or 64) // 2}
         elif name in SUGGESTED:
             yield {name: SUGGESTED[name]}
         elif isinstance(value, bool):
@@ -259,13 +274,15 @@ def scaled(parameters, scaling):
 def test_every_setting_is_honoured_or_refused_by_its_name(family, tmp_path):
     faults = []
     for changes in variations(judge.ask("settings", family=family)):
+        # transformers takes this model's q_proj for its tower's, and saves it shuffled.
+        as_published = (family, changes) != ("kimi_k25", {"q_lora_rank": None})
         try:
-            folder = judge.make(tmp_path / "model", family, changes)
+            folder = judge.make(tmp_path / "model", family, changes, original_format=as_published)
             if (off := judge.off(whole(folder), folder)) >= judge.TOLERANCE:
                 faults.append(f"{changes}: {off:.1%} off")
         except judge.Refused:
             pass
         except ShardError as error:
-            if "can't honour" not in str(error):
+            if not re.search("can't honour|has no experts", str(error)):
                 faults.append(f"{changes}: {error}")
     assert not faults, "\n".join(faults)
