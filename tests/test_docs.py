@@ -11,13 +11,17 @@ import pytest
 from scripted import Script
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [
     code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 ]
 # A block that starts with a file's name is for the examples to use.
 FILES = {name[1]: code for code in BLOCKS if (name := re.match(r"# (\w+\.py)\n", code))}
 EXAMPLES = [code for code in BLOCKS if code not in FILES.values()]
+
+
+def prose(page):
+    return re.sub(r"```.*?```|`[^`\n]*`", "code", page.read_text(), flags=re.S)
 
 
 def call(name, **arguments):
@@ -70,5 +74,11 @@ def test_the_command_reference_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def leads_somewhere(file, anchor):
+        if not (target := page.parent / (file or page.name)).exists() or not anchor:
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+        return anchor in (re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings)
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    assert [link for link in links if not leads_somewhere(*link)] == []
