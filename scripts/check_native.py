@@ -64,7 +64,8 @@ def tidy(out: Path) -> None:
     tool = ["clang-tidy", "--quiet", f"--config-file={ROOT}/.clang-tidy", f"-p={out}"]
     commands = [[*tool, str(unit)] for unit in configure(out)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(subprocess.check_call, commands))
+        if any(list(pool.map(subprocess.call, commands))):
+            sys.exit("clang-tidy found the faults above.")
 
 
 def cuda(out: Path) -> None:

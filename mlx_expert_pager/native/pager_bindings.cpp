@@ -46,11 +46,13 @@ struct BoundCore {
   BoundCore& operator=(const BoundCore&) = delete;
 
   // A forked child has none of the threads, and would wait for them for ever. So it leaks it all.
+  // NOLINTBEGIN(*-at-new, *Leaks)
   ~BoundCore() {
     if (getpid() == process) return;
     std::ignore = new std::pair(std::move(core), std::move(relay));
     pinned.release();
   }
+  // NOLINTEND(*-at-new, *Leaks)
 
   void close() {
     if (getpid() != process) return;

@@ -93,20 +93,26 @@ class Attender {
     if (a_.bits == 3) return unpack_tile<3>(from, scaling, first, width);
     if (a_.bits == 4) return unpack_tile<4>(from, scaling, first, width);
     if (a_.bits == 8) return unpack_tile<8>(from, scaling, first, width);
-    Index place = (first + a_.oldest) % keys_;
+    if (from.type == Type::bf16) return convert_tile<Type::bf16>(from, first, width);
+    if (from.type == Type::f16) return convert_tile<Type::f16>(from, first, width);
+    convert_tile<Type::f32>(from, first, width);
+  }
+
+  template <Type kType>
+  void convert_tile(const Tensor& from, Index first, Index width) {
+    const Index items = from.width(), step = from.strides[2] * size_of(kType);
+    const Index visible = std::min(kKeyTile, end_ - first), place = (first + a_.oldest) % keys_;
+    const Index before_wrap = keys_ - place;
     Row row = from.row(head_ * keys_ + place);
-    const Index step = from.strides[2] * size_of(from.type);
-    for (Index i = 0; i < kKeyTile; ++i, ++place, row.data += step) {
-      if (place == keys_) row = from.row(head_ * keys_);
-      const Index count = first + i < end_ ? from.width() : 0;
-      read(row, count, tile_ + i * width);
-      for (Index at = 0; at < count * size_of(from.type); at += 64) {
+    float* to = tile_;
+    for (Index i = 0; i < visible; ++i, row.data += step, to += width) {
+      if (i == before_wrap) row = from.row(head_ * keys_);
+      read_typed<kType>(row, items, to);
+      for (Index at = 0; at < items * size_of(kType); at += 64) {
         __builtin_prefetch(row.data + 2 * kKeyTile * step + at);
       }
-      for (Index d = round_up(count, kLanes); d < width; d += kLanes) {
-        store(tile_ + i * width + d, Floats{});
-      }
     }
+    std::fill_n(to, (kKeyTile - visible) * width, 0.F);
   }
 
   template <int kBits>

@@ -75,17 +75,17 @@ template <int kWords>
 MEP_INLINE inline void transpose(const std::uint8_t* rows, Index stride, Words* out) {
   if constexpr (kWords > 4) {
     transpose<4>(rows, stride, out);
-    transpose<4>(rows + 4 * (kWords - 4), stride, out + kWords - 4);
+    transpose<4>(rows + Index{4} * (kWords - 4), stride, out + kWords - 4);
   } else {
     Words v[4];
     unrolled<4>([&](auto j) MEP_INLINE {
       const std::uint8_t* first = rows + j * stride;
       asm("" : "+r"(first));  // Or GCC keeps every row's offset, and runs out of registers.
-      v[j] = join([&](int quad) MEP_INLINE {
+      v[j] = join([&](Index quad) MEP_INLINE {
         const std::uint8_t* row = first + 4 * quad * stride;
         if constexpr (kWords == 4) return load<Quad>(row);
         return by_lane<Quad>(
-            [&](int i) { return i < kWords ? load<std::uint32_t>(row + 4 * i) : 0; });
+            [&](Index i) { return i < kWords ? load<std::uint32_t>(row + 4 * i) : 0; });
       });
     });
     const Words upper[] = {zip<1, 0>(v[0], v[1]), zip<1, 1>(v[0], v[1])};
@@ -238,7 +238,7 @@ class IntegerMultiplier : public IntegerSums {
   }
 
  private:
-  static constexpr Index kUnitBytes = 4 * kBits;
+  static constexpr Index kUnitBytes = Index{4} * kBits;
   // A pair's weights are so many apart, which puts them at the same bits of two halves of words.
   static constexpr int kApart = 16 % kBits == 0 ? 16 / kBits : 16;
 
@@ -292,7 +292,8 @@ class IntegerMultiplier : public IntegerSums {
     Words sum{};
     for (Index unit = 0; unit < units_; ++unit, x += kUnit) {
       unrolled<kPairs / kLanes>([&](auto v) MEP_INLINE {
-        constexpr int kRun = std::min<int>(kApart, kLanes), kPair = v * kLanes;
+        constexpr int kRun = std::min<int>(kApart, kLanes);
+        constexpr Index kPair = v * kLanes;
         const float* from = x + (kPair / kApart * 2 * kApart) + (kPair % kApart);
         const Words a = rounded(from), b = rounded(from + std::max<int>(kApart, kLanes));
         sum += a + b;

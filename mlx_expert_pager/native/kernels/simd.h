@@ -196,7 +196,7 @@ inline void store_as(std::uint8_t* to, Floats v) {
 }
 
 template <Type kType>
-inline void read_typed(Row row, Index count, float* to) {
+MEP_INLINE inline void read_typed(Row row, Index count, float* to) {
   constexpr Index kSize = size_of(kType);
   Index i = 0;
   for (; row.step == 1 && i + kLanes <= count; i += kLanes) {
