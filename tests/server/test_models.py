@@ -3,24 +3,32 @@
 import json
 import random
 import re
+import secrets
+import string
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import tiny
 from serving import HI, LOADING, Process, ask, running, send
 from waiting import occupied, wait_until
 
+from mlx_expert_pager import backends
 from mlx_expert_pager.cli.commands.serve import _every_local_model
+
+
+def set_up(home, **folders):
+    """A table for each. The last has a system prompt and a context."""
+    home.mkdir(exist_ok=True)
+    tables = (f'[models.{name}]\nsource = "{folder}"\n' for name, folder in folders.items())
+    (home / "config.toml").write_text("".join(tables) + 'system = "[brief]"\ncontext = 300\n')
+    return folders
 
 
 @pytest.fixture
 def three(stock, hybrid, windowed, home):
-    home.mkdir(exist_ok=True)
-    folders = {"a": stock, "b": hybrid, "c": windowed}
-    tables = (f'[models.{name}]\nsource = "{folder}"\n' for name, folder in folders.items())
-    (home / "config.toml").write_text("".join(tables) + 'system = "[brief]"\ncontext = 300\n')
-    return folders
+    return set_up(home, a=stock, b=hybrid, c=windowed)
 
 
 @pytest.fixture
@@ -117,13 +125,17 @@ def test_a_request_starts_no_download_and_a_broken_model_harms_no_other(
     cli("serve", "--port", 0, "--bits", 4, fails="--bits is for one model")
 
 
-@pytest.mark.clients
-def test_two_hundred_requests_over_three_models_stay_within_the_budget(three, hub):
-    budget = 400 * 10**6
+@pytest.mark.parametrize("requests", [24, pytest.param(200, marks=pytest.mark.clients)])
+def test_requests_over_three_models_stay_within_the_budget(requests, roomy, hybrid, home, hub):
+    three = set_up(home, a=roomy, b=hybrid, c=roomy)
+    budget = 330 * 10**6 + backends.choose("mlx").driver_bytes * 2
     command = ["-m", "mlx_expert_pager", "serve", "--port", 0, "--budget", f"{budget}B"]
 
     def body(name):
-        return {"model": name, "messages": HI, "max_tokens": 6, "temperature": 0}
+        """Many different tokens, read anew each time, so that they fill the slots."""
+        messages = [{"role": "user", "content": string.printable[:94] + "0a1b2c3d"}]
+        fresh = {"cache_salt": secrets.token_hex(), "max_tokens": 6, "temperature": 0}
+        return {"model": name, "messages": messages, **fresh}
 
     def answer(name):
         status, text = ask(server, body(name))
@@ -139,9 +151,9 @@ def test_two_hundred_requests_over_three_models_stay_within_the_budget(three, hu
         else:
             assert answer(name) == wanted[name]
 
-    def after(requests):
+    def after(numbers):
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(client, requests))
+            list(pool.map(client, numbers))
         answer("a")
         peak = int(re.search(r"\nmep_peak_memory_bytes (\d+)", ask(server, path="/metrics")[1])[1])
         ask(server, {"model": "a", "keep_alive": 0}, "/api/generate")
@@ -152,7 +164,9 @@ def test_two_hundred_requests_over_three_models_stay_within_the_budget(three, hu
     with Process(*command, "--context", 512) as server:
         wanted = {name: answer(name) for name in three}
         assert len(set(wanted.values())) == 3
-        early, late = after(range(50)), after(range(50, 200))
+        early, late = after(range(requests // 4)), after(range(requests // 4, requests))
     print("peak, memory, threads and descriptors:", early, late)
+    if tiny.ON_CPU:  # A large model fills over half of its 113 MB, so two at once would show.
+        assert 56 * 10**6 < late[0] - late[1] < 113 * 10**6
     assert late[0] <= budget and late[1] < early[1] + 10**7
     assert late[2] <= early[2] and late[3] <= early[3]
