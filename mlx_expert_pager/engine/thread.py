@@ -7,15 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import mlx.core as mx
-
 from ..errors import CLOSED, PagerError, translated
+from ..model.streams import borrowed_stream
 from .sequence import Sequence
 
 T = TypeVar("T")
 Job = tuple[Callable[[], Any], Future[Any]]
-# MLX starts a thread for each CPU stream and never ends it, so a closed engine's is used again.
-_spare_streams: list[mx.Stream] = []
 
 
 class EngineThread:
@@ -70,17 +67,10 @@ class EngineThread:
             queue.append(item)
             self._changed.notify()
 
+    @borrowed_stream()
     def _serve(self) -> None:
-        try:
-            stream = _spare_streams.pop()
-        except IndexError:
-            stream = mx.new_thread_unsafe_stream(mx.cpu)
-        mx.set_default_stream(stream)
         while self._take_turn():
             pass
-        mx.synchronize(stream)
-        mx.clear_streams()
-        _spare_streams.append(stream)
 
     def _take_turn(self) -> bool:
         with self._changed:

@@ -9,6 +9,7 @@ from shard_tools import report
 from ..errors import translated
 from ..memory.governor import CHECK_SECONDS
 from .runner import Runner
+from .streams import borrowed_stream
 
 IDLE_SECONDS = 0.05  # A model that has run a pass more recently looks after itself.
 
@@ -37,6 +38,7 @@ class Housekeeper:
     def _idle(self) -> bool:
         return time.perf_counter() - self._runner.last_step >= IDLE_SECONDS
 
+    @borrowed_stream()
     def _run(self) -> None:
         reported = False
         while not self._closed:

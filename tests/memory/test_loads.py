@@ -18,6 +18,7 @@ import psutil
 import pytest
 import tiny
 from serving import HI, ask
+from waiting import wait_until
 
 import mlx_expert_pager as mep
 import shard_tools
@@ -244,6 +245,9 @@ def test_sessions_that_are_dropped_or_closed_leave_nothing(stock):
         session = mep.Session(stock, resident=0.5)
         session.chat("Hi", max_tokens=1)
         runtime = weakref.ref(session.runtime)
+        session.runtime._governor.rest()  # The idle model's own thread will resize the pools.
+        session.runtime._housekeeper.wake()
+        wait_until(lambda: runtime().stats().resident_fraction < 0.5)
         if close:
             session.close()
         return runtime
