@@ -146,7 +146,8 @@ def _symbols(files: list[Path], defined: bool) -> set[str]:
 
 def arm(out: Path) -> None:
     version = sysconfig.get_python_version()
-    system = _debian_for_arm(out / "debian", f"python{version}", "libstdc++6")
+    debs = [f"python{version}", f"libpython{version}-dev", "libstdc++6"]
+    system = _debian_for_arm(out / "debian", *debs)
     wanted = [f"mlx[cpu]=={metadata.version('mlx')}", "numpy", "pytest"]
     packages = _wheels(out, ["manylinux_2_35_aarch64", "manylinux_2_28_aarch64"], *wanted)
     module = build(
@@ -154,6 +155,8 @@ def arm(out: Path) -> None:
         CMAKE_SYSTEM_NAME="Linux",
         CMAKE_SYSTEM_PROCESSOR="aarch64",
         CMAKE_CXX_COMPILER="aarch64-linux-gnu-g++",
+        CMAKE_CXX_FLAGS=f"-idirafter {system}/usr/include",
+        Python_INCLUDE_DIR=system / f"usr/include/python{version}",
         MLX_LIBRARY=next(packages.rglob("libmlx.so")),
     )
     python = ["qemu-aarch64", "-L", system, system / f"usr/bin/python{version}"]
