@@ -140,9 +140,11 @@ def _checked(given: Any, where: str) -> Message:
     listed, sees = message.pop("images", []), role in ("user", "tool")
     if not isinstance(listed, (list, tuple)) or (listed and not sees):
         raise UsageError(f"{where}.images must be a list, in a message from the user or a tool.")
-    pictures = list(map(_picture, listed))
+    parts = [_part({"type": "image", "image": image}, role == "tool", sees) for image in listed]
+    pictures = [part for part in parts if isinstance(part, Picture)]
     content = text_of(given.get("content"), role == "tool", pictures if sees else None)
-    content = "".join(p.mark for p in pictures if p.mark not in content) + content
+    notes = "".join(part for part in parts if isinstance(part, str))
+    content = "".join(p.mark for p in pictures if p.mark not in content) + notes + content
     message |= {"role": role, "content": content} | ({"images": pictures} if pictures else {})
     if role == "system" and (header := _BILLING_HEADER.match(content)):
         message["content"] = content[header.end() :]

@@ -80,7 +80,7 @@ class Batch:
         for sequence in self.running:
             while sequence in self._running and not self._reserve(sequence):
                 if not self._prefills.recall():
-                    self._pause(self.running[-1])
+                    self.pause(self.running[-1])
         if self._may_admit:
             self._admit()
             self._may_admit = any(sequence.prefill_ends for sequence in self._running)
@@ -219,7 +219,7 @@ class Batch:
             self._start(sequence, cache)
         sequence.prefill_ends = pauses(sequence)
 
-    def _pause(self, sequence: Sequence) -> None:
+    def pause(self, sequence: Sequence) -> None:
         """For want of memory. It goes on when another has ended, from what is left of its cache."""
         self.confirm()
         if sequence not in self._running:

@@ -39,8 +39,9 @@ class PictureEncoder:
             self._admitted -= done
             self._charge(self._admitted)
 
-    def prepare(self, sequence: Sequence, running: list[Sequence]) -> None:
-        """Encode the next picture that it lacks, unless it must wait for others' memory."""
+    def prepare(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Encode the next picture that it lacks, unless others hold the memory for that. False if
+        they are all waiting for memory too, so that it must give them its own."""
         runtime, tower, missing = self._runtime, self._tower, self._missing(sequence)
         sizes = (tower.encoding_bytes(p.grid.tokens, p.picture.pixels) for p in missing)
         ledger, work = runtime.ledger, max(sizes, default=0)
@@ -54,8 +55,8 @@ class PictureEncoder:
             except BudgetError:
                 self._admitted.discard(sequence)
                 self._charge(self._admitted)
-                if any(s in self._admitted or not _unread(s) for s in running):
-                    return
+                if len(running) > 1:
+                    return any(s in self._admitted or not _unread(s) for s in running)
                 raise too_small(ledger, tower, self._bytes({sequence}) + work) from None
             self._admitted.add(sequence)
             if missing:
@@ -63,6 +64,7 @@ class PictureEncoder:
                 itemsize, cancelled = runtime.plan.shape.itemsize, sequence.cancelled.is_set
                 features = tower.encode(missing[0], itemsize, cancelled)
                 self._features[_key(sequence, missing[0])] = features
+        return True
 
     def show(self, step: SequenceStep) -> SequenceStep:
         """The step with its sequences' pictures."""

@@ -106,7 +106,8 @@ class Scheduler:
             self._deliver_all()
             self._prefills.repay()
             with batch.failing([sequence]):
-                pictures.prepare(sequence, batch.running)
+                if not pictures.prepare(sequence, batch.running):
+                    batch.pause(sequence)
             pictures.update(batch.running)
 
     def _decode_step(self, sequences: list[Sequence]) -> SequenceStep:

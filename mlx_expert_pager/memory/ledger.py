@@ -68,7 +68,7 @@ class Ledger:
         self._before_loading = before_loading
         self._lent = 0  # To a prompt that is read layer by layer, in place of the workspace.
         self.lent_from_context = 0  # The part of the loan that was planned for KV caches.
-        self._borrowed = 0  # By work between two steps.
+        self._borrowed = 0  # By work between two steps, beyond the workspace.
         self._outgrown = 0  # By how much the process is larger than its charges say.
         self._requests = 0  # What requests hold, from their first byte until their reply ends.
         self._room_for_requests = 0  # The part of their charge that slots have made room for.
@@ -221,12 +221,14 @@ class Ledger:
     @contextmanager
     def borrowing(self, nbytes: int) -> Iterator[None]:
         """For work between two steps. No KV cache grows meanwhile, so it may have what they haven't
-        taken, as well as all the slots but one step's. Raises BudgetError if that is too little."""
+        taken, the workspace, and all the slots but one step's. Raises BudgetError beyond that."""
         with self._lock:
-            least = self.plan.slot_bytes([group.least for group in self.plan.groups])
-            if self.plan.budget is not None and self.room() - nbytes < least:
+            plan = self.plan
+            beyond = max(0, nbytes - max(0, plan.workspace - self._lent))
+            least = plan.slot_bytes([group.least for group in plan.groups])
+            if plan.budget is not None and beyond and self.room() - beyond < least:
                 raise BudgetError(f"The budget has no {report.size(nbytes)} to spare.")
-            self._borrowed, self.changes = nbytes, self.changes + 1
+            self._borrowed, self.changes = beyond, self.changes + 1
         try:
             yield
         finally:

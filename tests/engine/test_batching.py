@@ -327,7 +327,7 @@ def test_a_lower_budget_takes_back_a_loan_before_the_next_token(roomy, steady, m
 
 @pytest.mark.parametrize("kind", ["hybrid", "windowed"])
 def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, widths, monkeypatch):
-    folder, paused, pause = request.getfixturevalue(kind), [], Batch._pause
+    folder, paused, pause = request.getfixturevalue(kind), [], Batch.pause
     requests = [(letter + TEXT[:399], {"max_tokens": 30}) for letter in "AB"]
     wanted, held = alone(folder, requests, resident=1), []
 
@@ -342,7 +342,7 @@ def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, wi
 
     monkeypatch.setattr(cache, "CACHE_STEP", 64)  # So that they outgrow their first room soon.
     monkeypatch.setattr(Ledger, "kv_limit", limit)
-    monkeypatch.setattr(Batch, "_pause", watched)
+    monkeypatch.setattr(Batch, "pause", watched)
     with session_on(folder, budget="1GB", resident=None, context=512) as session:
         assert together(session, requests) == wanted
         assert paused and min(paused) > 400 and max(widths) == 2
@@ -700,7 +700,7 @@ def test_a_reply_that_outgrows_what_a_loan_leaves_takes_it_back(wide, steady, lo
     monkeypatch.setattr(cache, "MAX_DRAFT", -1)
     monkeypatch.setattr(PrefixCache, "_with_spare", growing)
     monkeypatch.setattr(turns.Turns, "next", advancing)
-    monkeypatch.setattr(Batch, "_pause", None)
+    monkeypatch.setattr(Batch, "pause", None)
     monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
     with at_the_least_budget(wide, 2048) as session:
         assert together(session, requests) == wanted

@@ -169,8 +169,8 @@ def test_bad_pictures_are_refused_before_anything_runs(session, script, file, en
     with pytest.raises(mep.ContextError, match="--context"):
         chat.stream("What?", images=[file] * MAX_PICTURES)
     assert not (script.turns or encoded or chat.messages)
-    chat.chat([*HI, {"role": "tool", "content": "", "images": [cut]}], **FEW)
-    assert "left out here. The picture is damaged" in script.prompt
+    chat.chat([*HI, {"role": "tool", "content": "", "images": [cut, b"text"]}], **FEW)
+    assert script.prompt.count("left out here. The picture is damaged") == 2
 
 
 def test_a_model_that_cannot_see_says_so_and_an_agent_goes_on(stock, script, file):

@@ -13,6 +13,7 @@ import tiny
 from mac import MB, Chat, Mac
 from PIL import Image
 from seeing import picture
+from waiting import occupied
 
 import mlx_expert_pager as mep
 from mlx_expert_pager.chat.prompt import Prompt
@@ -20,8 +21,11 @@ from mlx_expert_pager.chat.request import Request
 from mlx_expert_pager.engine.pictures import PictureEncoder
 from mlx_expert_pager.engine.sequence import Sequence
 from mlx_expert_pager.measure.shapes import SHAPES
+from mlx_expert_pager.memory.ledger import Ledger
+from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.model.vision.budget import smallest_budget
 from mlx_expert_pager.model.vision.tower import Tower
+from mlx_expert_pager.options import Options
 from mlx_expert_pager.pictures import Picture
 from shard_tools.formats.arrays import spec_of
 from shard_tools.formats.catalog import Blob
@@ -79,6 +83,7 @@ def look(chat, true, count):
     tower.encode, (runtime := Runtime()).ledger = encode, ledger
     encoder = PictureEncoder(runtime, tower)
     system.process += 15 * MB
+    tower.library_bytes = lambda: 30 * MB  # The modelled Mac has no torch.
     for number in range(count):
         placed = tower.place(Picture(b"", str(number), 1920, 1080, ""), chat.tokens)
         sequence = Sequence(Prompt([], "", pictures=[placed]), Request(), print)
@@ -110,12 +115,19 @@ def test_screenshots_on_a_modelled_mac(ram, budget, true):
 
 
 @pytest.mark.parametrize("family", seeing.FAMILIES)
-def test_the_budget_that_plan_names_holds_a_photo(family, tmp_path):
-    """The tower has its true widths and one block, but looks at fewer patches."""
+def test_a_tower_of_the_true_widths_keeps_to_its_bound_and_leaves(family, tmp_path):
     folder = seeing.add_tower(tiny.make(tmp_path / "model", family), depth=1, num_hidden_layers=1)
-    fewer = {"size": {"longest_edge": 2**17}, "max_soft_tokens": 30}
-    (folder / "preprocessor_config.json").write_text(json.dumps(fewer))
-    Image.new("RGB", (4000, 3000), "red").save(photo := tmp_path / "photo.jpg")
+    tower = Tower(ModelSpec(folder, Options()))
+    placed = tower.place(Picture.open(seeing.image(1, (640, 480))), 0)
+    mx.reset_peak_memory()
+    before, features = mx.get_active_memory(), tower.encode(placed, 2, bool)
+    assert mx.get_peak_memory() - before < tower.encoding_bytes(len(features), 0)
+    assert mx.get_active_memory() - before < MB
+
+
+def test_the_budget_that_plan_names_holds_a_photo(talker, tmp_path):
+    folder = talker("gemma4")
+    Image.new("RGB", (6000, 4000), "red").save(photo := tmp_path / "photo.jpg")
 
     def run(*words):
         command = [sys.executable, "-m", "mlx_expert_pager", *map(str, words), "--json"]
@@ -141,3 +153,20 @@ def test_too_small_a_budget_names_one_that_does(talker, steady, tmp_path, encode
         assert session.chat("What?", images=[file], max_tokens=2).tokens
         assert sum(session.runtime.slots) == everything
         assert session.runtime.statement()["pictures"] < MB
+
+
+def test_two_requests_that_have_memory_only_alone_take_turns(talker, tmp_path, monkeypatch):
+    with mep.Session(talker("qwen3_6"), resident=1.0, parallel=2) as session:
+        borrowing, refused = Ledger.borrowing, []
+
+        def only_alone(ledger, nbytes):
+            if len(session.engine._batch.running) > 1:
+                refused.append(nbytes)
+                raise mep.BudgetError("")
+            return borrowing(ledger, nbytes)
+
+        monkeypatch.setattr(Ledger, "borrowing", only_alone)
+        with occupied(session):
+            files = [picture(tmp_path, seed) for seed in (1, 2)]
+            streams = [session.conversation().stream("", images=f, max_tokens=2) for f in files]
+        assert all(stream.result().tokens for stream in streams) and refused

@@ -101,9 +101,10 @@ class Tower:
 
     @staticmethod
     def library_bytes() -> int:
-        """What importing mlx-vlm adds. Its processors import torch, wherever that is installed."""
-        torch = "torch" not in sys.modules and importlib.util.find_spec("torch")
-        return 30 * MB + (300 * MB if torch else 0)
+        """What importing mlx-vlm adds. Where torch is installed, transformers imports much of it."""
+        if "torch" in sys.modules:
+            return 200 * MB
+        return 450 * MB if importlib.util.find_spec("torch") else 30 * MB
 
     def encoding_bytes(self, tokens: int, pixels: int) -> int:
         """A bound on what `encode` holds, for a picture of so many tokens from so many pixels."""
@@ -154,7 +155,7 @@ class Tower:
 
     @cached_property
     def _stored_dtype(self) -> mx.Dtype:
-        return dtype_of(next(spec for spec in self._tensors if "norm" in spec.name))
+        return dtype_of(max(self._tensors, key=lambda spec: "norm" in spec.name))  # Never packed.
 
     @property
     def _dtype(self) -> mx.Dtype:
