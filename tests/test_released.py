@@ -17,6 +17,7 @@ from mlx_expert_pager import backends
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
 from shard_tools import mlxlm
+from shard_tools.mlxlm.families import FAMILIES
 
 RELEASES = ("3666ecb", "d91f6c2")
 every_release = pytest.mark.parametrize("release", RELEASES)
@@ -35,8 +36,11 @@ def release():
 
 
 @pytest.fixture
-def old(release, tmp_path):
+def old(release, tmp_path, monkeypatch):
     """The release's files, as if it had just run. Its MEP_HOME lands where every test's is."""
+    if release == "3666ecb":
+        # It misread its hybrid's RoPE. Only by doing the same can that model's cache be tested.
+        monkeypatch.delitem(FAMILIES, "qwen3_5_moe")
     with tarfile.open(released.FOLDER / f"{release}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     for path in (tmp_path / "home").rglob("*"):
@@ -117,7 +121,7 @@ def test_the_prompt_cache(name, release, old, monkeypatch):
         reply = session.chat(released.LONG_PROMPT, max_tokens=4, temperature=0)
     assert reply.tokens == then[name]["tokens"]
     # Other versions of these may compute another cache, so they start their own.
-    if all(version(package) == number for package, number in then["packages"].items()):
+    if all(version(package) == then["packages"][package] for package in ("mlx", "mlx-lm")):
         assert reply.stats.cached_tokens == then[name]["cached_tokens"] > 30
 
 

@@ -104,6 +104,11 @@ def _qwen3(config: Config) -> Config:
     return _head_dim(config) | {"mlp_only_layers": config.get("mlp_only_layers") or []}
 
 
+def _qwen3_5(config: Config) -> Config:
+    """Its class reads only the new spelling of RoPE."""
+    return _interval(config) | {"rope_parameters": rope.settings_of(config)}
+
+
 def _gemma4(config: Config) -> Config:
     """transformers 5 writes what differs in the full layers once for each of them."""
     if (table := config.get("per_layer_config")) is None:
@@ -369,7 +374,7 @@ FAMILIES = {
         ),
         takes_scaling=False,
     ),
-    "qwen3_5_moe": Family("qwen3_5.TextModelArgs", _interval, _regular),
+    "qwen3_5_moe": Family("qwen3_5.TextModelArgs", _qwen3_5, _regular),
     "qwen3_moe": Family("qwen3_moe", _qwen3, _qwen_window),
     "qwen3_next": Family(
         "qwen3_next", lambda c: _qwen3(c) | _interval(c), _regular, {"partial_rotary_factor": 0.25}

@@ -64,6 +64,15 @@ def copy(qwen, tmp_path):
 def test_a_family_as_transformers_saves_it(family, tmp_path):
     folder = judge.make(tmp_path / "model", family)
     assert judge.off(paged(folder), folder) < judge.TOLERANCE
+    config = mlxlm.text_of(json.loads((folder / "config.json").read_text()))
+    if "rope_theta" in (scaling := config.get("rope_parameters") or {}):
+        # In the spelling of transformers 4.
+        beside = {
+            k: scaling.pop(k) for k in ("rope_theta", "partial_rotary_factor") if k in scaling
+        }
+        scaling = None if scaling == {"rope_type": "default"} else scaling
+        judge.edit(folder, rope_parameters=..., rope_scaling=scaling, **beside)
+        assert judge.off(whole(folder), folder) < judge.TOLERANCE
 
 
 @pytest.mark.parametrize(
