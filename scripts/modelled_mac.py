@@ -116,6 +116,7 @@ def main() -> None:
             session.runtime.finish_prefetching()
             counts, before = count_calls(patch), session.stats()
             session.complete("a" * args.tokens, max_tokens=1).result()
+            counts = counts.copy()  # The Session goes on prefetching.
             narrow = ModelSpec(folder, plan.options).catalog.layers[0].layout.nbytes
             counts["read from disk"] = (session.stats().bytes_read - before.bytes_read) // narrow
             print(f"{counts.pop('submissions'):,} submissions")
