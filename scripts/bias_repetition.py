@@ -106,7 +106,7 @@ def main() -> None:
     args = parser.parse_args()
     options = {"router_bias": args.router_bias, "threads": args.threads, "learn": False}
     model, tokenizer = mep.load(args.model, resident=1.0, **options)
-    runtime_of(model)._bias.applied = lambda *_: nullcontext()  # `chats` does it instead.
+    vars(runtime_of(model)._bias)["applied"] = lambda *_: nullcontext()  # `chats` does it instead.
     for biased in (True, False):
         replies = chats(model, tokenizer, args, biased)
         for length in (4, 16):

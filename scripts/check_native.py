@@ -159,10 +159,10 @@ def arm(out: Path) -> None:
         Python_INCLUDE_DIR=system / f"usr/include/python{version}",
         MLX_LIBRARY=next(packages.rglob("libmlx.so")),
     )
-    python = ["qemu-aarch64", "-L", system, system / f"usr/bin/python{version}"]
+    python = ["qemu-aarch64", "-L", str(system), f"{system}/usr/bin/python{version}"]
     subprocess.run(
         [*python, "-m", "pytest", "-q", "--noconftest", ROOT / "tests" / KERNEL_TESTS],
-        env={"PYTHONPATH": f"{packages}:{ROOT}", "MEP_TEST_MODULE": module},
+        env={"PYTHONPATH": f"{packages}:{ROOT}", "MEP_TEST_MODULE": str(module)},
         check=True,
     )
 

@@ -72,7 +72,7 @@ class _Writer:
         if tower := self.checkpoint.tower:
             result.tower = write_tower(tower, self.out, self.inputs.read)
         result.companions = self._write_companions()
-        result.profile = self.finished and self.finished.profile
+        result.profile = self.finished.profile if self.finished else None
         card.write(self.out, result, source.folder, self.finished)
         result.save(self.out)
         report.progress("Sharding", total, total, "bytes")

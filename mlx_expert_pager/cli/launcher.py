@@ -95,7 +95,7 @@ def planned_target(model: str, options: dict[str, Any]) -> Target:
     from ..options import Options
 
     spec = ModelSpec(model, Options.of(**options))
-    if not (context := options.get("context")):
+    if not (context := options.get("context") or 0):
         longest = spec.ledger().plan.shape.max_context
         for context in (min(context, longest) for context in CONTEXTS):
             ledger = spec.ledger(Options.of(**options, context=context).tuned({}))

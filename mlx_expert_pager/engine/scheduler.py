@@ -112,8 +112,7 @@ class Scheduler:
 
     def _decode_step(self, sequences: list[Sequence]) -> SequenceStep:
         first = sequences[0]
-        if first.next_token is not None:
-            tokens = [sequence.next_token[None] for sequence in sequences]
+        if tokens := [s.next_token[None] for s in sequences if s.next_token is not None]:
             ids = mx.concatenate(tokens) if len(tokens) > 1 else tokens[0]
             return step_for(sequences, Phase.DECODE, ids, provisional=True)
         # After a wrong draft, a cache that can't be rewound has several tokens to catch up on.

@@ -22,8 +22,8 @@ from .drafts import MAX_DRAFT, Ngrams
 from .prompt_cache import SPACING, PromptCache
 from .sampler import Sampler
 
-_COUNTERS = ("hits", "misses", "prefetched", "foreseen", "bytes_read", "bytes_fetched")
-_COUNTERS += ("biased_choices", "changed_choices")
+_COUNTERS = ["hits", "misses", "prefetched", "foreseen", "bytes_read", "bytes_fetched"]
+_COUNTERS += ["biased_choices", "changed_choices"]
 
 
 class Sequence:

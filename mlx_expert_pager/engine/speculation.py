@@ -71,7 +71,9 @@ class Speculator:
         length = len(cache.tokens)
         cache.extend(sequence.uncached + draft)
         new: list[int] = []
-        while len(new) == shared_length(new, draft) and not set(new[-1:]) & {*sequence.end_tokens}:
+        while len(new) == shared_length(new, draft) and not any(
+            token in sequence.end_tokens for token in new
+        ):
             new.append(sequence.sampler(logits[:, len(new)], history + new).item())
         if len(new) <= len(draft):
             # Recurrent state can't be cut in the middle, so the next step feeds those tokens again.

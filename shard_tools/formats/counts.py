@@ -127,6 +127,7 @@ def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
     with path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file) as arrays:
+                assert arrays.zip
                 if sum(entry.file_size for entry in arrays.zip.infolist()) > MAX_BYTES:
                     raise zipfile.LargeZipFile
                 yield arrays

@@ -71,7 +71,7 @@ class TiedHead(nn.Module):
 def _correct_rope(model: nn.Module, config: Config, context: int | None) -> bool:
     translated = text_of(translate(config))
     # Some classes were given another `rope_scaling`, only so that they could be built.
-    text = translated | {"rope_scaling": text_of(config).get("rope_scaling")}
+    text: Config = translated | {"rope_scaling": text_of(config).get("rope_scaling")}
     if rope.is_per_layer(text) and not text.get("layer_types"):
         return False
     found: dict[tuple[object, ...], nn.Module | None] = {}

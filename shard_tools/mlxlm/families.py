@@ -113,7 +113,7 @@ def _gemma4(config: Config) -> Config:
     """transformers 5 writes what differs in the full layers once for each of them."""
     if (table := config.get("per_layer_config")) is None:
         return {}
-    own = next(iter(table.values()), {})
+    own: Config = next(iter(table.values()), {})
     return {
         "global_head_dim": own.get("head_dim", config["head_dim"]),
         "num_global_key_value_heads": own.get("num_key_value_heads"),
@@ -122,7 +122,7 @@ def _gemma4(config: Config) -> Config:
 
 def _gemma4_only(config: Config) -> Allowed:
     table = config.get("per_layer_config") or {}
-    own = next(iter(table.values()), {})
+    own: Config = next(iter(table.values()), {})
     own = {key: own[key] for key in ("head_dim", "num_key_value_heads") if key in own}
     full = [i for i, kind in enumerate(config.get("layer_types") or ()) if kind == FULL]
     alike = sorted(map(int, table)) in (full, []) and all(x == own for x in table.values())

@@ -13,7 +13,7 @@ def _raise_limit(kind: int, limits: tuple[int, int]) -> None:
         _set_limit(kind, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
 
 
-resource.setrlimit = _raise_limit  # type: ignore[assignment]
+resource.setrlimit = _raise_limit
 try:
     from mlx_lm import sample_utils, utils
     from mlx_lm.models import activations, base, cache, gated_delta, switch_layers

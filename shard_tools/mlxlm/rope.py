@@ -136,7 +136,7 @@ def _periods(dims: int, settings: Config, context: int | None) -> tuple[np.ndarr
     if kind == "longrope":
         which = "long" if _is_long(settings, context) else "short"
         usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(settings[ORIGINAL]))
-        magnitude = settings.get(f"{which}_mscale", settings.get("attention_factor", usual))
+        magnitude: Any = settings.get(f"{which}_mscale", settings.get("attention_factor", usual))
         return periods * np.array(settings[f"{which}_factor"]), magnitude
     return periods, 1.0  # Dynamic scaling acts only on a context that is refused.
 

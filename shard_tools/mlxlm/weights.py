@@ -88,7 +88,7 @@ def _gpt_oss(model: nn.Module, own: Sanitize, weights: Weights) -> Weights:
 def _qwen3_next(model: nn.Module, own: Sanitize, weights: Weights) -> Weights:
     """Its `sanitize` takes a checkpoint without single experts for one of its own, and
     would leave its norms off by one."""
-    single = {}
+    single: Weights = {}
     for key, array in weights.items():
         if match := _FUSED.fullmatch(key):
             for name, stack in _unfused(match[2], array).items():

@@ -101,7 +101,7 @@ class Tower:
 
     @staticmethod
     def library_bytes() -> int:
-        """What importing mlx-vlm adds. Where torch is installed, transformers imports much of it."""
+        """What importing mlx-vlm adds. transformers also imports torch, if it is there."""
         if "torch" in sys.modules:
             return 200 * MB
         return 450 * MB if importlib.util.find_spec("torch") else 30 * MB
