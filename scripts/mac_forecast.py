@@ -30,9 +30,8 @@ def main() -> None:
     print("| model | on disk | smallest budget |", *(f"{m} GB ({b}) |" for m, b in BUDGETS.items()))
     print("|---" * (3 + len(BUDGETS)) + "|")
     for name in args.models:
-        if name not in shapes.SHAPES:
-            shapes.SHAPES[name] = json.loads(Path(name).read_text())
-        model, cells = mac.true_shape(name), []
+        config = shapes.SHAPES.get(name) or json.loads(Path(name).read_text())
+        model, cells = mac.true_shape(config), []
         for memory, budget in BUDGETS.items():
             ledger = mac.ledger(mac.Mac(memory), model, Options(budget))
             r = forecast.outlook(ledger, args.weight_rate, args.read_rate)
