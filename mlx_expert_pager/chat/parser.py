@@ -24,6 +24,10 @@ class Parser:
         return self._job.state is State.REASONING
 
     @property
+    def may_yet_reason(self) -> bool:
+        return self._format.reasons_again or not (self.found.text or self.found.calls)
+
+    @property
     def worth_a_checkpoint(self) -> bool:
         """Whether the next round's prompt is likely to diverge from the reply here."""
         job = self._job

@@ -18,8 +18,9 @@ from .prompt_cache import PromptCache
 from .provisional import Provisional
 from .sequence import Sequence
 
-WORTH_WAITING = 256  # Tokens of its prompt that another sequence is about to read,
-WORTH_SHARE = 1 / 3  # and their share of what that one has left: it may settle none until the end.
+# A prompt waits to copy another's cache if they share so many tokens that are yet to be read. They
+# must also be this share of all that the other has left, since the wait may last until its end.
+WORTH_WAITING, WORTH_SHARE = 256, 1 / 3
 PASSING_CHARGES = ("replies", "requests", "adapters")  # They may fall as other replies end.
 
 
@@ -46,7 +47,7 @@ class Batch:
         self._waiting: list[Sequence] = []
         # Blocked on memory, and not by a loan. Admit nothing behind them.
         self._blocked: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        # It has what a cancelled request had read, and goes on only if that is sent again.
+        # The heir of a cancelled prefill. It runs only while a request waits for its cache.
         self._suspended: Sequence | None = None
         self._may_admit = False  # Something has happened that a sequence may have been waiting for.
         self._budget = runtime.plan.budget
@@ -54,6 +55,14 @@ class Batch:
     @property
     def running(self) -> list[Sequence]:
         return list(self._running)
+
+    @property
+    def runnable(self) -> list[Sequence]:
+        """A layer-wise prefill's graphs hold its adapter, so those that might evict it wait."""
+        borrower = self._prefills.layerwise_sequence
+        if not (borrower and borrower.adapter) or self._adapters.all_stay_loaded:
+            return self.running
+        return [s for s in self._running if s.adapter in (None, borrower.adapter)]
 
     @property
     def empty(self) -> bool:
@@ -68,8 +77,8 @@ class Batch:
 
     def update(self) -> None:
         """Let the cancelled go and others in, and give each of them memory for its next step."""
-        for sequence in [*self._running, *self._waiting]:
-            if sequence.cancelled.is_set():
+        for sequence in [*self._waiting, *self._running]:
+            if sequence.cancelled.is_set() or (sequence.is_heir and not self._awaited(sequence)):
                 self._suspend(sequence)
                 self._end(sequence, Cancelled())
         if (budget := self._runtime.plan.budget) != self._budget:
@@ -99,6 +108,14 @@ class Batch:
             if sequence.finish_reason:
                 self._end(sequence)
 
+    def deliver_all(self) -> None:
+        """Wait for the steps that are running, and pass on every token that has been chosen."""
+        self.confirm()
+        for sequence in self.running:
+            if (token := sequence.next_token) is not None:
+                sequence.next_token = None
+                self.deliver(sequence, [token.item()])
+
     def drop_suspended(self) -> None:
         if sequence := self._resume():
             self._end(sequence, Cancelled())
@@ -118,12 +135,12 @@ class Batch:
         except BaseException as error:
             sequences = self.running if sequences is None else sequences
             ended = [s for s in sequences if s in self._running or s in self._waiting]
-            if isinstance(error, Cancelled):  # A pass stops only if all who are in it are.
+            if cancelled := isinstance(error, Cancelled):  # The Runner has undone that step.
                 ended = [s for s in ended if s.cancelled.is_set()] or ended
             if not ended:
                 report.warn(f"Something failed between two replies: {error}")
             for sequence in ended:
-                self._end(sequence, error, broke_off=True)
+                self._end(sequence, error, broke_off=not cancelled)
 
     def _reserve(self, sequence: Sequence) -> bool:
         return self._prefixes.reserve(sequence.cache, len(sequence.history))
@@ -143,9 +160,9 @@ class Batch:
 
     def _admit(self) -> None:
         resumed = self._resume() if self._waiting else None
-        if resumed and not any(self._follows(sequence, resumed) for sequence in self._waiting):
+        if resumed and not self._awaited(resumed):
             self._end(resumed, Cancelled())
-        passed = 0  # They wait for a loan to end, and a place is kept for each.
+        passed = 0  # Sequences that wait for a loan to end. Each keeps a place in the batch.
         for sequence in list(self._waiting):
             if len(self._running) + passed >= self._places:
                 return
@@ -186,6 +203,9 @@ class Batch:
             return False
         return True
 
+    def _awaited(self, heir: Sequence) -> bool:
+        return any(self._follows(sequence, heir) for sequence in self._waiting)
+
     def _before(self, sequence: Sequence) -> list[Sequence]:
         return [*self._running, *self._waiting[: self._waiting.index(sequence)]]
 
@@ -203,7 +223,7 @@ class Batch:
         worth = max(WORTH_WAITING, WORTH_SHARE * (len(theirs.tokens) - cache.settled))
         return (
             cache.adapter == self._adapters.identity(sequence.adapter)
-            and shared - cache.settled >= worth
+            and min(shared, sequence.first_scored) - cache.settled >= worth
         )
 
     def _run(self, sequence: Sequence) -> None:
@@ -221,7 +241,7 @@ class Batch:
 
     def pause(self, sequence: Sequence) -> None:
         """For want of memory. It goes on when another has ended, from what is left of its cache."""
-        self.confirm()
+        self.deliver_all()
         if sequence not in self._running:
             return
         self._leave(sequence, broke_off=False)

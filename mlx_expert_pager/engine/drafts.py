@@ -61,6 +61,11 @@ class DraftModel:
         self._known = min(len(theirs), len(vocabulary))
         self._cache = PromptCache(kvcache.make(self._model))
 
+    def keep_only(self, tokens: list[int]) -> None:
+        """Its cache is charged for the reply that runs, so it may hold no longer text."""
+        self._cache.rewind(self._cache.reusable([*tokens, -1]))
+        self._cache.shrink()
+
     def propose(self, history: list[int], count: int) -> list[int]:
         cache = self._cache
         cache.rewind(cache.reusable(history))

@@ -59,7 +59,7 @@ class Engine:
         self._version_1_identity = [spec.checkpoint.version_1_identity, *lossy]
         try:
             trust, backend = spec.options.trust_remote_code, self.runtime.backend
-            draft = (
+            self._draft = (
                 DraftModel(spec.draft, spec.tokenizer.get_vocab(), trust, backend)
                 if spec.draft
                 else None
@@ -82,7 +82,7 @@ class Engine:
         turns = Turns(
             rounding.may_batch, chosen, runtime.trials, lambda: runtime.seconds()["reads"]
         )
-        speculator = Speculator(runtime, rounding, draft)
+        speculator = Speculator(runtime, rounding, self._draft)
         self._scheduler = Scheduler(
             runtime, batch, turns, prefills, provisional, speculator, pictures
         )
@@ -111,10 +111,6 @@ class Engine:
             return work()
 
         return self._thread.call(run).result()
-
-    def call_soon(self, work: Callable[[], object]) -> None:
-        """The same between two steps, and without waiting for it."""
-        self._thread.call(work, urgent=True)
 
     @property
     def model(self) -> nn.Module:
@@ -209,12 +205,16 @@ class Engine:
         self.runtime.apply_budget()
 
     def _restore(self, conversation: saved.Saved) -> list[int]:
+        if self._draft:
+            self._draft.keep_only([])
         try:
             return self._prefixes.adopt(conversation.length, conversation.cache)
         except (ShardError, ValueError, LookupError, TypeError) as error:
             raise _Unusable from error
 
     def _prepare(self, sequence: Sequence) -> None:
+        if self._draft:
+            self._draft.keep_only(sequence.words)
         if sequence.prompt.grammar is not None and self._vocabulary is None:
             size = self.runtime.plan.shape.vocabulary
             self.runtime.charge("schemas", size * grammar.BUILDING_BYTES)
@@ -237,7 +237,8 @@ class Engine:
             try:
                 self.runtime.close()
             finally:
-                del self._prefixes, self._batch, self._scheduler, self._model, self._vocabulary
+                del self._prefixes, self._batch, self._scheduler, self._model
+                del self._vocabulary, self._draft
                 self.runtime.return_freed_memory()
 
 

@@ -1,11 +1,11 @@
 """Encoding a prompt's pictures before it is read, with memory that the slots give up meanwhile."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import mlx.core as mx
 
-from ..errors import BudgetError
+from ..errors import BudgetError, GpuTimeout, translated
 from ..model.runtime import Runtime
 from ..model.vision.budget import features_bytes, reading_bytes, too_small
 from ..model.vision.family import Shown
@@ -40,8 +40,8 @@ class PictureEncoder:
             self._charge(self._admitted)
 
     def prepare(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """Encode the next picture that it lacks, unless others hold the memory for that. False if
-        they are all waiting for memory too, so that it must give them its own."""
+        """Encode the next picture that it lacks, if there is memory. Returns False if it must be
+        paused: there is none, and no other running sequence can go on and so free some."""
         runtime, tower, missing = self._runtime, self._tower, self._missing(sequence)
         sizes = (tower.encoding_bytes(p.grid.tokens, p.picture.pixels) for p in missing)
         ledger, work = runtime.ledger, max(sizes, default=0)
@@ -61,9 +61,7 @@ class PictureEncoder:
             self._admitted.add(sequence)
             if missing:
                 runtime.apply_budget()
-                itemsize, cancelled = runtime.plan.shape.itemsize, sequence.cancelled.is_set
-                features = tower.encode(missing[0], itemsize, cancelled)
-                self._features[_key(sequence, missing[0])] = features
+                self._features[_key(sequence, missing[0])] = self._encode(sequence, missing[0])
         return True
 
     def show(self, step: SequenceStep) -> SequenceStep:
@@ -73,6 +71,13 @@ class PictureEncoder:
         first = step.sequences[0]
         features = {placed: self._features[_key(first, placed)] for placed in _unread(first)}
         return replace(step, pictures=Shown(self._tower.family, rows, features))
+
+    def _encode(self, sequence: Sequence, placed: Placed) -> mx.array:
+        """It is tried again once if macOS ends the GPU's work."""
+        arguments = placed, self._runtime.plan.shape.itemsize, sequence.cancelled.is_set
+        with suppress(GpuTimeout), translated():
+            return self._tower.encode(*arguments)
+        return self._tower.encode(*arguments)
 
     def _missing(self, sequence: Sequence) -> list[Placed]:
         return [p for p in _unread(sequence) if _key(sequence, p) not in self._features]

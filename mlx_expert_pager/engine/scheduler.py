@@ -48,11 +48,11 @@ class Scheduler:
             if sequence.request.prefill_only and not sequence.prefill_ends:
                 batch.deliver(sequence, [])
         self._encode_picture()
-        if not (ready := list(filter(self._pictures.is_ready, batch.running))):
+        if not (ready := list(filter(self._pictures.is_ready, batch.runnable))):
             return None
         chosen = self._turns.next(ready)
         if chosen != self._provisional.sequences:
-            self._deliver_all()
+            self._batch.deliver_all()
             chosen = [sequence for sequence in chosen if sequence in batch.running]
         with batch.failing(chosen):
             if chosen and chosen[0].prefill_ends:
@@ -66,7 +66,7 @@ class Scheduler:
         if step.phase is Phase.PREFILL:
             self._prefills.commit(step, logits)
         elif logits is None:
-            self._deliver_all()  # It was undone, and will be scheduled again.
+            self._batch.deliver_all()  # It was undone, and will be scheduled again.
         elif step.draft:
             self._commit_draft(step, logits)
         else:
@@ -103,7 +103,7 @@ class Scheduler:
         batch, pictures = self._batch, self._pictures
         pictures.update(batch.running)
         for sequence in [s for s in batch.running if not pictures.is_ready(s)]:
-            self._deliver_all()
+            self._batch.deliver_all()
             self._prefills.repay()
             with batch.failing([sequence]):
                 if not pictures.prepare(sequence, batch.running):
@@ -140,27 +140,19 @@ class Scheduler:
         for sequence, token in zip(sequences, tokens):
             self._batch.deliver(sequence, [token])
         if provisional.sequences != sequences or not all(map(self._may_build_ahead, sequences)):
-            self._deliver_all()
+            self._batch.deliver_all()
 
     def _commit_draft(self, step: SequenceStep, logits: mx.array) -> None:
         if self._runtime.runner.confirm([logits]):
             self._batch.deliver(step.sequences[0], self._speculator.verify(step, logits))
 
     def _may_build_ahead(self, sequence: Sequence) -> bool:
-        """A first token waits for no second, and a cache waits for its checkpoint."""
+        """Not after a reply's first token, which must leave at once, nor before a checkpoint."""
         if sequence.sampler.needs_history or not sequence.generated:
             return False
         if sequence.tokens_left <= 1 or sequence.checkpoint_due or not self._runtime.builds_ahead:
             return False
         return len(self._batch.running) > 1 or not self._speculator.expects_draft(sequence)
-
-    def _deliver_all(self) -> None:
-        """Wait for the steps that are running, and pass on every token that has been chosen."""
-        self._batch.confirm()
-        for sequence in self._batch.running:
-            if (token := sequence.next_token) is not None:
-                sequence.next_token = None
-                self._batch.deliver(sequence, [token.item()])
 
     def _announce(self, step: SequenceStep) -> None:
         """Tell the runtime which task the steps are of, whenever that may have changed."""

@@ -37,7 +37,7 @@ class Sequence:
         self.prompt, self.request, self._emit = prompt, request, emit
         self.future: Future[Reply] = Future()
         self.cancelled = threading.Event()
-        self.started, self.finish_reason = False, ""
+        self.started, self.finish_reason, self.is_heir = False, "", False
         self.history = list(prompt.tokens)  # The prompt, and then the reply so far.
         self.prefill_ends: list[int] = []  # Lengths at which its prefill has yet to pause or end.
         self.adapter: str | None = None  # Its name, once the sequence has been accepted.
@@ -92,10 +92,10 @@ class Sequence:
             self._add_prompt_logprobs([TokenLogprob(first, template.bytes_of(first))])
 
     def heir(self, length: int) -> "Sequence":
-        """One that nobody waits for, which reads its prompt on to this length and says nothing."""
-        request = replace(self.request, prefill_only=True)
-        heir = Sequence(replace(self.prompt, scored_from=None), request, lambda _: None)
-        heir.adapter, heir.prefill_ends = self.adapter, [length]
+        """Takes over this one's cache and prefill, and reads on to `length`. It has no caller."""
+        prompt = replace(self.prompt, tokens=self.history, scored_from=None)
+        heir = Sequence(prompt, replace(self.request, prefill_only=True), lambda _: None)
+        heir.adapter, heir.prefill_ends, heir.is_heir = self.adapter, [length], True
         heir.start(self.cache, self.sampler, self._template, len(self.history), self._before)
         return heir
 
@@ -175,7 +175,7 @@ class Sequence:
     def _limit_reasoning(self) -> None:
         """Once its budget is spent, the marker that ends reasoning is put in the model's mouth."""
         parser, sampler, template = self._parser, self.sampler, self._template
-        may_reason = template.think_end and not (parser.found.text or parser.found.calls)
+        may_reason = template.think_end and parser.may_yet_reason
         sampler.may_force_token = bool(may_reason) and self._reasoning_left <= 2 * MAX_DRAFT
         if self._reasoning_left <= 0 and parser.is_reasoning and not sampler.forcing:
             answer_next = not self.request.callable or self._times_cut > 0

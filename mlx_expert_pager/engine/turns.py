@@ -14,13 +14,13 @@ from ..paging.trial import Trial, Trials
 from .sequence import Sequence
 
 SLICE_SECONDS = 1.0  # How long prefill may hold up replies, before they get as long.
-SHORT_TURN, FEWEST_STEPS = 32, 8  # Tokens, and steps of a wide batch.
+BRIEF_TURN, FEWEST_STEPS = 32, 8  # Tokens, and steps of a wide batch.
 # Where the disk is the limit, a reply takes so many steps to get its experts back, and they cost
 # as much again as later ones. So its turn is long, and those steps are not timed.
 SETTLING_STEPS, LONG_TURN = 16, 512
 DISK_BOUND = 0.2  # The share of a batch's time that it waits for reads, from which turns are tried.
-# Where a lone reply waits for so much of its time, a batch can win only by sharing experts, which
-# its replies seldom do until they choose this share of a layer's between them.
+# Once a lone reply waits for reads STARVED of its time, a batch wins only if its replies use the
+# same experts. That is rare until together they choose SHARING of a layer's experts.
 STARVED, SHARING = 2 / 3, 1 / 2
 
 
@@ -38,7 +38,7 @@ class _Turn:
     @property
     def over(self) -> bool:
         long = self.comparable and not (self.together or self.brief)
-        return self.tokens >= (LONG_TURN if long else SHORT_TURN) and self.steps >= FEWEST_STEPS
+        return self.tokens >= (LONG_TURN if long else BRIEF_TURN) and self.steps >= FEWEST_STEPS
 
 
 class Turns:
@@ -60,7 +60,7 @@ class Turns:
     ):
         """`chosen_share` is the share of a layer's experts that one token chooses."""
         self._can_share, self._read_seconds, self._clock = can_share, read_seconds, clock
-        self._batching = Trial(trials, "auto", 1, rest=2048, steps=FEWEST_STEPS, tokens=SHORT_TURN)
+        self._batching = Trial(trials, "auto", 1, rest=2048, steps=FEWEST_STEPS, tokens=BRIEF_TURN)
         self._chosen_share, self._have_met = chosen_share, False
         self._waiting_share = 0.0  # Of recent decode steps' time, that went to reads.
         self._decoded: weakref.WeakKeyDictionary[Sequence, int] = weakref.WeakKeyDictionary()
@@ -102,7 +102,7 @@ class Turns:
             self._turn = None
 
     def _next_replies(self, replying: list[Sequence]) -> list[Sequence]:
-        under_way = any(self._decoded.get(sequence, 0) >= SHORT_TURN for sequence in replying)
+        under_way = any(self._decoded.get(sequence, 0) >= BRIEF_TURN for sequence in replying)
         new = [sequence for sequence in replying if sequence not in self._decoded]
         if self._turn is None or self._turn.leader not in replying:
             self._turn = _Turn(self._longest_waiting(replying), brief=False)

@@ -189,7 +189,7 @@ class Ledger:
                 return math.inf
             free = plan.budget - plan.min_budget
             most = BATCH_SHARE * (free + self.kv_beyond)
-            # Other charges may have cut what is free since a prompt borrowed its half.
+            # Other charges may have cut what is free since a prompt took its loan.
             if (lent := self._lent - self.lent_from_context) > plan.workspace:
                 most = min(most, self.kv_beyond + max(0, free - lent))
             return self.kv_planned + most
@@ -238,7 +238,7 @@ class Ledger:
     def measured(self, outside_arrays: int) -> None:
         """Record what the process holds besides MLX's arrays. Slots give way to any excess."""
         with self._lock:
-            arrays = ("trunk", "buffers", "adapters", "pictures")
+            arrays = ("trunk", "buffers", "adapters", "pictures", "replies", "batch", "scores")
             expected = sum(n for name, n in self._charges.items() if name not in arrays)
             self._outgrown = max(0, outside_arrays + HEADROOM - expected)
 

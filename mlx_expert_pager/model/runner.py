@@ -109,6 +109,7 @@ class Runner:
         cache, written = self._cache_for(step)
         if step.shape[1] > 1 and kvcache.widest_window(written) > self._window:
             # An undo would hold the caller's own window twice, and the plan has no room for that.
+            # So this step is not taken again after a timeout.
             self._timeouts = MOST_TIMEOUTS
         else:
             self._undos.append(undo_for(written))

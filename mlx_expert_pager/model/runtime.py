@@ -152,11 +152,6 @@ class Runtime:
         self._ledger.charge(name, nbytes)
         self.apply_budget()
 
-    def hold_kv(self, nbytes: int) -> None:
-        """Make room for so much KV cache, before it is allocated."""
-        self._ledger.hold_kv(nbytes)
-        self.apply_budget()
-
     def set_budget(self, budget: str | int) -> None:
         """It returns at once, and takes effect at the next pass or `apply_budget`."""
         self._ledger.set_budget(budget)

@@ -329,7 +329,7 @@ def test_a_lower_budget_takes_back_a_loan_before_the_next_token(roomy, steady, m
 def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, widths, monkeypatch):
     folder, paused, pause = request.getfixturevalue(kind), [], Batch.pause
     requests = [(letter + TEXT[:399], {"max_tokens": 30}) for letter in "AB"]
-    wanted, held = alone(folder, requests, resident=1), []
+    wanted, held, unread = alone(folder, requests, resident=1), [], []
 
     def limit(self, replies):
         """Two fit at first, but not once both have grown."""
@@ -338,7 +338,9 @@ def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, wi
     def watched(self, sequence):
         paused.append(len(sequence.history))
         held.append(self._runtime.statement())
+        layers = sequence.cache
         pause(self, sequence)
+        unread.append(len(sequence.history) - len(layers.tokens))
 
     monkeypatch.setattr(cache, "CACHE_STEP", 64)  # So that they outgrow their first room soon.
     monkeypatch.setattr(Ledger, "kv_limit", limit)
@@ -346,6 +348,7 @@ def test_one_that_memory_cannot_hold_waits_and_goes_on(kind, request, steady, wi
     with session_on(folder, budget="1GB", resident=None, context=512) as session:
         assert together(session, requests) == wanted
         assert paused and min(paused) > 400 and max(widths) == 2
+        assert set(unread) == {1}  # With none, it would have to go back to a checkpoint.
         assert held[0]["replies"] > 0 == session.runtime.statement()["replies"]
 
 

@@ -155,6 +155,14 @@ def test_a_draft_model_is_used_and_charged(hybrid):
     assert reply.tokens == wanted and reply.stats.accepted_draft_tokens >= 18
 
 
+def test_a_draft_model_keeps_no_more_than_the_reply_that_is_charged(stock):
+    with mep.Session(stock, resident=0.25, speculation="on", draft_model=stock) as session:
+        session.complete("a" * 700, max_tokens=8).result()
+        held = (cache := session.engine._draft._cache).nbytes
+        session.complete("b", max_tokens=1).result()
+        assert cache.nbytes < held / 10
+
+
 @exact
 def test_a_draft_model_with_scaled_rope(stock, windowed):
     with mep.Session(stock, resident=0.25, speculation="off") as plain:

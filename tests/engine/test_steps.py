@@ -13,7 +13,7 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
-from mlx_expert_pager.errors import GateGaveUp
+from mlx_expert_pager.errors import Cancelled, GateGaveUp
 from mlx_expert_pager.model import runtime
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.layerwise import LayerwisePrefill
@@ -239,3 +239,53 @@ def test_a_cancelled_prompt_gives_way_to_whatever_needs_its_memory(need, roomy, 
         else:
             session.set_budget(least) if need == "budget" else session.engine.rest()
         assert not prefills.layerwise_sequence and progress[1:2] in ([], [0])
+
+
+def test_a_prompt_that_goes_on_stops_when_it_is_cancelled_again(stock, cancelled, monkeypatch):
+    with session_on(stock, prefill_chunk=256) as session:
+        wanted = reply(session, TEXT)
+        progress, advance = cancelled(session), LayerwisePrefill.advance
+
+        def cancelling(self, *args):
+            if len(progress) == 1:
+                session.cancel()
+            return advance(self, *args)
+
+        monkeypatch.setattr(LayerwisePrefill, "advance", cancelling)
+        assert session.complete(TEXT, **SAMPLED).result().finish_reason == "cancelled"
+        wait_until(lambda: session.engine._batch.empty)
+        assert len(progress) == 2 and session.engine._scheduler._prefills.layerwise_sequence
+        again = session.complete(TEXT, **SAMPLED).result()
+        assert again.stats.cached_tokens == len(TEXT) - 1
+        assert again.tokens == wanted or not tiny.ON_CPU
+
+
+def test_the_heir_of_a_paused_reply_reads_that_reply_too(hybrid):
+    with session_on(hybrid) as session:
+        heirs, batch = [], session.engine._batch
+
+        class Inheriting(Observer):
+            def pass_ended(self):
+                for sequence in batch.running:
+                    heirs.append((sequence.heir(1).history, list(sequence.history)))
+
+        session.runtime.observe(Inheriting())
+        reply(session, max_tokens=5)
+    assert len(heirs[-1][1]) > 20 and all(got == wanted for got, wanted in heirs)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_cancelling_in_the_middle_of_a_step_keeps_the_steps_before(kind, request):
+    with session_on(request.getfixturevalue(kind), resident=1.0, prefill_chunk=64) as session:
+        wanted, chunks = reply(session, TEXT[:300]), itertools.count(1)
+
+        class Cancelling(Observer):
+            def computed(self, layer, indices, output):
+                if layer == 2 and next(chunks) == 4:
+                    session.cancel()
+                    raise Cancelled()
+
+        session.runtime.observe(Cancelling())
+        assert session.complete(TEXT[:300], **SAMPLED).result().finish_reason == "cancelled"
+        again = session.complete(TEXT[:300], **SAMPLED).result()
+    assert again.stats.cached_tokens == 3 * 64 and again.tokens == wanted

@@ -170,7 +170,8 @@ def test_slots_give_way_and_come_back_one_pool_at_a_time(roomy, monkeypatch):
         runtime, hello = session.runtime, [{"role": "user", "content": "Hi"}]
         wanted, start = session.chat(hello, max_tokens=4).tokens, session.stats().resident_fraction
         before, held[:] = mx.get_active_memory(), []
-        session.run(lambda: runtime.hold_kv(runtime.plan.conversation(32768)))
+        runtime.ledger.hold_kv(runtime.plan.conversation(32768))
+        session.engine.run(runtime.apply_budget)
         assert session.stats().resident_fraction < start - 0.2
         assert held and max(held) < before
         assert session.chat(hello, max_tokens=4).tokens == wanted

@@ -182,6 +182,16 @@ def test_a_prompt_that_needs_two_loans_anyway_takes_longer_chunks(qwen):
     assert 10_000 < loan.tokens < 20_000 and loan.chunks[0].tokens == 512
 
 
+@pytest.mark.parametrize("name", ["replies", "batch", "scores"])
+def test_a_charge_for_arrays_hides_no_growth_of_the_process(name, qwen):
+    ledger = mac.ledger(Mac(16), qwen, Options("8GB"))
+    ledger.measured(10**9)
+    room = ledger.room()
+    ledger.charge(name, 200 * mac.MB)
+    ledger.measured(10**9)
+    assert ledger.room() <= room - 190 * mac.MB
+
+
 def test_slots_that_a_short_prompt_borrowed_come_back_without_churn(qwen):
     chat, returns = Chat(Mac(16), qwen, "8GB"), []
     for _ in range(20):

@@ -9,8 +9,10 @@ import openai
 import pytest
 import tiny
 from serving import serving
+from waiting import occupied
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.engine import turns
 from mlx_expert_pager.model.adapters import AdapterFile, adapters_of, loaded
 from mlx_expert_pager.model.forward import runtime_of
 from mlx_expert_pager.model.loading import open_model
@@ -119,6 +121,28 @@ def test_long_prompts_that_are_read_in_turns_keep_their_own_adapters(stock, thre
     for name, reply in zip(names, replies):
         model = lora.resident(stock, three[name]) if name in three else tiny.resident(stock)
         tiny.assert_greedy(reply.tokens, model, tiny.encode(prompt))
+
+
+def test_no_reply_evicts_the_adapter_of_a_layerwise_prefill(roomy, tmp_path, steady, monkeypatch):
+    paths = {name: lora.make(tmp_path / name, roomy, i) for i, name in enumerate("ab")}
+    monkeypatch.setattr(loaded, "KEPT_SHARE", 0)
+    monkeypatch.setattr(turns, "SLICE_SECONDS", 0)
+    options = {"context": 1280, "prefill_chunk": 256, "parallel": 2, "adapters": paths}
+    with mep.Session(roomy, "1GB", **options) as session:
+        session.set_budget(session.runtime.plan.min_budget + 6 * 10**7)
+        prefills, during, use = session.engine._scheduler._prefills, set(), loaded.Adapters.use
+
+        def watched(self, name):
+            during.update([name] if prefills.layerwise_sequence else [])
+            use(self, name)
+
+        monkeypatch.setattr(loaded.Adapters, "use", watched)
+        with occupied(session):
+            streams = [
+                session.complete(text, adapter=name, max_tokens=tokens)
+                for text, name, tokens in [("X", "b", 100), ("a" * 900, "a", 1)]
+            ]
+        assert all(stream.result().tokens for stream in streams) and during == {"a"}
 
 
 def test_the_commands_and_the_server_choose_one(stock, three, cli):

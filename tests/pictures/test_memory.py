@@ -170,3 +170,16 @@ def test_two_requests_that_have_memory_only_alone_take_turns(talker, tmp_path, m
             files = [picture(tmp_path, seed) for seed in (1, 2)]
             streams = [session.conversation().stream("", images=f, max_tokens=2) for f in files]
         assert all(stream.result().tokens for stream in streams) and refused
+
+
+def test_a_tower_that_macos_ends_is_run_again(talker, tmp_path, monkeypatch):
+    errors, encode = ["Command buffer execution failed: Caused GPU Timeout Error"], Tower.encode
+
+    def failing(*args):
+        if errors:
+            raise RuntimeError("[METAL] " + errors.pop())
+        return encode(*args)
+
+    monkeypatch.setattr(Tower, "encode", failing)
+    with mep.Session(talker("qwen3_6"), resident=1.0) as session:
+        assert session.chat("?", images=[picture(tmp_path, 1)], max_tokens=1).tokens and not errors

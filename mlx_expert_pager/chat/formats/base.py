@@ -97,6 +97,7 @@ class Format:
     notation_nests = True  # That notation can describe a parameter's items and members.
     call_header = ""  # What its template writes before a call's name, if it misplaces text there.
     result_role = "tool"
+    reasons_again = False  # Reasoning may follow text or a call.
 
     # Reading a reply.
 

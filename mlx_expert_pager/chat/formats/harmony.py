@@ -23,7 +23,7 @@ class Harmony(Format):
     enders = ("<|call|>", "<|return|>")
     think_markers = (ANALYSIS, BREAK)
     efforts = ("low", "medium", "high")
-    own_notation, notation_nests = True, False
+    own_notation, notation_nests, reasons_again = True, False, True
     # The template takes text beside a call for reasoning, and drops it after the next answer.
     call_header = START + RECIPIENT
 

@@ -167,7 +167,7 @@ class DiskPrefixes:
         length = chain[-1].end if chain else 0
         if not cache.rewinds:
             length = self._last_state(names, held + 1, length, damaged)
-        else:  # Even at a segment's end, or the count would show that a wrong guess was stored.
+        else:  # Always cut, or `cached_tokens` would tell a right guess at a prompt from a wrong.
             length = cut(length)
         if length <= held:
             return

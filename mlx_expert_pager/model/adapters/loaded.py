@@ -55,6 +55,11 @@ class Adapters:
         """A cache may be reused only under the identity that made it."""
         return None if name is None else self._files[name].identity
 
+    @property
+    def all_stay_loaded(self) -> bool:
+        budget, total = self._runtime.plan.budget, sum(f.nbytes for f in self._files.values())
+        return budget is None or total <= KEPT_SHARE * budget
+
     def use(self, name: str | None) -> None:
         """For the passes that follow. If it fails, no adapter is in use."""
         if self._loaded and self._budget != self._runtime.plan.budget:

@@ -134,6 +134,14 @@ def test_a_reasoning_budget_ends_the_reasoning_and_the_answer_follows(name, serv
     assert (said.reasoning + said.text).count("the") == 60 and "<" not in said.text
 
 
+def test_reasoning_that_follows_text_is_ended_too(server, script):
+    again = "<|end|><|start|>assistant<|channel|>analysis<|message|>"
+    script.replies.append(f"<|channel|>commentary<|message|>Well, now.{again} the the")
+    talk = Messages(server("gptoss").url, streamed=True)
+    said = talk.ask("Think.", thinking={"type": "enabled", "budget_tokens": 1})
+    assert not said.reasoning and said.text.count("the") == 2 and "<" not in said.text
+
+
 def opening(prompt, start):
     return "" if prompt.rstrip().endswith(start.strip()) else start
 
