@@ -282,6 +282,13 @@ SHOWN = [
     "> ```\n> %s",
     "```%s```",
     "Write `%s` to call it.",
+    "For example:\n\n    %s\n\nNothing was run.",
+    "For example:\n\n\tfirst\n\n\t%s",
+    "- For example:\n\n      %s",
+    "# Example\n    %s",
+    "<pre>\n\n%s\n</pre>",
+    'Write <CODE class="xml">%s</CODE>.',
+    "<pre><code>a</code>\n%s</pre>",
 ]
 
 
@@ -299,6 +306,25 @@ def test_a_call_that_is_shown_as_code_is_text(name, reading):
     parser = one.template.parser(one.request, State.ANSWER, begun="For example:\n```\n")
     parser.feed(written), parser.close(False)
     assert (parser.found.text, parser.found.calls) == (written, [])
+
+
+def test_a_call_that_is_only_indented_or_follows_html_is_made(reading):
+    one, call = reading("qwen3", shape(a="integer")), ("f", {"a": 1})
+    written = one.dialect.call(*call)
+    for before in (
+        "\n\n    ",
+        "Looking.\n    ",
+        "Looking.\n\n  ",
+        "1. Look.\n\n    ",
+        "So:\n\n    ls\n\n",
+        "<pre><code>ls</code></pre>\n",
+        "I'll add a <code> tag, or <pre><code>.\n",
+        "Use `<pre>`\n",
+        "```\n<pre>\n```\n",
+        "<pre>\n```\n</pre>\n",
+    ):
+        assert one.parse(before + written)[2] == [call], before
+    assert one.parse(f"So:\n\n    ls\n{written}\n\n    {written}")[2] == [call, call]
 
 
 def test_arguments_under_an_unknown_key_make_no_call_without_them(reading):

@@ -65,7 +65,8 @@ class Job:
         stops, reader = sorted(filter(None, self.request.stop), key=len), self.reader
         while True:
             found = yield from reader.until((*stops, *calls, *markers), self.out.say)
-            if not (found in calls and self.is_in_code(self.begun + self.out.text)):
+            follows_text = found in calls and not self.out.at_break  # And not another call.
+            if not (follows_text and self.is_in_code(self.begun + self.out.text)):
                 break
             self.out.say(reader.marker)
         if found in stops and found != END:

@@ -21,7 +21,7 @@ class Events:
         self.text = self.reasoning = ""
         self.calls: list[ToolCall] = []
         self._most_calls, self._chunks = most_calls, list[Chunk]()
-        self._break = False  # What comes next starts a paragraph.
+        self.at_break = False  # What comes next starts a paragraph.
         self._call, self._announced, self._index = ToolCall("", "", {}), False, -1
 
     def take(self) -> list[Chunk]:
@@ -29,7 +29,7 @@ class Events:
         return chunks
 
     def paragraph(self) -> None:
-        self._break = True
+        self.at_break = True
 
     def say(self, piece: str) -> None:
         self.text += (piece := self._apart(self.text, piece))
@@ -74,5 +74,5 @@ class Events:
         self._chunks.append(Chunk(call=delta))
 
     def _apart(self, before: str, piece: str) -> str:
-        apart, self._break = self._break and before, False
+        apart, self.at_break = self.at_break and before, False
         return f"\n\n{piece}" if apart else piece
