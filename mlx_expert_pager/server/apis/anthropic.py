@@ -67,6 +67,7 @@ class Messages(ApiHandler):
             "reasoning_budget": thinking and thinking.budget_tokens,
             "reasoning_effort": effort,
             "schema": shape and shape.value,
+            "strict": shape and shape.strict is not False,  # This API promises a match.
         }
         if any(e.type.startswith("clear_thinking") and e.keep in _ALL for e in self._edits):
             options["chat_template_kwargs"] = _KEEPING | body.options()["chat_template_kwargs"]

@@ -11,7 +11,6 @@ from ...errors import UsageError
 from .bodies import Block, Document, ImageBlock, Thinking, ToolChange, ToolUse, Turn
 from .handler import unsealed, without_hosted
 
-_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset", "advisor")
 _FILES = ("document", "container_upload")
 _UNREADABLE = ("redacted_thinking", "fallback", "mcp_tool_listing")  # For Anthropic's servers only.
 
@@ -126,7 +125,7 @@ class Transcript:
 
 
 def _own(tools: list[Any]) -> list[Any]:
-    return without_hosted(tools, lambda kind: kind.startswith(_HOSTED))
+    return without_hosted(tools, ("custom", "function"))
 
 
 def _function(tool: Any) -> Json:

@@ -208,6 +208,8 @@ class Item(Model):
     arguments: str | None = None
     input: str | None = None
     output: Any = None
+    prefix: Literal[False] | None = None  # Only chat completions can go on with a message.
+    partial: Literal[False] | None = None
 
 
 class ResponsesBody(Body):

@@ -20,29 +20,31 @@ HARMLESS = {
 # These would change the answer on OpenAI's, Anthropic's, vLLM's, llama.cpp's, mlx-lm's or Ollama's
 # servers. Each is accepted only when it is empty, or has a value that asks for nothing.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p", "tfs_z", "top_a"), (1,)),
+    **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p", "tfs_z"), (1,)),
+    **dict.fromkeys(("top_a", "min_tokens", "mirostat", "n_probs", "top_logprobs"), (0,)),
+    **dict.fromkeys(("dynatemp_range", "dry_multiplier", "xtc_probability"), (0,)),
     **dict.fromkeys(("skip_special_tokens", "add_special_tokens", "include_reasoning"), (True,)),
     "modalities": (["text"],),
     "truncation": ("disabled",),
-    "top_n_sigma": (-1,),
+    "top_n_sigma": (-1, 0),
 }
 UNSUPPORTED = {
     *NEUTRAL,
     *("audio", "image", "web_search_options", "moderation", "background", "conversation"),
     *("prompt", "context_management", "suffix", "mcp_servers", "container", "compaction"),
-    *("thread", "resumption", "min_tokens", "ignore_eos", "stop_token_ids", "allowed_token_ids"),
+    *("thread", "resumption", "ignore_eos", "stop_token_ids", "allowed_token_ids"),
     *("bad_words", "use_beam_search", "prompt_logprobs", "include_stop_str_in_output"),
     *("truncate_prompt_tokens", "return_token_ids", "return_tokens_as_token_ids"),
     *("chat_template", "documents", "structured_outputs", "logits_processors", "prompt_embeds"),
     *("mm_processor_kwargs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("grammar", "json_schema", "regex", "schema", "mirostat", "n_predict", "n_probs"),
-    *("samplers", "dynatemp_range", "dry_multiplier", "xtc_probability", "lora"),
+    *("grammar", "json_schema", "regex", "schema", "n_predict", "samplers", "lora"),
     *("repeat_penalty", "repeat_last_n", "repetition_context_size", "presence_context_size"),
     *("frequency_context_size", "adapters", "draft_model", "role_mapping", "max_new_tokens"),
     *("temp", "enable_thinking", "template", "context"),
 }
 # For these, a value of false changes the answer too.
 _OFF_MATTERS = {"think", "thinking", "enable_thinking", "parallel_tool_calls"}
+_OFF_MATTERS |= {"add_generation_prompt"}
 _OFF_MATTERS |= {name for name, values in NEUTRAL.items() if values[0] is True}
 
 
@@ -58,7 +60,7 @@ def refuse_unhonoured(
             continue
         likely = difflib.get_close_matches(name[:60], known, 1, 0.85)
         if name in UNSUPPORTED or name in others:
-            if value or (value is False and name in _OFF_MATTERS):
+            if name in _OFF_MATTERS if value is False else value not in ("", [], {}):
                 hint = f"Did you mean `{likely[0]}`?" if likely else "Leave it out."
                 raise UsageError(f"`{name}` is not supported here. {hint}")
         elif likely:

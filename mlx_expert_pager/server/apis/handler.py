@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -21,6 +21,12 @@ from .bodies import Body
 from .store import ResponseStore
 
 MAX_REPLIES = 128  # To one request.
+# How the types of OpenAI's and Anthropic's hosted tools begin. Codex runs `tool_search` itself, but
+# needs none where no tool is deferred.
+_HOSTED = (
+    *("web_search", "web_fetch", "file_search", "tool_search", "mcp", "advisor"),
+    *("code_interpreter", "code_execution", "programmatic_tool_calling", "image_generation"),
+)
 _SEAL = "mep1:"
 
 
@@ -191,12 +197,21 @@ def finite(score: TokenLogprob) -> float | None:
     return score.logprob and max(score.logprob, -9999.0)
 
 
-def without_hosted(tools: list[Any], is_hosted: Callable[[str], bool]) -> list[Any]:
-    """Clients add tools that only their maker's servers run, such as web search."""
-    kinds = (tool.get("type") if isinstance(tool, dict) else None for tool in tools)
-    kept = [t for t, kind in zip(tools, kinds) if not (isinstance(kind, str) and is_hosted(kind))]
-    if len(kept) < len(tools):
-        report.warn("Tools that only their maker's servers run, such as web search, are left out.")
+def without_hosted(tools: list[Any], ours: tuple[str, ...]) -> list[Any]:
+    """Those of the types in `ours`. Clients add hosted tools unasked, and work without them. Any
+    other type is the client's to run, with parameters that only its maker's models know."""
+    kept = []
+    for tool in tools:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind is None or kind in ours:
+            kept.append(tool)
+        elif str(kind).startswith(_HOSTED):
+            report.warn("Tools that their maker's servers run, such as web search, are left out.")
+        else:
+            raise UsageError(
+                f"A tool of type {kind!r:.60} is not supported. Describe it as a function, with a "
+                "JSON schema of its arguments."
+            )
     return kept
 
 

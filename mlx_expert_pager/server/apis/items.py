@@ -23,7 +23,7 @@ class Offered:
 
 
 def offered(tools: list[Any], namespace: str | None = None) -> Iterator[Offered]:
-    for tool in map(ResponsesTool.of, without_hosted(tools, lambda kind: kind not in _OURS)):
+    for tool in map(ResponsesTool.of, without_hosted(tools, _OURS)):
         if tool.type == "namespace":
             yield from offered(tool.tools or [], tool.name)
             continue

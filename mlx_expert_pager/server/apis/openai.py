@@ -163,21 +163,23 @@ class ChatCompletion(Choices):
             yield {"delta": {}}, chunk.reply
 
     def _continues(self) -> bool:
-        """vLLM's two fields for going on with the assistant's last message."""
+        """Whether to go on with the assistant's last message. vLLM has two fields for that,
+        DeepSeek and Mistral mark the message as `prefix`, and Moonshot and Qwen as `partial`."""
         body = self.body
-        if not body.continue_final_message:
+        last = body.messages[-1] if body.messages and isinstance(body.messages[-1], dict) else {}
+        marks = {name: last.get(name) for name in ("prefix", "partial")}
+        marks["continue_final_message"] = body.continue_final_message
+        if not (asked := next(filter(marks.get, marks), None)):
             if body.add_generation_prompt is False:
                 raise UsageError(
                     "`add_generation_prompt` is false only with `continue_final_message`."
                 )
             return False
         if body.add_generation_prompt:
-            raise UsageError("`continue_final_message` contradicts `add_generation_prompt`.")
-        last = body.messages[-1] if len(body.messages) > 1 else None
-        if not isinstance(last, dict) or last.get("role") != "assistant" or last.get("tool_calls"):
+            raise UsageError(f"`{asked}` contradicts `add_generation_prompt`.")
+        if len(body.messages) < 2 or last.get("role") != "assistant" or last.get("tool_calls"):
             raise UsageError(
-                "`continue_final_message` needs a question, and then an assistant's message "
-                "with no tool calls."
+                f"`{asked}` needs a question, and then an assistant's message with no tool calls."
             )
         return True
 
@@ -206,10 +208,12 @@ def choice_options(tools: list[Any] | None, choice: ToolChoice | str | None) -> 
 
 
 def format_options(wanted: ResponseFormat | None, where: str) -> Json:
-    if wanted is None or wanted.type == "text":
+    if wanted is None:
         return {}
-    if wanted.type == "json_object":
-        return {"schema": {"type": "object"}}
     if (shape := wanted.json_schema or wanted).value is None:
-        raise UsageError(f"`{where}.schema` is required.")
+        if wanted.type == "json_schema":
+            raise UsageError(f"`{where}.schema` is required.")
+        return {"schema": {"type": "object"}} if wanted.type == "json_object" else {}
+    if wanted.type == "text":
+        raise UsageError(f'`{where}.schema` needs the `type` "json_schema".')
     return {"schema": shape.value, "strict": shape.strict}

@@ -29,6 +29,47 @@ def test_continue_final_message(post, script):
     assert not script.prompt.endswith("The answer")
     post("chat/completions", 400, **begun, add_generation_prompt=False)
     post("chat/completions", 400, messages=HI, continue_final_message=True)
+    for flag in ("prefix", "partial"):
+        marked = [*HI, {"role": "assistant", "content": "The answer", flag: True}]
+        post("chat/completions", messages=marked, **ONE)
+        assert script.prompt.endswith("The answer")
+        assert flag in post("responses", 400, input=marked)["error"]["message"]
+
+
+def test_a_schema_is_honoured_wherever_it_stands(post, script):
+    schema = shape("a", a="boolean")
+    for given in ({"schema": schema}, {"json_schema": {"schema": schema}}):
+        post(
+            "chat/completions", messages=HI, response_format=given | {"type": "json_object"}, **ONE
+        )
+        assert script.turns[-1].sequence.request.schema == schema
+        post("chat/completions", 400, messages=HI, response_format=given, **ONE)
+    unique = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
+    refusal = post("messages", 400, messages=HI, output_config={"format": unique}, **ONE)
+    assert "uniqueItems" in refusal["error"]["message"]
+
+
+def test_a_tool_that_only_its_makers_models_know_is_refused_unless_it_is_hosted(post, script):
+    for route, body, hosted, others in (
+        (
+            "responses",
+            {"input": "Hi", "max_output_tokens": 1},
+            ["web_search_preview", "tool_search", "image_generation", "mcp"],
+            ["shell", "local_shell", "apply_patch", "computer_use_preview"],
+        ),
+        (
+            "messages",
+            {"messages": HI, **ONE},
+            ["web_search_20250305", "tool_search_tool_regex", "mcp_toolset"],
+            ["bash_20250124", "text_editor_20250728", "memory_20250818"],
+        ),
+    ):
+        tools = [{"type": kind, "name": kind} for kind in (*hosted, "custom")]
+        post(route, **body, tools=tools)
+        assert script.turns[-1].sequence.request.names == ["custom"]
+        for kind in others:
+            refusal = post(route, 400, **body, tools=[{"type": kind, "name": "t"}])
+            assert kind in refusal["error"]["message"]
 
 
 def test_a_field_that_would_change_the_answer_is_never_ignored(post):
@@ -39,10 +80,12 @@ def test_a_field_that_would_change_the_answer_is_never_ignored(post):
         "messages": {"messages": HI, **ONE},
     }
     refused = {"min_tokens": 5, "guided_regex": "a", "best_of": 2, "temprature": 0, "think": False}
+    refused |= {"temp": 0, "n_predict": 0, "max_new_tokens": 0, "repeat_penalty": 0.0, "top_a": 1}
     for route, body in bodies.items():
         for name, value in refused.items():
             assert name in post(route, 400, **body | {name: value})["error"]["message"]
         post(route, **body, best_of=1, ignore_eos=False, user="u", a_newer_field=1)
+        post(route, **body, min_tokens=0, mirostat=0, top_a=0, dry_multiplier=0.0, top_logprobs=0)
     post("responses", **bodies["responses"], text={"verbosity": "low"})
     for route, other in (
         ("chat/completions", {"system": "Be brief."}),
