@@ -6,10 +6,11 @@ from collections.abc import Callable
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..errors import ShardError
 from . import rope
 from .imports import activations
 from .modules import Weights, expert_modules
-from .settings import Config, family_of, longest_context, text_of, translate
+from .settings import Config, family_of, longest_context, text_of, top_k, translate
 from .weights import CHOICE_BIAS
 
 # The linear maps to which each of these settings gives a bias.
@@ -25,13 +26,16 @@ _LINEAR = (nn.Linear, nn.QuantizedLinear)
 def correct(model: nn.Module, config: Config, context: int | None = None) -> list[str]:
     """Returns the settings for which the model had to be changed. It reads no weight."""
     if family_of(config) is None:
+        _refuse_ignored_scaling(model, config)
         return []
+    kind = config["model_type"]
+    # Under the older name, Hunyuan's own code leaves a lone expert's weight as it is.
+    scales = kind == "hunyuan_v1_moe" or (kind == "hunyuan" and top_k(config) > 1)
     done = {
         f"rope for {longest_context(config, context)}": _correct_rope(model, config, context),
         "swiglu": _correct_swiglu(model, config),
-        "unscaled weights": config["model_type"] == "jamba" and _route(model, _jamba_block),
-        "scaled weights": config["model_type"] == "hunyuan_v1_moe"
-        and _route(model, _hunyuan_block),
+        "unscaled weights": kind == "jamba" and _route(model, _jamba_block),
+        "scaled weights": scales and _route(model, _hunyuan_block),
         CHOICE_BIAS: any(CHOICE_BIAS in m for m in model.modules()) and _route(model, _ernie_block),
     }
     return [name for name, changed in done.items() if changed]
@@ -66,6 +70,22 @@ class TiedHead(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         return (self.body.get("embed_tokens") or self.body["embeddings"]).as_linear(x)
+
+
+def _refuse_ignored_scaling(model: nn.Module, config: Config) -> None:
+    """For a family that is run as mlx-lm reads it."""
+    settings, kind = rope.settings_of(text_of(config)), config["model_type"]
+    scaling = settings["rope_type"]
+    # Dynamic scaling acts only past the model's own context.
+    if config.get("model_file") or scaling in ("default", "dynamic") or settings.get("factor") == 1:
+        return
+    ropes = [m for m in model.modules() if type(m).__name__.endswith(("RoPE", "RotaryEmbedding"))]
+    ignored = all(type(module) is nn.RoPE and module.scale == 1 for module in ropes)
+    if ignored or (kind.startswith("deepseek_v41") and scaling != "yarn"):
+        raise ShardError(
+            f"config.json has {scaling} RoPE scaling, which mep can't honour for a {kind} model. "
+            "Remove its rope_scaling, or run this model with transformers."
+        )
 
 
 def _correct_rope(model: nn.Module, config: Config, context: int | None) -> bool:

@@ -237,12 +237,25 @@ _MINIMAX = Family(
     (_SPARSE_MOE,),
 )
 _GEMMA4 = Family("gemma4_text", _gemma4, _gemma4_only)
+_HUNYUAN = Family(
+    "hunyuan",
+    # Its class can't be built without an `alpha`. The config's own is applied afterwards.
+    lambda _: {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1.0}},
+    lambda c: SILU | _usual_head_dim(c) | {"tie_word_embeddings": [True]},
+    {
+        **{"use_mixed_mlp_moe": True, "num_shared_expert": 1, "use_qk_norm": True},
+        **{"use_cla": False, "cla_share_factor": 1},
+    },
+    model_type="hunyuan",
+)
 
 FAMILIES = {
     "afmoe": Family("afmoe"),
     "bailing_hybrid": Family(
         "bailing_moe_v3", _bailing, _bailing_only, model_type="bailing_moe_v3"
     ),
+    "bailing_moe": Family("bailing_moe"),
+    "bailing_moe_linear": Family("bailing_moe_linear"),
     "deepseek": Family("deepseek", takes_scaling=False),
     "deepseek_v2": Family(
         "deepseek_v2",
@@ -276,22 +289,14 @@ FAMILIES = {
         lambda _: SILU | {"mamba_n_groups": [1]},
         renames=_GRANITE,
     ),
-    "hunyuan_v1_moe": Family(
-        "hunyuan",
-        # Its class can't be built without an `alpha`. The config's own is applied afterwards.
-        lambda _: {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1.0}},
-        lambda c: SILU | _usual_head_dim(c) | {"tie_word_embeddings": [True]},
-        {
-            **{"use_mixed_mlp_moe": True, "num_shared_expert": 1, "use_qk_norm": True},
-            **{"use_cla": False, "cla_share_factor": 1},
-        },
-        model_type="hunyuan",
-    ),
+    "hunyuan": _HUNYUAN,
+    "hunyuan_v1_moe": _HUNYUAN,
     "jamba": Family(
         "jamba",
         # mlx-lm adds the offset to a layer's number, where transformers subtracts it.
         lambda c: {"expert_layer_offset": -c["expert_layer_offset"] % c["expert_layer_period"]},
     ),
+    "joyai_llm_flash": _DEEPSEEK_V3,
     "kimi_k2": _DEEPSEEK_V3,
     "kimi_k25": Family(
         "deepseek_v3",

@@ -30,7 +30,7 @@ def top_k(config: Config) -> int:
 
 
 def family_of(config: Config) -> Family | None:
-    """None for a family that transformers can't judge, or that brings its own code."""
+    """None for a family that is run as mlx-lm reads it, or that brings its own code."""
     kind = str(config["model_type"])
     if config.get("model_file") or (kind == "llama4_text" and not config.get("num_local_experts")):
         return None
@@ -93,7 +93,10 @@ def longest_context(config: Config, context: int | None = None) -> int:
     found = [text.get(key) or 0 for key in ("max_position_embeddings", "model_max_length")]
     settings = rope.settings_of(text, "full_attention")
     longest = max(found) or 2**17
-    return rope.longest_context(settings, longest, context) if family_of(config) else longest
+    applies = family_of(config) or (
+        settings["rope_type"] == "yarn" and not config.get("model_file")
+    )
+    return rope.longest_context(settings, longest, context) if applies else longest
 
 
 def _translate_text(text: Config, family: Family, kind: str) -> None:

@@ -14,11 +14,13 @@ import mlx_expert_pager as mep
 import shard_tools
 from shard_tools import ShardError, mlxlm
 from shard_tools.mlxlm.families import FAMILIES
+from shard_tools.mlxlm.ranges import TOP_K
 from shard_tools.sources.checkpoint import Checkpoint
 
 README = ["gemma4", "gpt_oss", "nemotron_h", "qwen3_5_moe", "qwen3_moe", "qwen3_next"]
 # Not in transformers, another name of one that is, or only for a Mac.
 UNJUDGED = {"deepseek", "Klear", "gemma4_text", "kimi_k2", "minimax", "muse_spark"}
+UNJUDGED |= {"bailing_moe", "bailing_moe_linear", "hunyuan", "joyai_llm_flash"}
 OTHERS = sorted(FAMILIES.keys() - UNJUDGED - {*README})
 ONLY_AS_PUBLISHED = {"bailing_hybrid", "kimi_linear", "minimax_m3_vl"}
 slow = pytest.mark.all_families
@@ -110,6 +112,30 @@ def test_yarn_as_a_model_card_advises_it(copy, tmp_path):
     model = paged(shard_tools.shard(copy, tmp_path / "shards"))
     assert judge.off(model, copy) < judge.TOLERANCE
     assert mlxlm.longest_context(Checkpoint(copy).config) == 256
+
+
+def test_hunyuan_routes_alike_under_both_of_its_names(tmp_path):
+    folder = tiny.make(tmp_path / "model", "hunyuan")
+    older = whole(folder)
+    judge.edit(folder, model_type="hunyuan_v1_moe")
+    tiny.assert_same(older, whole(folder))
+    judge.edit(folder, model_type="hunyuan", **dict.fromkeys(TOP_K, 1))  # Its weight isn't scaled.
+    tiny.assert_same(whole(folder), mlxlm.utils.load_model(folder)[0])
+
+
+def test_scaling_applies_or_is_refused_where_transformers_has_no_such_family(tmp_path):
+    folder = tiny.make(tmp_path / "model", "bailing_moe", bits=None, max_position_embeddings=64)
+    judge.edit(folder, rope_scaling=YARN | {"attention_factor": 1.5})
+    assert mlxlm.longest_context(Checkpoint(folder).config) == 256
+    assert whole(folder).layers[0].attention.rope.magnitude == 1.5
+    config = {"model_type": "phixtral", "num_layers": 1, "model_dim": 64, "num_heads": 2}
+    phixtral, arguments = mlxlm.utils._get_classes(config)
+    model = phixtral(arguments.from_dict(config))
+    assert mlxlm.correct(model, config) == []
+    with pytest.raises(ShardError, match=r"yarn RoPE scaling.*phixtral"):
+        mlxlm.correct(model, config | {"rope_scaling": YARN})
+    with pytest.raises(ShardError, match=r"linear RoPE scaling.*deepseek_v41"):
+        mlxlm.correct(whole(folder), {"model_type": "deepseek_v41", "rope_scaling": SCALINGS[1]})
 
 
 def test_longrope_takes_its_long_factors_for_a_long_context(tmp_path):
