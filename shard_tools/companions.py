@@ -14,13 +14,17 @@ _CONFIGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json"),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
+_VOCABULARY = (
+    *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "tokenizer.model"),
+    *("spiece.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken"),
+)
 _TOKENIZER = (
-    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.model", "spiece.model", "sentencepiece*.model", "tiktoken.model", "*.tiktoken"),
+    *_VOCABULARY,
+    *("special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
 )
 _LICENCE = re.compile(
-    r"(licen[cs]e([-_](model|code|apache|mit))?|notice|use_policy)(\.md|\.txt)?", re.IGNORECASE
+    r"(licen[cs]e([-_](model|code|apache|mit))?|notice|us(ag)?e_policy)(\.md|\.txt)?", re.IGNORECASE
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+([\w, ]*)", re.MULTILINE)
 # Where transformers records the folder that it loaded a model from.
@@ -39,7 +43,7 @@ def licences(folder: Path) -> list[str]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(name not in _CONFIGS for name in needed(folder))
+    return any(fnmatchcase(name, pattern) for name in needed(folder) for pattern in _VOCABULARY)
 
 
 def without_local_paths(name: str, data: bytes) -> bytes:

@@ -121,6 +121,10 @@ def shards_per_layer(model: Manifest) -> list[int]:
 def contents(folder: Path, repo: str) -> Contents:
     """All that publishing sends, with the manifest last. Other files in the folder stay private."""
     model = Manifest.load(folder)
+    if not companions.has_tokenizer(folder):
+        raise ShardError(
+            f"{folder} has no tokenizer files, so nobody could load it. Copy them in first."
+        )
     small = {
         name: companions.without_local_paths(name, (folder / name).read_bytes())
         for name in companions.needed(folder)

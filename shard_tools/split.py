@@ -139,9 +139,10 @@ def _split(
     checkpoint: Checkpoint, out: Path, recipe: Recipe, counts: Counts | None, plan: Blueprint
 ) -> None:
     if recipe.ranks and counts and counts.vital is None:
-        report.warn(
-            "This profile doesn't mark the rare experts that the model can't do without, so the "
-            "build may be ruined. Use one from `mep calibrate`, and check with `mep eval`."
+        raise ShardError(
+            "This profile doesn't mark the rare experts that the model can't do without. Use "
+            "--calibrate in its place, or take it in with `mep calibrate --import` and run "
+            "`mep shard` without --profile, which looks for them."
         )
     if not companions.has_tokenizer(checkpoint.source.folder):
         report.warn(

@@ -20,7 +20,7 @@ PROFILE = manifest.PROFILE
 # What travels with the weights.
 SMALL = (
     *("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", PROFILE),
-    *("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
+    *("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "USAGE_POLICY*"),
 )
 Stamp = tuple[int, int, int]  # A file's size, and when its data and its inode last changed.
 T = TypeVar("T")

@@ -34,7 +34,7 @@ from .folder import Parser, Source, T, parse_name, split_choice
 # Seconds to wait for the hub's listing, when there is a local copy to fall back on and when not.
 BRIEF, PATIENT = 3.0, 30.0
 MAX_SMALL_FILE = 200 * 10**6
-OPTIONAL = ("README", "LICEN", "NOTICE", "USE_POLICY", "profile.")
+OPTIONAL = ("README", "LICEN", "NOTICE", "USE_POLICY", "USAGE_POLICY", "profile.")
 # `version`, `commit` and `files`; `complete` if it came from the hub's tree, and `offline` if it
 # came from the HF cache.
 Listing = dict[str, Any]

@@ -25,7 +25,7 @@ def profile(folder, path):
     """Odd experts are the popular ones."""
     catalog = Checkpoint(folder).catalog
     uses = np.ones(catalog.shape) * (1 + np.arange(catalog.shape[1]) % 2)
-    Counts(catalog.structure, {"code": uses}, {"code": 100}).save(path)
+    Counts(catalog.structure, {"code": uses}, {"code": 100}, uses < 0).save(path)
     return path
 
 
@@ -190,7 +190,10 @@ def test_an_expert_with_an_outsized_output_is_kept_however_rare(tmp_path, cli):
     folder = tiny.save(tmp_path / "model", config, mlxlm.parameters(model))
     uses = np.ones((4, 8)) - np.eye(8)[2]
     Counts(Checkpoint(folder).catalog.structure, {"code": uses}, {"code": 99}).save(tmp_path / "p")
+    bake = ("shard", folder, "-o", tmp_path / "out", "--bake", "code", "--keep", 0.75)
+    cli(*bake, "--profile", tmp_path / "p", fails="--import")
+    assert not (tmp_path / "out").exists()
     cli("calibrate", folder, "--import", tmp_path / "p")
-    cli("shard", folder, "-o", tmp_path / "out", "--bake", "code", "--keep", 0.75)
+    cli(*bake)
     kept = [bool(layer.layouts[2]) for layer in Manifest.load(tmp_path / "out").layers]
     assert kept == [False, True, False, False]

@@ -52,6 +52,7 @@ def test_only_the_models_own_files_are_published(hub, stock, tmp_path, cli, monk
     scatter(source := shutil.copytree(stock, tmp_path / "source"))
     (source / "README.md").write_text("---\nbase_model: /home/acme/base\n---\n")
     (source / "LICENSE.md").write_text("Terms.")
+    (source / "USAGE_POLICY").write_text("Terms.")
     config = json.loads((source / "config.json").read_text())
     config |= {"_name_or_path": "/home/acme/base", "auto_map": {"AutoModel": "net.Net"}}
     (source / "config.json").write_text(json.dumps(config))
@@ -68,7 +69,7 @@ def test_only_the_models_own_files_are_published(hub, stock, tmp_path, cli, monk
     said = cli("shard", out, "--push", "me/model").stderr
     files = hub.repos["me/model"].files
     small = ["LICENSE.md", "README.md", "config.json", "mep.json", "net.py", "parts.py"]
-    small += ["tokenizer.json", "tokenizer_config.json", "trunk.safetensors"]
+    small += ["tokenizer.json", "tokenizer_config.json", "trunk.safetensors", "USAGE_POLICY"]
     wanted = sorted(small + [f"experts/{layer}/0.safetensors" for layer in range(4)])
     assert sorted(listed) == sorted(files.keys() - {".gitattributes"}) == wanted
     assert all(name in said for name in small) and b"acme" not in b"".join(files.values())
@@ -155,6 +156,12 @@ def test_problems_are_found_before_any_work(hub, stock, tmp_path, cli, monkeypat
     monkeypatch.delenv("HF_TOKEN")
     cli("shard", stock, *out, "--push", "me/model", fails="hf auth login")
     assert not (tmp_path / "out").exists() and not hub.repos
+
+
+def test_shards_without_a_tokenizer_are_not_published(hub, sharded, tmp_path, cli):
+    bare = shutil.copytree(sharded, tmp_path / "bare", ignore=lambda *_: ["tokenizer.json"])
+    cli("shard", bare, "--push", "me/model", fails="no tokenizer")
+    assert not hub.repos
 
 
 def test_nothing_is_overwritten_or_exposed(hub, stock, sharded):
