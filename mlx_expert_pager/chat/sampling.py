@@ -18,16 +18,22 @@ def model_sampling(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     try:
         config = dict(json.loads(path.read_bytes()))
-        found = {k: config[k] for k in (*_FILTERS, *_PENALTIES) if config.get(k) is not None}
-        if found.get("top_k") == -1:  # vLLM's way to say "all".
-            del found["top_k"]
-        Request.of(**found)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, TypeError, UsageError) as error:
+    except (OSError, ValueError, TypeError) as error:
         report.warn(f"The sampling settings in {path} are not used: {error}")
         return {}
+    given = {k: config[k] for k in (*_FILTERS, *_PENALTIES) if config.get(k) is not None}
+    if given.get("top_k") == -1:  # vLLM's way to say "all".
+        del given["top_k"]
+    found = {}
+    for name, value in given.items():
+        try:
+            Request.of(**{name: value})
+            found[name] = value
+        except UsageError as error:
+            report.warn(f"A setting in {path} is not used: {error}")
     if config.get("do_sample") is False:
         return found | {"temperature": 0.0}
-    samples = config.get("do_sample") or found.keys() & set(_FILTERS)
+    samples = config.get("do_sample") or given.keys() & set(_FILTERS)
     return ({"temperature": 1.0} if samples else {}) | found

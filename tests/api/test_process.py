@@ -13,6 +13,7 @@ import tiny
 from waiting import wait_until
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.chat.sampling import model_sampling
 from mlx_expert_pager.model.forward import runtime_of
 from shard_tools import power
 
@@ -20,6 +21,7 @@ FORKS = """
 import asyncio, os, signal, sys
 import mlx.core as mx
 import mlx_expert_pager as mep
+from mlx_expert_pager.chat.sampling import model_sampling
 
 def refused(work):
     try:
@@ -104,6 +106,13 @@ def test_sampling_is_the_models_unless_the_caller_says_otherwise(stock, tmp_path
         greedy, sampled = ask(plain), ask(plain, **theirs)
     with mep.Session(folder, resident=1) as session:
         assert ask(session) == sampled != greedy == ask(session, temperature=0)
+
+
+def test_a_bad_sampling_setting_costs_only_itself(tmp_path, caplog):
+    theirs = {"do_sample": True, "temperature": 0.7, "top_k": "many", "top_p": 0.9}
+    (tmp_path / "generation_config.json").write_text(json.dumps(theirs))
+    assert model_sampling(tmp_path) == {"temperature": 0.7, "top_p": 0.9}
+    assert "top_k" in caplog.text
 
 
 def test_load_and_a_session_have_the_same_kernels(stock):
