@@ -14,7 +14,7 @@ def wait_until(condition):
 def occupied(session):
     """Requests wait their turn meanwhile."""
     begun, gate = threading.Event(), threading.Event()
-    thread = threading.Thread(target=session.run, args=(lambda: (begun.set(), gate.wait()),))
+    thread = threading.Thread(target=session.engine.run, args=(lambda: (begun.set(), gate.wait()),))
     thread.start()
     begun.wait()
     try:

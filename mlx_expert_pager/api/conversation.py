@@ -90,7 +90,8 @@ class Conversation:
         """The messages and their KV cache, for `Session.resume`. It waits for turns under way."""
         self._refuse_own_tools()
         engine = self._session.engine
-        messages, tokens = self._session.start(self._history.settled()).result()
+        with self._history.loops.blocking():
+            messages, tokens = self._session.start(self._history.settled()).result()
         engine.save(Path(path).expanduser(), storable(messages), tokens)
 
     def _refuse_own_tools(self) -> None:

@@ -5,12 +5,12 @@ import contextvars
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from ..errors import CLOSED, PagerError
+from ..errors import CLOSED, PagerError, UsageError
 
 T = TypeVar("T")
 
@@ -54,6 +54,43 @@ class ReplyLoop:
             loop.run_until_complete(asyncio.wait(tasks))
         loop.run_until_complete(asyncio.sleep(0))  # For the callbacks of those that have ended.
         loop.close()
+
+
+class CallerLoops:
+    """Keeps one conversation's tools off an event loop whose thread is waiting for them, as a
+    notebook's is during `chat`."""
+
+    def __init__(self) -> None:
+        self.blocked: list[asyncio.AbstractEventLoop | None] = []
+        self._tools: tuple[asyncio.AbstractEventLoop, Future[None]] | None = None
+
+    def running_here(self, done: Future[None]) -> None:
+        """Tools have started on this thread's loop, and need it until they are `done`."""
+        self._tools = asyncio.get_running_loop(), done
+
+    @property
+    def needed_here(self) -> bool:
+        tools = self._tools
+        return bool(tools and tools[0] is running_loop() and not tools[1].done())
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        if self.needed_here:
+            raise UsageError(
+                "A tool of this conversation is running on the event loop that this call would "
+                "block. Use achat, aresult or async for, or call it with asyncio.to_thread."
+            )
+        self.blocked.append(loop := running_loop())
+        try:
+            yield
+        finally:
+            self.blocked.remove(loop)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None
 
 
 def caller_is_async() -> bool:

@@ -8,7 +8,7 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,7 @@ from .turn import Turn
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
+    from ..memory.ledger import Ledger
     from ..model.runtime import Runtime
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Model:
     engine: "Engine"
+    runtime: "Runtime"
+    ledger: "Ledger"
     prompts: PromptBuilder
 
 
@@ -191,7 +194,7 @@ class Session(Conversation):
             return
         with self._loading:
             if self._model:
-                self._last_stats = self._model.engine.runtime.stats()
+                self._last_stats = self._model.runtime.stats()
             model, self._model, self._closed = self._model, None, True
         self.cancel()
         try:
@@ -222,28 +225,26 @@ class Session(Conversation):
 
     @property
     def runtime(self) -> "Runtime":
-        return self.engine.runtime
+        return self._loaded().runtime
 
     @property
     def adapters(self) -> list[str]:
         return list(self._options.adapters or ())
 
-    def run(self, work: Callable[[], T]) -> T:
-        return self.engine.run(work)
-
     def expert_map(self) -> np.ndarray:
-        return self.run(self.runtime.expert_map)
+        return self.engine.run(self.runtime.expert_map)
 
     def admit(self, nbytes: int, wait: bool = True) -> bool:
         """Take memory for a request, until `release`. Without `wait`, only if that is quick."""
+        model = self._loaded()
         if not wait:
-            return self.runtime.ledger.try_admit(nbytes)
-        self.runtime.ledger.admit(nbytes, self.engine.charge)
+            return model.ledger.try_admit(nbytes)
+        model.ledger.admit(nbytes, model.engine.charge)
         return True
 
     def release(self, nbytes: int) -> None:
         if model := self._model:  # Unless it has been closed.
-            model.engine.runtime.ledger.release(nbytes)
+            model.ledger.release(nbytes)
 
     def request(self, options: dict[str, Any]) -> Request:
         """What it leaves unsaid comes from the settings file, and then from the model."""
@@ -254,6 +255,14 @@ class Session(Conversation):
         check_adapter(request.adapter, self.adapters)
         self.prompts.check_ids(list(request.logit_bias or ()), "logit_bias")
         return request
+
+    def prepare_to_see(self, adapter: str | None, task: str | None) -> None:
+        """For a prompt with pictures. It may download the vision tower."""
+        from ..model.adapters import adapters_of
+
+        adapters_of(self.engine.model).check_sight(adapter, task)
+        with translated():
+            self.engine.tower.fetch()
 
     def start(self, work: Coroutine[Any, Any, T], stream: Stream[Any] | None = None) -> Future[T]:
         """On the reply loop. `cancel` reaches the `stream` that it writes."""
@@ -279,7 +288,7 @@ class Session(Conversation):
         await ended(sequence.future)
         if not sequence.future.cancelled():
             return sequence.future.result()
-        stats = model.engine.runtime.stats() if (model := self._model) else self._last_stats
+        stats = model.runtime.stats() if (model := self._model) else self._last_stats
         if stats is None:
             raise PagerError(CLOSED)
         return sequence.reply(stats)
@@ -324,7 +333,7 @@ class Session(Conversation):
         )
         classify("")  # The first prompt shouldn't wait for the classifier to load.
         engine.runtime.return_freed_memory()
-        return _Model(engine, prompts)
+        return _Model(engine, engine.runtime, engine.runtime.ledger, prompts)
 
     def _finish_closing(self) -> None:
         self._replies.close()

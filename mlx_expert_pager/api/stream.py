@@ -4,14 +4,14 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 from ..chat.replies import Chunk, Reply, TokenLogprob
 from ..model.finalizer import is_forked, refuse_if_forked
 from .calls import Calls
-from .loop import call_on, ended, in_thread
+from .loop import CallerLoops, call_on, ended, in_thread, running_loop
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Stream(Generic[T]):
     One thread may read it, and any may cancel.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, loops: CallerLoops) -> None:
         self.prompt_tokens = 0
         self.reply: Reply[T] | None = None
         self.cancelled = threading.Event()
@@ -37,9 +37,7 @@ class Stream(Generic[T]):
         self._stop: Callable[[], object] | None = None
         self._wake: Callable[[], object] | None = None
         self._iterator: Iterator[Chunk] | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None  # Where its async tools belong.
-        with suppress(RuntimeError):
-            self._loop = asyncio.get_running_loop()
+        self._loop, self._loops = running_loop(), loops  # Its async tools belong on `_loop`.
 
     def cancel(self) -> None:
         """From any thread. What was generated so far stands, with the finish reason "cancelled"."""
@@ -51,16 +49,15 @@ class Stream(Generic[T]):
     def close(self) -> None:
         """Cancels it, and waits until its conversation is settled."""
         self.cancel()
-        with self._changed:
-            self._changed.wait_for(lambda: self._finished or is_forked())
+        if not self._loops.needed_here:
+            self._wait_for(is_forked)
 
     def result(self) -> Reply[T]:
         """Waits for the reply, and runs its tools meanwhile."""
         self._read_from(None)
         try:
             while not self._finished:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._finished or self._offered)
+                self._wait_for(lambda: self._offered)
                 if calls := self._take_calls():
                     calls.run()
         finally:
@@ -82,10 +79,7 @@ class Stream(Generic[T]):
         reader = threading.current_thread()
         try:
             while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._chunks or self._offered or self._finished)
-                    exhausted = self._finished and not self._chunks
-                if exhausted:
+                if self._wait_for(lambda: self._chunks or self._offered) and not self._chunks:
                     return
                 if self._chunks:
                     yield self._take_chunk()
@@ -163,14 +157,23 @@ class Stream(Generic[T]):
 
     def run_without_reader(self) -> None:
         """The calls that were offered, unless the reader has taken them."""
-        if self._loop and call_on(self._loop, self._start_calls):
-            return
-        if calls := self._take_calls():
+        loop = self._loop
+        if loop and loop.is_running() and loop not in self._loops.blocked:
+            call_on(loop, self._start_calls)
+        elif calls := self._take_calls():
             in_thread(calls.run)
 
     @property
     def _finished(self) -> bool:
         return self.reply is not None or self._error is not None
+
+    def _wait_for(self, ready: Callable[[], object]) -> bool:
+        """Blocks until it is `ready` or has finished, and returns whether it has finished."""
+        with self._changed:
+            if not (self._finished or ready()):
+                with self._loops.blocking():
+                    self._changed.wait_for(lambda: self._finished or ready())
+            return self._finished
 
     def _read_from(self, loop: asyncio.AbstractEventLoop | None) -> None:
         refuse_if_forked()
@@ -194,4 +197,5 @@ class Stream(Generic[T]):
     def _start_calls(self) -> None:
         if calls := self._take_calls():
             self._running = calls
+            self._loops.running_here(calls.done)
             calls.start()

@@ -19,7 +19,7 @@ from ..errors import BudgetError, ContextError, PagerError, UsageError, translat
 from ..model.finalizer import refuse_if_forked
 from ..placement.classifier import GENERAL
 from .calls import Calls
-from .loop import call_on, ended, in_thread, result_of
+from .loop import CallerLoops, call_on, ended, in_thread, result_of
 from .stream import Stream
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class History:
     messages: list[Message] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # Of the last prompt and its reply.
     task: str | None = None
-    tool_options: dict[str, Any] = field(default_factory=dict)  # For results that are sent back.
+    options: dict[str, Any] = field(default_factory=dict)  # For results that are sent back.
+    loops: CallerLoops = field(default_factory=CallerLoops)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     waiting: int = 0  # Turns that wait for the lock.
 
@@ -72,7 +73,7 @@ class Turn:
         options: dict[str, Any],
         raw: Raw | None = None,
     ):
-        self.stream = Stream[Any]()
+        self.stream = Stream[Any](history.loops if history else CallerLoops())
         self._session, self._history, self._raw = session, history, raw
         self._given, self._options = copy(given), options
         if raw and options.get("images"):
@@ -80,6 +81,7 @@ class Turn:
         self._request, self._prompt = Request(), Prompt([], GENERAL)
         self._new: list[Message] = []  # What was given, checked.
         self._built_on: tuple[list[Message], str | None] | None = None
+        self._lasting: dict[str, Any] = {}  # The options that also hold for its calls' results.
         self._held = 0
 
     def _prepare(self) -> None:
@@ -89,12 +91,13 @@ class Turn:
         earlier = list(history.messages), history.task
         if self._built_on == earlier:
             return
-        options = dict(self._options)
+        options = Request.spelt(self._options)
         images = options.pop("images", None)
         self._new = self._new or given_messages(self._given, images)
         if self._history and self._new[0]["role"] == "tool":
             check_results(history.messages, self._new)
-            options = options if "tools" in options else history.tool_options | options
+            options = history.options | options
+        self._lasting = {name: value for name, value in options.items() if name != "tool_choice"}
         self._request = self._session.request(options)
         self._build(earlier[0] + self._new, earlier[1])
         self._built_on, self.stream.prompt_tokens = earlier, len(self._prompt.tokens)
@@ -202,7 +205,7 @@ class Turn:
         if history := self._history:
             history.messages, history.task = messages, self._prompt.task
             history.tokens = self._prompt.tokens + reply.tokens
-            history.tool_options = {"tools": self._request.tools, "approve": self._request.approve}
+            history.options = self._lasting
 
     def _without_dropped(self, messages: list[Message]) -> list[Message]:
         if not (count := self._prompt.dropped):
@@ -254,8 +257,7 @@ class Turn:
         finally:
             session.release(building + held - self._held)
         if self._prompt.pictures:  # Here, where a download holds up no other reply.
-            with translated():
-                session.engine.tower.fetch()
+            session.prepare_to_see(request.adapter, self._prompt.task)
 
     async def _in_thread(self, build: Callable[[], None]) -> None:
         """A turn that is cancelled needs no prompt, and its session may be closed."""

@@ -70,11 +70,18 @@ class Request:
     logprobs: Annotated[int | None, whole(0, MAX_ALTERNATIVES)] = None
     prompt_logprobs: bool = False
 
+    @staticmethod
+    def spelt(given: dict[str, Any]) -> dict[str, Any]:
+        """A copy, with `temperature` for `temp`, which is mlx-lm's and the command line's name."""
+        given = dict(given)
+        if (temp := given.pop("temp", None)) is not None:
+            given["temperature"] = temp
+        return given
+
     @classmethod
     def of(cls, **given: Any) -> "Request":
         """None stands for the default."""
-        if (temp := given.pop("temp", None)) is not None:  # mlx-lm's and the command line's name.
-            given["temperature"] = temp
+        given = cls.spelt(given)
         if is_type(kind := given.get("schema")):
             given |= {"schema": answer_schema(kind), "answer_type": kind}
         known = cls.__dataclass_fields__

@@ -13,6 +13,7 @@ import pydantic
 import pytest
 
 import mlx_expert_pager as mep
+from mlx_expert_pager.api.loop import in_thread
 from mlx_expert_pager.chat.request import Request
 
 
@@ -419,3 +420,65 @@ def test_a_call_that_continues_a_fence_is_text(talk, script):
     begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Like so:\n```\n"}]
     reply = talk.chat(begun, tools=[add], continue_last=True)
     assert (reply.text, reply.tool_calls) == (shown, [])
+
+
+def test_results_are_answered_with_the_options_of_their_question(shared, talk, script, monkeypatch):
+    @dataclass
+    class Sky:
+        sunny: bool
+
+    requests, generate = [], shared.generate
+    monkeypatch.setattr(shared, "generate", lambda *a: requests.append(a[1]) or generate(*a))
+    script += [call("weather"), call("weather"), '{"sunny": true}', "Next."]
+    private = {"store": False, "cache_salt": "a", "adapter": "none"}
+    talk.chat("Go", tools=[{"name": "weather"}], schema=Sky, temp=0.5, **private)
+    talk.chat([{"role": "tool", "content": "sun"}], tool_choice="required", temperature=0)
+    assert talk.chat([{"role": "tool", "content": "sun"}]).parsed == Sky(True)
+    talk.chat("More")
+    assert all(getattr(r, name) == private[name] for r in requests[:3] for name in private)
+    assert [r.temperature for r in requests[:3]] == [0.5, 0, 0]
+    assert (requests[2].tool_choice, requests[3].store, requests[3].schema) == ("auto", True, None)
+
+
+def in_a_notebook(cell):
+    """Runs it under an event loop, and fails if it hangs."""
+    return in_thread(lambda: asyncio.run(cell())).result(20)
+
+
+@pytest.mark.parametrize("way", ["chat", "for", "save"])
+def test_a_blocked_loop_holds_up_no_unread_stream(way, talk, script, monkeypatch, tmp_path):
+    async def three() -> int:
+        return 3
+
+    async def cell():
+        first = talk.stream("Go", tools=[add, three])
+        if way == "save":
+            talk.save(tmp_path / "talk")
+        else:
+            talk.chat("More") if way == "chat" else list(talk.stream("More"))
+        return first.result().text
+
+    monkeypatch.setattr("mlx_expert_pager.api.turn.READER_WAIT_SECONDS", 0.01)
+    script += [call("add", a=1) + call("three"), "Done.", "Next."]
+    assert in_a_notebook(cell) == "Done." and results(talk) == ["2", "3"]
+
+
+def test_blocking_the_loop_that_a_tool_runs_on_is_refused(talk, script, monkeypatch, tmp_path):
+    async def cell():
+        begun, go_on = asyncio.Event(), asyncio.Event()
+
+        async def slow() -> bool:
+            begun.set()
+            return await go_on.wait()
+
+        first = talk.stream("Go", tools=[slow])
+        await begun.wait()
+        for block in (lambda: talk.chat("More"), lambda: talk.save(tmp_path / "talk")):
+            with pytest.raises(mep.PagerError, match="achat"):
+                block()
+        go_on.set()
+        return (await first.aresult()).text
+
+    monkeypatch.setattr("mlx_expert_pager.api.turn.READER_WAIT_SECONDS", 0.01)
+    script += [call("slow"), "Done."]
+    assert in_a_notebook(cell) == "Done." and len(talk.messages) == 4

@@ -300,7 +300,9 @@ def test_a_cancelled_layerwise_prefill_leaves_no_keys_that_are_not_charged(
         session.complete(TEXT[:40], max_tokens=1).result()
         assert session.complete(TEXT[:2500]).result().finish_reason == "cancelled"
         assert session.complete(TEXT[:50], max_tokens=1).result().stats.cached_tokens == 40
-        held = session.run(lambda: sum(cache.nbytes for cache in session.engine._prefixes._idle))
+        held = session.engine.run(
+            lambda: sum(cache.nbytes for cache in session.engine._prefixes._idle)
+        )
         assert held <= session.runtime.statement()["kv_cache"]
 
 
@@ -385,7 +387,7 @@ def test_the_charge_for_replies_follows_the_chunk_that_it_leaves(windowed, stead
         return narrowed
 
     with session_on(windowed, budget="1GB", resident=None, context=2048) as session:
-        assert session.run(admit_and_step)
+        assert session.engine.run(admit_and_step)
 
 
 def test_replies_are_offered_no_room_that_a_prompt_has_borrowed(roomy, steady):
@@ -683,7 +685,7 @@ def test_requests_that_join_a_layerwise_prefill_get_no_room_that_it_has_borrowed
         assert prefixes.has_room(10)
 
     with at_the_least_budget(wide, 2048) as session:
-        session.run(admit_all)
+        session.engine.run(admit_all)
 
 
 def test_a_reply_that_outgrows_what_a_loan_leaves_takes_it_back(wide, steady, loans, monkeypatch):

@@ -250,7 +250,7 @@ def test_the_budget_can_change_while_running(roomy):
         next(stream)
         session.set_budget(small)
         assert stream.result().tokens == wanted
-        assert session.run(session.stats).resident_fraction < start / 3
+        assert session.engine.run(session.stats).resident_fraction < start / 3
         session.set_budget(small + 10**9)
         assert session.stats().resident_fraction == 1
 

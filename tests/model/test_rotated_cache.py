@@ -116,4 +116,4 @@ def test_mlx_lm_is_as_it_was_between_passes(stock):
     with mep.Session(stock, resident=0.5, kv_bits=4, parallel=2) as session:
         for stream in [session.complete(text, max_tokens=8) for text in ("Hi", "Hello")]:
             stream.result()
-        assert session.run(functions) == before
+        assert session.engine.run(functions) == before

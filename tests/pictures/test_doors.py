@@ -7,6 +7,7 @@ import sys
 
 import openai
 import pytest
+import tiny
 from dialects import DIALECTS
 from PIL import Image
 from seeing import data_url, picture
@@ -201,3 +202,19 @@ with mep.Session(sys.argv[1], "2GB") as session:
 def test_a_text_only_run_loads_none_of_it(talker):
     output = subprocess.check_output([sys.executable, "-c", TEXT_ONLY, talker("qwen3_6")])
     assert not {"mlx_vlm", "pillow_heif", "pictures", "vision"} & {*json.loads(output)}
+
+
+def test_a_picture_is_refused_under_an_adapter_that_changes_the_tower(talker, file, tmp_path):
+    width, weights = tiny.WIDTH, {}
+    for target in ("language_model.layers.0.mlp.shared_expert.up_proj", "visual.blocks.0.attn.qkv"):
+        for half, size in (("A", (2, width)), ("B", (width, 2))):
+            weights[f"base_model.model.model.{target}.lora_{half}.weight"] = tiny.mx.ones(size) / 99
+    tiny.mx.save_safetensors(str(tmp_path / "adapter_model.safetensors"), weights)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 2}')
+    with mep.Session(talker("qwen3_6"), resident=1, adapters={"code": tmp_path}) as session:
+        assert session.chat("Hi", adapter="code", max_tokens=1).tokens
+        shown = {"images": [file], "max_tokens": 1}
+        for choice in ({"adapter": "code"}, {"task": "code"}):
+            with pytest.raises(mep.PagerError, match="changes how pictures are read"):
+                session.chat("Look", **shown, **choice)
+        assert session.chat("Look", **shown, adapter="none").tokens

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from shard_tools import mlxlm, report
+from shard_tools import mlxlm
 from shard_tools.formats.tensorfile import Tensor
 
 from ...errors import UsageError
@@ -29,7 +29,8 @@ _NOT_PLAIN = (
 )
 _KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # Of `init_lora_weights`.
 _PEFT_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?A(?:\.weight)?")
-_TOWERS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|embed_vision|embed_audio)\.")
+_SIGHT = re.compile(r"(^|\.)(visual|vision_\w+|embed_vision|multi_modal_projector)\.")
+_HEARING = re.compile(r"(^|\.)(audio_\w+|embed_audio)\.")  # mep takes no sound.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Contents:
     scale: float = 1.0
     folded_scales: list[float] = field(default_factory=list)  # Those that `modules` apply.
     adapts_tied_head: bool = True  # Whether a change to the embedding is one to the head too.
+    adapts_sight: bool = False  # That part is not among `modules`.
 
 
 def from_mlx_lm(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> Contents:
@@ -82,6 +84,8 @@ def from_peft(
         return scales[-1]
 
     for target, a, b in _peft_pairs(tensors):
+        if _SIGHT.search(target) or _HEARING.search(target):
+            continue
         rows, inputs = tensors[a].spec.shape
         if fused := re.fullmatch(r"(.+)\.experts(?:\.base_layer)*", target):
             count, name, parts = names.fused(fused[1], inputs, tensors[b].spec.shape[0], modules)
@@ -95,7 +99,8 @@ def from_peft(
     for path, experts in single.items():
         count = max(names.num_experts(path), 1 + max(experts))
         modules[path] = partial(_stacked, experts, count)
-    return Contents(modules, folded_scales=scales, adapts_tied_head=False)
+    sight = any(map(_SIGHT.search, tensors))
+    return Contents(modules, folded_scales=scales, adapts_tied_head=False, adapts_sight=sight)
 
 
 def _peft_pairs(tensors: Mapping[str, Tensor]) -> list[tuple[str, str, str]]:
@@ -110,11 +115,7 @@ def _peft_pairs(tensors: Mapping[str, Tensor]) -> list[tuple[str, str, str]]:
     if odd := stored ^ {key for _, *keys in pairs for key in keys}:
         how = "has" if min(odd) in tensors else "lacks"
         raise UsageError(f"It {how} {min(odd)}, so it is not plain LoRA. {_MERGE}")
-    if any(_TOWERS.search(target) for target, *_ in pairs):
-        report.warn(
-            "The adapter's part for pictures or sound is left out. Its part for text applies."
-        )
-    return [pair for pair in pairs if not _TOWERS.search(pair[0])]
+    return pairs
 
 
 def _finite(value: Any, name: str) -> float:

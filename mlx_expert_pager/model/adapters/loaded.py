@@ -51,6 +51,15 @@ class Adapters:
         check_adapter(asked, self.names)
         return None if asked == NO_ADAPTER else asked
 
+    def check_sight(self, asked: str | None, task: str | None) -> None:
+        """For a request with pictures."""
+        if (name := self.choose(asked, task)) and self._files[name].contents.adapts_sight:
+            raise UsageError(
+                f"The adapter {name!r} changes how pictures are read, and mep can't apply that "
+                f"part. Ask with the adapter {NO_ADAPTER!r}, or make a model of it with PEFT's "
+                "merge_and_unload."
+            )
+
     def identity(self, name: str | None) -> str | None:
         """A cache may be reused only under the identity that made it."""
         return None if name is None else self._files[name].identity
