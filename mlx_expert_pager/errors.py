@@ -36,6 +36,10 @@ class ContextError(UsageError):
     """There are more tokens than the context holds."""
 
 
+class TowerNotHere(UsageError):
+    """A picture needs the vision tower, and this process may not download it."""
+
+
 class AnswerError(PagerError, ValueError):
     """A reply has no whole answer that follows its schema."""
 
@@ -84,7 +88,7 @@ def translated() -> Iterator[None]:
         if _GPU_TIMEOUT.search(str(error)):
             raise GpuTimeout(
                 "macOS stopped the GPU's work because it took too long. Try again with a lower "
-                "--prefill-chunk, or with fewer programs that use the GPU."
+                "prefill_chunk in the settings file, or with fewer programs that use the GPU."
             ) from error
         if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise

@@ -14,7 +14,7 @@ from shard_tools.formats import manifest
 from shard_tools.sources import hf_cache
 from shard_tools.sources.folder import SHORT_NAMES
 
-from .settings import ModelSettings, Settings, plain, same_source
+from .settings import ModelSettings, Settings, is_among, plain, same_source
 from .storage import inventory
 from .storage.inventory import Item
 
@@ -56,15 +56,14 @@ def local_models(settings: Settings, **flags: Any) -> list[LocalModel]:
     for name, made_with in found.items():
         short = [s for s in SHORT_NAMES if same_source(settings.model(s).source, name)]
         if names := [each for each in (*short, name) if plain(each) not in taken]:
-            chosen = settings.model(names[0], **flags)
-            source = made_with.pop("source", chosen.source)
-            chosen = replace(chosen, source=source, load=made_with | chosen.load)
+            chosen = settings.model(names[0], source=made_with.pop("source", None), **flags)
+            chosen = replace(chosen, load=made_with | chosen.load)
             models.append(_describe(names, chosen, stored))
     return models
 
 
 def find(models: list[LocalModel], name: str) -> LocalModel | None:
-    return next((m for m in models if plain(name) in map(plain, (m.name, *m.aliases))), None)
+    return next((m for m in models if is_among(name, m.name, *m.aliases)), None)
 
 
 def resolve(settings: Settings, name: str, **flags: Any) -> ModelSettings:
@@ -76,9 +75,32 @@ def resolve(settings: Settings, name: str, **flags: Any) -> ModelSettings:
     return listed.settings if listed else chosen
 
 
+def for_program(name: object) -> ModelSettings | None:
+    """A program gets the file's settings only if it gives a name that `mep list` could show. For a
+    folder or a repository this is None, so that such a program runs the same on every machine."""
+    if not isinstance(name, str) or "/" in name:
+        return None
+    model = resolve(Settings.read(), name)
+    return None if model.source == name else model
+
+
+def stored_names(source: str) -> list[str]:
+    """Those that `Item.belongs_to` takes. Shards that mep made stand for all of their name."""
+    path = Path(os.path.expanduser(source))
+    return [_name_of(path)] if _is_ours(path) else inventory.names_of(source)
+
+
 def describe(chosen: ModelSettings, *names: str) -> LocalModel:
     """Any one model, whether or not it is listed."""
     return _describe(list(names or [chosen.name]), chosen, _stored())
+
+
+def _is_ours(path: Path) -> bool:
+    return cache_home().absolute() in path.absolute().parents
+
+
+def _name_of(shards: Path) -> str:
+    return shards.name.replace("--", "/", 1).partition("@")[0]
 
 
 def _stored() -> list[Item]:
@@ -96,7 +118,7 @@ def _stored_models(stored: list[Item]) -> Iterator[tuple[str, dict[str, Any]]]:
         if item.kind in ("fetched", "download") and item.nbytes and _listings(repo):
             yield item.name, _revision(repo)
     for shards in sorted(_shards(stored), key=os.path.getmtime):
-        name = shards.name.replace("--", "/", 1).rpartition("@")[0]
+        name = _name_of(shards)
         if not _listings(repo := name.partition(":")[0]):
             yield name, {"source": str(shards)}  # Made from a folder or a file, wherever that is.
         elif ":" in name or _bits(_config(_folder_of(repo))) or not _bits(_config(shards)):
@@ -107,12 +129,11 @@ def _stored_models(stored: list[Item]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _describe(names: list[str], chosen: ModelSettings, stored: list[Item]) -> LocalModel:
     source = Path(os.path.expanduser(chosen.source))
-    is_ours = cache_home().absolute() in source.absolute().parents
-    spellings = names if is_ours else inventory.names_of(chosen.source)
+    spellings = stored_names(chosen.source)
     ours = [item for item in stored if item.belongs_to(spellings)]
     if source.exists():
         folder = source
-        own = [] if is_ours else [source] if source.is_file() else _weights(source)
+        own = [] if _is_ours(source) else [source] if source.is_file() else _weights(source)
     else:
         repo = spellings[-1].partition(":")[0]
         folder, downloaded = _folder_of(repo), {p.resolve() for p in hf_cache.downloads(repo)}

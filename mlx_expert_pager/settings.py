@@ -85,6 +85,11 @@ class Settings:
         table, which beats the top level."""
         values = layered(self.values(name), flags)
         source = values.pop("source")
+        # What can't apply is refused if it is a flag. From the file, it is for other loads.
+        if not flags.get("revision") and not isinstance(_canonical(source), tuple):
+            values.pop("revision", None)
+        if not flags.get("draft_model") and _never_drafts(values):
+            values.pop("draft_model", None)
         if isinstance(draft := values.get("draft_model"), str):
             values["draft_model"] = _expanded(self.table(draft).get("source", draft))
         reply = {key: values.pop(key) for key in REPLY if key in values}
@@ -111,15 +116,6 @@ class Settings:
         return self.tables[name] if name in self.tables else next(alike, {})
 
 
-def for_program(name: object) -> ModelSettings | None:
-    """A program gets the file's settings only if it names a table or a short name. For a folder or
-    a repository this is None, so that such a program runs the same on every machine."""
-    if not isinstance(name, str) or "/" in name or os.path.exists(name):
-        return None
-    model = Settings.read().model(name)
-    return None if model.source == name else model
-
-
 def add_table(name: str, values: Values) -> None:
     """At the file's end, so that all that the user wrote stays as it is."""
     lines = (f"{key} = {_as_toml(value)}\n" for key, value in values.items())
@@ -136,13 +132,25 @@ def layered(*layers: Mapping[str, Any]) -> Values:
     for layer in layers:
         given = {key: value for key, value in layer.items() if value is not None}
         displaced = {_DISPLACES.get(key) for key in given}
+        if _never_drafts(given):
+            displaced.add("draft_model")
+        if "draft_model" in given and _never_drafts(values):
+            displaced.add("speculation")
         values = {key: value for key, value in values.items() if key not in displaced} | given
     return values
+
+
+def _never_drafts(values: Values) -> bool:
+    return values.get("speculation") in ("off", False)
 
 
 def plain(name: str) -> str:
     """Names are compared in this form. Ollama's clients add :latest to a name that has no tag."""
     return name.strip().lower().removesuffix(":latest")
+
+
+def is_among(name: str, *names: str) -> bool:
+    return plain(name) in map(plain, names)
 
 
 def same_source(one: str, other: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import tiny
 import tiny_gguf
 from huggingface_hub import snapshot_download
 
+from mlx_expert_pager import Session
 from mlx_expert_pager.local_models import find, local_models
 from mlx_expert_pager.settings import Settings
 from shard_tools.sources.folder import SHORT_NAMES
@@ -91,3 +93,50 @@ def test_rm_frees_what_list_counts_and_nothing_else(hub, stock, wide, cli, home,
     assert bytes_under(wide) == own
     for command in ("rm", "show"):
         cli(command, "org/wide", fails="No model called org/wide")
+
+
+def test_rm_tells_folders_of_one_name_apart(wide, cli, home, tmp_path):
+    def stored():
+        return set(home.glob("cache/[sp]*/[!.]*/"))
+
+    a, b = (shutil.copytree(wide, tmp_path / parent / "fused") for parent in "ab")
+    flags = "--bits", 4, "--resident", 1, "--max-tokens", 1, "--prompt-cache", "1GB"
+    cli("run", b, "word " * 40, *flags)
+    of_b = stored()
+    cli("run", a, "word " * 40, *flags)
+    assert len(of_b) == 2 and len(stored()) == 4
+    cli("rm", a)
+    assert stored() == of_b
+    cli("rm", "fused")
+    assert not stored()
+
+
+def test_rm_spares_what_others_download(hub, wide, cli, monkeypatch):
+    def fail(*_, **__):
+        raise ConnectionError
+
+    name = hub.add("org/wide", wide)
+    with monkeypatch.context() as patch:
+        patch.setattr("shard_tools.sources.hub.hf_hub_download", fail)
+        cli("pull", name, "--bits", 4, fails="Can't download")
+    theirs = Path(snapshot_download(name))
+    cli("rm", name)
+    assert list(theirs.glob("*.safetensors"))
+    shutil.rmtree(repo := theirs.parent.parent)
+    cli("pull", name, "--bits", 4)
+    (under_way := repo / "blobs" / "theirs.incomplete").touch()
+    cli("rm", name)
+    assert under_way.exists() and not list(repo.rglob("*.safetensors"))
+    cli("pull", name, "--bits", 4)
+    shutil.rmtree(repo)
+    snapshot_download(name)
+    cli("rm", name)
+    assert list(theirs.glob("*.safetensors"))
+
+
+def test_a_listed_name_works_wherever_a_model_is_named(wide, cli):
+    cli("pull", wide, "--bits", 4)
+    assert "mep serve wide" in cli("launch", "codex", "wide", "--port", 0, "--print").stdout
+    with Session("wide", resident=1) as session:
+        assert session.chat("Hi", max_tokens=1).tokens
+    cli("serve", "wide", "--port", 0, "--budget", "1MB", fails="budget")

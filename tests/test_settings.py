@@ -6,7 +6,8 @@ import re
 import pytest
 
 from mlx_expert_pager import PagerError
-from mlx_expert_pager.settings import Settings, for_program
+from mlx_expert_pager.local_models import for_program
+from mlx_expert_pager.settings import Settings
 from shard_tools.sources.folder import SHORT_NAMES
 
 EXAMPLE = """\
@@ -117,3 +118,24 @@ def test_every_command_takes_a_tables_name_and_its_settings(write, stock, cli, s
     assert plan("--resident", 0.5, "--context", 256) == (None, 256)
     write('port = "high"')
     cli("serve", stock, fails="at port: 'high' is not a valid integer")
+
+
+def test_a_table_beats_a_folder_of_its_name_for_a_program_too(write, tmp_path, monkeypatch):
+    write(EXAMPLE)
+    monkeypatch.chdir(tmp_path)
+    for name in ("coder", "mine"):
+        (tmp_path / name).mkdir()
+    assert for_program("coder").source != "coder" and for_program("mine") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "wanted"),
+    [
+        ('draft_model = "a/b"', {"speculation": "off"}, {"speculation": "off"}),
+        ("speculation = false", {"draft_model": "a/b"}, {"draft_model": "a/b"}),
+        ('draft_model = "a/b"\nspeculation = "off"', {}, {"speculation": "off"}),
+        ('draft_model = "a/b"', {"speculation": "on"}, {"draft_model": "a/b", "speculation": "on"}),
+    ],
+)
+def test_the_file_never_pairs_a_draft_model_with_speculation_off(text, flags, wanted):
+    assert Settings.parse(text).model("org/name", **flags).load == wanted

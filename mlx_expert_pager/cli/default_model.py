@@ -13,14 +13,13 @@ import click
 from shard_tools import report
 from shard_tools.errors import ShardError
 from shard_tools.files import data_home, read_state
-from shard_tools.sources.folder import SHORT_NAMES
 
 from ..errors import UsageError
 from ..options import Options
 from ..settings import LOAD, Settings, Values, add_table, layered, settings_path
 from ..storage.chats import write_private
 
-LARGE, SMALL = SHORT_NAMES["qwen3.6"], SHORT_NAMES["granite"]
+LARGE, SMALL = "qwen3.6", "granite"
 VERSION = 2
 # These say which build of a model it is, or how much of it may be downloaded.
 _BUILD = ("bits", "revision", "adapters", "disk_budget", "on_demand")
@@ -153,7 +152,7 @@ def _spelled(key: str, value: Any) -> str:
 
 
 def _offer(settings: Settings, flags: Values) -> tuple[str, Values]:
-    model, flags, download = _largest_that_fits(settings, flags)
+    model, download = _largest_that_fits(settings, flags)
     report.warn(f"No model was named. {model} fits; it is a download of {report.size(download)}.")
     if download and not sys.stdin.isatty():
         bits = f" --bits {flags['bits']}" if "bits" in flags else ""
@@ -167,19 +166,20 @@ def _offer(settings: Settings, flags: Values) -> tuple[str, Values]:
     return model, flags
 
 
-def _largest_that_fits(settings: Settings, flags: Values) -> tuple[str, Values, int]:
-    """Its name, its flags, and the bytes that are yet to be downloaded."""
+def _largest_that_fits(settings: Settings, flags: Values) -> tuple[str, int]:
+    """Its name, and the bytes that are yet to be downloaded."""
     from .. import backends
     from ..model.spec import ModelSpec
 
-    def look(model: str, flags: Values) -> ModelSpec:
-        return ModelSpec(model, Options.of(**settings.model(model, **_only(flags, LOAD)).load))
+    def look(name: str) -> ModelSpec:
+        model = settings.model(name, **_only(flags, LOAD))
+        return ModelSpec(model.source, Options.of(**model.load))
 
     if backends.choose("mlx").suits_large_models:
         with contextlib.suppress(ShardError):
-            large = look(LARGE, flags)
+            large = look(LARGE)
             if large.ledger().plan.fits:
-                return LARGE, flags, large.download_bytes()
-    small = look(SMALL, flags := {"bits": 4} | flags)
+                return LARGE, large.download_bytes()
+    small = look(SMALL)
     small.ledger().require_fit()
-    return SMALL, flags, small.download_bytes()
+    return SMALL, small.download_bytes()

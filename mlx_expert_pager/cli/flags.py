@@ -56,6 +56,7 @@ def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         if arguments["distributed"]:
+            from ..local_models import resolve
             from ..model.loading import open_model
             from ..model.ranks.ring import join
             from ..model.spec import ModelSpec
@@ -68,7 +69,7 @@ def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
                 )
             if join().rank:
                 options = given({f.name: arguments.get(f.name) for f in fields(Options)})
-                model = Settings.read().model(arguments["model"], **options)
+                model = resolve(Settings.read(), arguments["model"], **options)
                 open_model(ModelSpec(model.source, Options.of(**model.load)))
         command(**arguments)
 

@@ -1,84 +1,72 @@
 """Starting a coding agent, and the server that it needs."""
 
-import http.client
-import json
 import os
 import shlex
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 from shard_tools import report
 from shard_tools.files import data_home, saving
 
 from ..errors import PagerError, UsageError
-from .clients import KEY, PATIENCE_MS, Settings, Target
+from . import opening, sampling
+from .clients import KEY, Settings, Target
 from .display import display
+from .remote import Json, Server, WrongKey
 
 HOST = "127.0.0.1"
 # An agent's instructions and tools alone take 10,000 to 20,000 tokens.
 CONTEXTS = (65536, 49152, 32768)
 
 
-def running_target(address: str, api_key: str | None, model: str | None) -> Target | None:
-    """The model that the mep server at this address has for the agent. None if none runs there."""
+def running_target(
+    server: Server, model: str | None, typed: dict[str, Any], flags: dict[str, str]
+) -> Target | None:
+    """The model that this server has for the agent. None if no mep server answers there.
 
-    def ask(path: str, body: Any = None, timeout: float = 10) -> Any:
-        with closing(http.client.HTTPConnection(urlsplit(address).netloc, timeout=timeout)) as link:
-            link.request("POST" if body else "GET", path, body and json.dumps(body), headers)
-            return json.loads(link.getresponse().read(2**22))
-
-    def needs_key(answer: Any) -> bool:
-        return answer.get("error", {}).get("code") == "invalid_api_key"
-
-    headers: dict[str, str] = {}
+    `server` has the agent's key. `typed` are the options that were typed, and `flags` spell them.
+    """
     try:
-        if needs_key(answer := ask("/v1/models")) and api_key:
-            headers["Authorization"] = f"Bearer {api_key}"
-            answer = ask("/v1/models")
-        locked = needs_key(answer)
-        entries = [] if locked else [entry for entry in answer["data"] if entry["mep"]]
-        loaded = [each["name"] for each in ask("/api/ps")["models"]] if entries else []
-    except TimeoutError:
+        entries = [entry for entry in server.models() if entry["mep"]]
+    except WrongKey:
         raise UsageError(
-            f"Something listens at {address} and doesn't answer. If it is a server that is "
-            "still loading, try again when it is ready. Otherwise choose another --port."
+            f"The server at {server.url} needs its key. Set {KEY}, or give --api-key."
         ) from None
-    except (OSError, http.client.HTTPException, ValueError, LookupError, AttributeError, TypeError):
+    except (PagerError, LookupError, AttributeError, TypeError):
         return None
-    if locked:
-        raise UsageError(f"The server at {address} needs its key. Set {KEY}, or give --api-key.")
-    name = (entry := _entry_for(model, entries, loaded, address))["id"]
-    if not entry["context_length"]:  # The budget settles it when the model is loaded.
-        report.inform(f"The server is loading {name}.")
-        if error := ask("/api/generate", {"model": name}, PATIENCE_MS / 1000).get("error"):
-            raise PagerError(error)
-        entry = ask(f"/v1/models/{quote(name)}")
-    sees = "vision" in ask("/api/show", {"model": name})["capabilities"]
-    return Target(address, name, entry["context_length"], sees, api_key)
+    entry = _entry_for(model, entries, server := Server(server.url, server.api_key))
+    if unmet := [flags[key] for key in opening.differing(entry, typed) if key != "context"]:
+        raise UsageError(
+            f"The server at {server.url} keeps its own settings, so {', '.join(unmet)} can't "
+            "apply. Leave that out, or end the server first."
+        )
+    entry = opening.with_context(server, entry, typed.get("context"))
+    opening.announce(server, entry)
+    name = sampling.only_adapter(typed) or entry["id"]
+    context = typed.get("context") or entry["context_length"]
+    key, defaults = server.api_key or None, entry["mep"]["defaults"]
+    return Target(server.url, name, context, server.sees(entry["id"]), key, defaults)
 
 
-def _entry_for(model: str | None, entries: list[Any], loaded: list[str], address: str) -> Any:
+def _entry_for(model: str | None, entries: list[Json], server: Server) -> Json:
     """Without a name: the server's only model, or its loaded one, or else the last one used."""
-    from ..settings import Settings, plain, same_source
+    from ..settings import Settings
     from . import default_model
 
     if not model and len({entry["mep"]["source"] for entry in entries}) == 1:
         return entries[0]
-    last = default_model.last()
+    loaded, last = [each["name"] for each in server.loaded()], default_model.last()
     if wanted := model or next(iter(loaded), None) or (last and last.model):
-        source = Settings.read().model(wanted).source
-        named = (e for e in entries if plain(wanted) in map(plain, (e["id"], *e["aliases"])))
-        alike = (e for e in entries if same_source(e["mep"]["source"], source))
-        if found := next(named, None) or next(alike, None):
+        named = opening.entry_named(entries, wanted)
+        if found := named or opening.find_entry(entries, Settings.read().model(wanted)):
             return found
     names = ", ".join(entry["id"] for entry in entries) or "no model"
     raise UsageError(
-        f"The server at {address} runs {names}. Name one of its models as MODEL, or get another "
+        f"The server at {server.url} runs {names}. Name one of its models as MODEL, or get another "
         "with `mep pull`, or stop the server."
     )
 

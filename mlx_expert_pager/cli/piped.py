@@ -3,6 +3,8 @@
 import select
 import sys
 from contextlib import suppress
+from io import BufferedReader
+from typing import cast
 
 from shard_tools import report
 
@@ -18,14 +20,15 @@ class PipedPrompt:
     """An argument of - stands for stdin alone, which is then read even from a terminal."""
 
     def __init__(self, argument: str | None, has_stdin: bool):
-        if argument in ("-", None) and not has_stdin:
+        if not has_stdin and (argument in ("-", None) or _has_piped_text()):
             raise UsageError(
-                "mlx.launch does not pass on the end of stdin. Give the prompt as an argument."
+                "mlx.launch does not pass on the end of stdin, so text can't be piped in. Give the "
+                "whole prompt as an argument."
             )
         self._argument = texts.tidy(argument) if argument and argument != "-" else ""
         self._stdin, self._start = None, ""
         if has_stdin and sys.stdin and (argument == "-" or not sys.stdin.isatty()):
-            if argument != "-" and _is_silent():
+            if argument != "-" and _is_silent(PATIENCE):
                 report.warn("Waiting for text on stdin. If there is none, add < /dev/null.")
             self._stdin = texts.TextReader(sys.stdin.buffer, "stdin")
             self._start = self._stdin.read(FIRST_READ)
@@ -47,7 +50,13 @@ class PipedPrompt:
         return joined(piped.removesuffix("\n") if piped.strip() else "", self._argument)
 
 
-def _is_silent() -> bool:
+def _has_piped_text() -> bool:
+    if not sys.stdin or sys.stdin.isatty() or _is_silent(0):
+        return False
+    return bool(cast(BufferedReader, sys.stdin.buffer).read1().strip())
+
+
+def _is_silent(seconds: float) -> bool:
     with suppress(OSError, ValueError):  # It may have no descriptor.
-        return not select.select([sys.stdin], [], [], PATIENCE)[0]
+        return not select.select([sys.stdin], [], [], seconds)[0]
     return False

@@ -24,24 +24,38 @@ from ..chat.messages import (
     storable,
 )
 from ..chat.replies import Chunk, Reply, ReplyStats
-from ..errors import ContextError, PagerError
+from ..errors import ContextError, PagerError, TowerNotHere, UsageError, translated
 from ..pictures import Picture, without_marks
-from ..server.discovery import find_running
+from ..server.discovery import Running, find_running
 
 Json = dict[str, Any]
 PATIENCE = 2.0  # Seconds before it says what it is waiting for.
 _GONE = (OSError, http.client.HTTPException)
 
 
+class WrongKey(UsageError):
+    """The server needs an API key, and was not sent it."""
+
+
+_ERRORS = {
+    "context_length_exceeded": ContextError,
+    "tower_not_here": TowerNotHere,
+    "invalid_api_key": WrongKey,
+}
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
     api_key: str
+    timeout: float | None = None  # None, since it may be loading a model or reading a long prompt.
 
     @classmethod
     def find(cls) -> "Server | None":
-        if not (running := find_running()):
-            return None
+        return cls.of(running) if (running := find_running()) else None
+
+    @classmethod
+    def of(cls, running: Running) -> "Server":
         with suppress(psutil.Error):
             if psutil.Process(running.pid).status() == psutil.STATUS_STOPPED:
                 raise PagerError(
@@ -58,12 +72,14 @@ class Server:
     def load(self, name: str) -> None:
         self._ask("/api/generate", {"model": name, "stream": False})
 
+    def sees(self, name: str) -> bool:
+        return "vision" in self._ask("/api/show", {"model": name})["capabilities"]
+
     def unload(self, name: str) -> None:
         self._ask("/api/generate", {"model": name, "keep_alive": 0, "stream": False})
 
     def send(self, path: str, body: Json | None) -> http.client.HTTPConnection:
-        """With no timeout, since the server may be loading a model or reading a long prompt."""
-        link = http.client.HTTPConnection(urlsplit(self.url).netloc)
+        link = http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=self.timeout)
         headers = {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
         method, text = ("POST", json.dumps(body)) if body else ("GET", None)
         try:
@@ -83,9 +99,10 @@ class Server:
             if not select.select([link.sock], [], [], PATIENCE)[0]:
                 report.inform(f"Waiting for the server at {self.url}, which is loading or busy.")
             try:
-                return _checked(json.load(link.getresponse()))
+                answer = json.load(link.getresponse())
             except (*_GONE, ValueError) as error:
                 raise self.gone() from error
+        return _checked(answer)
 
 
 class ServedConversation:
@@ -95,6 +112,7 @@ class ServedConversation:
         """`model` is its entry in the server's list, and `defaults` go into every request."""
         self.server, self.name, self.context = server, model["id"], model["context_length"]
         self.adapters = list(model["mep"]["options"].get("adapters") or ())
+        self._ours = model["mep"]
         self.task, self._defaults = defaults.get("task"), defaults
         self.messages = check_messages([{"role": "system", "content": system}]) if system else []
 
@@ -121,6 +139,17 @@ class ServedConversation:
 
     def reset(self) -> None:
         self.messages = self.messages[: first_turn(self.messages)]
+
+    def fetch_tower(self) -> int:
+        """For the server, where a request never starts a download. Returns the bytes fetched."""
+        from ..model.spec import ModelSpec
+        from ..model.vision.tower import Tower
+        from ..options import Options
+
+        theirs = self._ours["options"]
+        options = Options.of(**{key: theirs.get(key) for key in ("revision", "disk_budget")})
+        with translated():
+            return Tower(ModelSpec(self._ours["source"], options)).fetch()
 
     def send(self, messages: list[Message], options: Json) -> http.client.HTTPConnection:
         given = {key: value for key, value in options.items() if value is not None}
@@ -183,6 +212,9 @@ class ServedStream:
             except ContextError:
                 if self._options.get("prefill_only") or not self._drop_old_turns():
                     raise
+            except TowerNotHere:
+                if self._options.get("prefill_only") or not self._conversation.fetch_tower():
+                    raise
             self._link.close()
             self._link = self._conversation.send(self._messages, self._options)
             self._socket = self._link.sock
@@ -226,8 +258,7 @@ def _checked(answer: Json) -> Json:
     if not (error := answer.get("error")):
         return answer
     error = error if isinstance(error, dict) else {"message": error}  # The latter is Ollama's form.
-    kind = ContextError if error.get("code") == "context_length_exceeded" else PagerError
-    raise kind(error["message"])
+    raise _ERRORS.get(error.get("code", ""), PagerError)(error["message"])
 
 
 def _for_the_api(message: Message) -> Json:

@@ -68,7 +68,12 @@ class Engine:
             self.runtime.close()
             raise
         runtime = self.runtime
-        disk = open_disk(spec.name, self._identity, backend, spec.options.prompt_cache_bytes)
+        disk = open_disk(
+            spec.original.source,
+            self._identity,
+            backend,
+            spec.options.prompt_cache_bytes,
+        )
         self._prefixes = PrefixCache(model, runtime, disk, self.template.end_tokens)
         self._model = model
         self._vocabulary: Any = None

@@ -55,14 +55,11 @@ class ModelSpec:
         if self.follows:  # It holds no conversation, and rank 0 sees all of the routing.
             options = replace(options, context=2, draft_model=None, trace=None, learn=False)
         if options.draft_model and options.speculation == "off":
-            report.warn("Speculation is off, so the draft model is not used.")
-            options = replace(options, draft_model=None)
+            raise UsageError("A draft model is of no use with speculation off. Leave one out.")
         trust = options.trust_remote_code
         self.original = self.checkpoint = Checkpoint(
             model, options.revision, trust, options.context
         )
-        if options.revision and not self.original.is_remote:
-            report.warn(f"--revision does nothing: {self.original.source.name} is not on the hub.")
         self._recipe, self._trust = Recipe(bits=options.bits), trust
         self._context = options.context
         self.pending: Path | None = None
@@ -70,7 +67,7 @@ class ModelSpec:
             # Older shards lack a tensor that mlx-lm drops. Any other misreading leaves them sound.
             lacking = [name for name in self.original.misreadings if name in mlxlm.DROPPED]
             mark = fingerprint([_files_identity(self.original), options.bits, *lacking])[:12]
-            self.pending = cache_home() / "shards" / f"{self.name.replace('/', '--')}@{mark}"
+            self.pending = self.original.source.stored_in(cache_home() / "shards", mark)
             if (self.pending / NAME).exists():
                 self._use_shards()
         if self.pending:

@@ -24,13 +24,17 @@ class Running:
 
 def find_running() -> Running | None:
     """If several are running, the one that started last."""
+    return next(iter(all_running()), None)
+
+
+def all_running() -> list[Running]:
     found = []
     for path in _folder().glob("[0-9]*.json"):
         with suppress(OSError, KeyError):
             if _is_locked(path) and (state := read_state(path)):
                 running = Running(state["url"], state["api_key"], state["pid"])
                 found.append((path.stat().st_mtime, running))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+    return [running for _, running in sorted(found, key=lambda pair: -pair[0])]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from shard_tools import report
 
 from ..chat.prompt import PromptTooLong
-from ..errors import BudgetError, ContextError, GpuLost, PagerError, UsageError
+from ..errors import BudgetError, ContextError, GpuLost, PagerError, TowerNotHere, UsageError
 
 # A message about a bad request may quote it, but not in its first three words.
 _OPENING = re.compile(r"(?:[\w`.]+(?: |$)){0,3}")
@@ -35,6 +35,8 @@ def refusal_for(error: Exception, alone: bool = True) -> Refusal:
         refusal = Refusal(400, str(error), "context_length_exceeded")
         refusal.too_long = error if isinstance(error, PromptTooLong) else None
         return refusal
+    if isinstance(error, TowerNotHere):
+        return Refusal(400, str(error), "tower_not_here")
     if isinstance(error, UsageError):
         opening = (_OPENING.match(message := str(error)) or [""])[0]
         return Refusal(400, message, for_log=opening if opening == message else f"{opening}…")

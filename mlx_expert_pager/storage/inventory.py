@@ -1,6 +1,7 @@
 """What mep keeps on this machine."""
 
 import os
+import re
 import shutil
 from collections import defaultdict
 from contextlib import suppress
@@ -10,12 +11,14 @@ from pathlib import Path
 from shard_tools.errors import ShardError
 from shard_tools.files import cache_home, data_home, folder_size
 from shard_tools.sources import hf_cache
-from shard_tools.sources.folder import parse_name, split_choice
+from shard_tools.sources.folder import parse_name, place_of, split_choice
 from shard_tools.sources.gguf.choice import quant, titles
 
 from .fetched import FetchedStore
 from .profiles import plain_name
 from .prompts import prompts_home, remove_prompts
+
+_PLACE = re.compile(r"@in-[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,16 @@ class Item:
         """`names` are one model's, from `names_of`."""
         name = self.name.replace("/", "--").lower()
         model = _stem(name, self.kind) if self.learned else name.split("@")[0]
+        places = _PLACE.findall(name)
         for wanted in (each.replace("/", "--").lower() for each in names):
-            if wanted == name or model == (plain_name(wanted) if self.learned else wanted):
+            if wanted == name:
+                return True
+            if place := _PLACE.search(wanted):
+                # It is a folder's, so what came from another folder or from the hub is not its.
+                if place[0] not in places and (places or ("--" in model and not self.learned)):
+                    continue
+                wanted = wanted[: place.start()]
+            if model == (plain_name(wanted) if self.learned else wanted):
                 return True
             # A repository stands for each of its GGUF files, which are called org/name:QUANT.
             if "--" in wanted and model.startswith(wanted + ("--" if self.learned else ":")):
@@ -77,9 +88,7 @@ def downloads() -> list[Item]:
         for path in hf_cache.downloads(repo):
             by_model[f"{repo}:{quant(str(path))}" if path.suffix == ".gguf" else repo].append(path)
         for name, files in by_model.items():
-            whole = {path.resolve() for path in files if path.exists()}
-            partial = [] if all(map(Path.exists, files)) else hf_cache.unfinished(repo)
-            nbytes = sum(path.stat().st_size for path in (*whole, *partial))
+            nbytes = sum(blob.stat().st_size for blob in {path.resolve() for path in files})
             found.append(Download("download", name, nbytes, hf_cache.repo_folder(repo), (*files,)))
     return found
 
@@ -87,7 +96,8 @@ def downloads() -> list[Item]:
 def names_of(model: str) -> list[str]:
     """Those that its items may be stored under, however it is named."""
     path = Path(os.path.expanduser(model))
-    names = [path.resolve().name if path.is_dir() else model, *titles(path)]
+    local = [path.resolve().name, *titles(path)] if path.is_dir() else titles(path)
+    names = [name + place_of(path) for name in local] or [model]
     with suppress(ShardError):
         # With an @ it is an entry's own name, which stands for no other.
         if "@" not in model and not isinstance(place := parse_name(model), Path):

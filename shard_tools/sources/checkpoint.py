@@ -35,6 +35,8 @@ class Checkpoint:
         self._context = context  # Some kinds of RoPE depend on it.
         self._misreadings: list[str] | None = None
         source, self.gguf = gguf.open_model(model, revision)
+        if revision and not source.revision:
+            raise ShardError(f"{source.name} is not on the hub. Leave out --revision.")
         self.source = source
         self.manifest = Manifest.load(source.folder) if source.sharded else None
         self.config = mlxlm.load_config(source)

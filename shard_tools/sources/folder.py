@@ -56,6 +56,12 @@ def sample(fd: int) -> str:
     return checksum(os.pread(fd, 4096, size * i // 32) for i in range(32))
 
 
+def place_of(path: Path) -> str:
+    """Ends a local model's name in mep's cache, since two folders may hold models of one name."""
+    folder = path if path.is_dir() else path.parent
+    return f"@in-{fingerprint(str(folder.resolve()))[:8]}"
+
+
 class Source:
     """A model in a folder."""
 
@@ -76,6 +82,12 @@ class Source:
         """What may be shown to others: never a path of this machine."""
         cached = re.search(r"models--([^/]+)--([^/]+)/snapshots/", self.name)
         return "/".join(cached.groups()) if cached else self.folder.name
+
+    def stored_in(self, home: Path, mark: str) -> Path:
+        """The folder for something that is made from it. 0.1.0 named those without a place."""
+        name = self.short_name.replace("/", "--")
+        has_place = not (self.revision or os.path.exists(home / f"{name}@{mark}"))
+        return home / f"{name}{place_of(Path(self.name)) if has_place else ''}@{mark}"
 
     def small_files(self) -> list[str]:
         return [

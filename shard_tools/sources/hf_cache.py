@@ -20,34 +20,28 @@ def cached_repos() -> list[str]:
 
 
 def note_downloads(repo: str, paths: Iterable[Path]) -> None:
-    """Call it before they are downloaded. `paths` are in a snapshot of the repository."""
+    """Call it once they are here. `paths` are in a snapshot of the repository."""
     with saving("The list of downloads"):
         _write(repo, {*downloads(repo), *paths})
 
 
 def downloads(repo: str) -> list[Path]:
-    """Those that were cut short are among them, and don't exist."""
-    state = read_state(_record(repo)) or {}
-    return [repo_folder(repo) / "snapshots" / file for file in state.get("files", ())]
-
-
-def unfinished(repo: str) -> list[Path]:
-    """What is left of downloads of mep's that were cut short."""
-    cut_short = not all(path.exists() for path in downloads(repo))
-    return list(repo_folder(repo).glob("blobs/*.incomplete")) if cut_short else []
+    """A file with another time than was noted has since been downloaded again, and not by mep."""
+    times = (read_state(_record(repo)) or {}).get("times", {})
+    noted = {repo_folder(repo) / "snapshots" / file: time for file, time in times.items()}
+    return [p for p, time in noted.items() if p.exists() and p.lstat().st_mtime_ns == time]
 
 
 def remove_downloads(repo: str, paths: Iterable[Path]) -> None:
     folder, chosen = repo_folder(repo), set(paths)
-    for path in unfinished(repo):
-        path.unlink(missing_ok=True)
     if folder.exists():
         # The client knows which blobs other files still link to.
         cache = scan_cache_dir(constants.HF_HUB_CACHE)
         real = {path.parent.resolve() / path.name for path in chosen}
         files = (file for each in cache.repos for rev in each.revisions for file in rev.files)
         cache.delete_files(*(file for file in files if file.file_path in real)).execute()
-        if not any(path.is_file() for path in (folder / "snapshots").rglob("*")):
+        left = (*folder.glob("snapshots/**/*"), *folder.glob("blobs/*.incomplete"))
+        if not any(path.is_file() for path in left):
             shutil.rmtree(folder)
     _write(repo, set(downloads(repo)) - chosen)
 
@@ -58,5 +52,5 @@ def _record(repo: str) -> Path:
 
 def _write(repo: str, paths: set[Path]) -> None:
     snapshots = repo_folder(repo) / "snapshots"
-    files = sorted(str(path.relative_to(snapshots)) for path in paths)
-    write_json(_record(repo), {"version": 1, "files": files})
+    times = {str(path.relative_to(snapshots)): path.lstat().st_mtime_ns for path in sorted(paths)}
+    write_json(_record(repo), {"version": 1, "times": times})

@@ -115,12 +115,13 @@ class HubSource(Source):
         total = sum(map(self.size, missing))
         require_disk(self._hf, total)
         report.warn(f"Downloading {report.size(total)} of {self.name} into the HF cache.")
-        hf_cache.note_downloads(self.name, [self._snapshot / file for file in missing])
+        done: list[Path] = []
 
         def fetch(file: str) -> None:
             try:
                 download = partial(hf_hub_download, self.name, file, revision=self.revision)
                 hub_api.retried(download) if self.client.has_answered else download()
+                done.append(self._snapshot / file)
             except Exception as error:
                 if isinstance(error, OSError) and error.errno:
                     raise  # This machine's disk.
@@ -132,9 +133,12 @@ class HubSource(Source):
                     "Check the network and run this again."
                 ) from error
 
-        with awake(), ThreadPoolExecutor(8) as pool:
-            # A few large files stay on this thread, where Ctrl-C stops them.
-            list(map(fetch, missing) if len(missing) < 100 else pool.map(fetch, missing))
+        try:
+            with awake(), ThreadPoolExecutor(8) as pool:
+                # A few large files stay on this thread, where Ctrl-C stops them.
+                list(map(fetch, missing) if len(missing) < 100 else pool.map(fetch, missing))
+        finally:
+            hf_cache.note_downloads(self.name, done)
 
     def _stat(self, file: str) -> tuple[int, str | None]:
         """Mirrors list names only, so a size or hash may have to be asked for."""

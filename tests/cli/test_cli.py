@@ -24,6 +24,7 @@ from mlx_expert_pager.options import TUNABLE, Options
 from mlx_expert_pager.placement import curve
 from mlx_expert_pager.storage.tuning import save_tuning
 from shard_tools.report import size
+from shard_tools.sources.folder import SHORT_NAMES
 
 MEP = [sys.executable, "-m", "mlx_expert_pager"]
 
@@ -93,8 +94,8 @@ def test_chat_from_a_pipe_keeps_its_cache_and_remembers_the_model(stock, tmp_pat
 
 
 def test_chat_offers_a_model_that_fits_and_says_its_size(hub, stock, roomy, cli, monkeypatch):
-    hub.add(default_model.SMALL, stock)
-    hub.add(default_model.LARGE, roomy)
+    hub.add(SHORT_NAMES[default_model.SMALL], stock)
+    hub.add(SHORT_NAMES[default_model.LARGE], roomy)
     monkeypatch.setattr(backend := type(backends.choose("mlx")), "suits_large_models", False)
     result = cli("chat", stdin="", fails=f"mep chat {default_model.SMALL}")
     catalog = ModelSpec(stock, Options()).catalog

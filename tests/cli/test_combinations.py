@@ -73,16 +73,20 @@ def test_a_change_to_a_repositorys_code_reaches_shards_and_prefixes(tmp_path):
     assert replies[0].tokens != replies[1].tokens and not replies[1].stats.cached_tokens
 
 
-def test_a_draft_model_is_used_or_said_not_to_be(stock, sharded, cli):
+def test_a_draft_model_is_used_or_refused(stock, sharded, cli):
     cli("run", stock, "Hi", "--draft-model", sharded, fails="draft model")
     off = ("--draft-model", stock, "--speculation", "off")
-    assert "draft model" in cli("run", stock, "Hi", *SHORT, *off).stderr
+    cli("run", stock, "Hi", *SHORT, *off, fails="speculation off")
     save_tuning(ModelSpec(stock, Options()).key, {"speculation": "off"})
     assert ModelSpec(stock, Options(draft_model=stock)).options.setting("speculation") != "off"
 
 
-def test_a_revision_of_a_folder_is_said_to_do_nothing(stock, cli):
-    assert "--revision" in cli("verify", stock, "--revision", "v2").stderr
+def test_a_revision_of_a_folder_is_refused_only_if_it_is_typed(stock, cli, home):
+    for command in ("verify", "shard"):
+        cli(command, stock, "--revision", "v2", fails="Leave out --revision")
+    home.mkdir(exist_ok=True)
+    (home / "config.toml").write_text('revision = "v2"')
+    cli("verify", stock)
 
 
 def test_a_prompt_cache_is_switched_on_by_its_size():

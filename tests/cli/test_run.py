@@ -10,6 +10,7 @@ import pytest
 from scripted import Script
 
 from mlx_expert_pager.cli import piped
+from mlx_expert_pager.errors import UsageError
 
 
 @pytest.mark.parametrize(
@@ -53,9 +54,19 @@ def test_a_slow_pipe_is_waited_for_and_that_is_said(monkeypatch):
     assert "< /dev/null" in said[0]
 
 
-@pytest.mark.parametrize("kind", ["closed", "a terminal", "of a rank"])
+@pytest.mark.parametrize("kind", ["closed", "a terminal"])
 def test_a_stdin_that_is_no_pipe_is_not_read(kind, monkeypatch):
     stdin = io.TextIOWrapper(io.BytesIO(b"not for mep"))
     stdin.isatty = lambda: kind == "a terminal"
     monkeypatch.setattr(sys, "stdin", None if kind == "closed" else stdin)
-    assert piped.PipedPrompt("Why?", has_stdin=kind != "of a rank").whole(100) == "Why?"
+    assert piped.PipedPrompt("Why?", has_stdin=True).whole(100) == "Why?"
+
+
+def test_text_that_is_piped_to_ranks_is_refused(monkeypatch):
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "w", buffering=1) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert piped.PipedPrompt("Why?", has_stdin=False).whole(99) == "Why?"
+        pipe.write("A note.\n")
+        with pytest.raises(UsageError, match="can't be piped"):
+            piped.PipedPrompt("Why?", has_stdin=False)

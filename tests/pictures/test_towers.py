@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 from huggingface_hub import constants
 from seeing import picture
-from serving import LOADING
+from serving import LOADING, Process, ask
 
 import mlx_expert_pager as mep
 import shard_tools
@@ -94,6 +94,17 @@ def test_only_pictures_download_it(form, talker, shards, hub, features, cli, mon
     assert size <= hub.sent - before < 1.5 * size
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert mx.array_equal(features(name), wanted)
+
+
+def test_run_fetches_it_for_a_server_that_never_downloads(talker, hub, cli, tmp_path):
+    cli("pull", name := hub.add("me/model", talker("gemma4")))
+    shown = picture(tmp_path, 1)
+    with Process("-m", "mlx_expert_pager", "serve", "--port", 0, "--resident", 1) as server:
+        message = {"role": "user", "content": "Hi", "images": [Picture.open(shown).to_base64()]}
+        status, text = ask(server, {"model": name, "messages": [message]}, "/api/chat")
+        assert status == 400 and f"`mep pull {name} --pictures`" in text
+        said = cli("run", name, "Hi", "--image", shown, "--max-tokens", 1).stderr
+    assert "Using the server" in said and "Downloading the vision tower" in said
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])

@@ -84,13 +84,14 @@ def test_other_safetensors_do_not_hide_a_file_and_verify_says_what_to_check(fold
     assert "match their checksums" in cli("verify", tmp_path).stdout
 
 
-def test_bench_and_eval_take_a_file_and_name_the_options_that_do_nothing(folder, cli):
+def test_bench_and_eval_take_a_file_and_refuse_the_options_that_do_nothing(folder, cli):
     file, short = folder / "tiny-Q8_0.gguf", ("--tokens", 2, "--resident", 0.5)
     bench = "bench", file, *short, "--prompt-tokens", 2, "--warm-up", 0, "--read-latency", 1
-    assert "--read-latency does nothing" in cli(*bench).stderr
-    assert "does nothing" not in cli(*bench, "--read-rate", "1GB").stderr
-    said = cli("eval", file, "--against", file, *short, "--task", "code", "--context", 64)
-    assert "--context does nothing" in said.stderr and "100.0%" in said.stdout
+    cli(*bench, fails="Add --read-rate")
+    cli(*bench, "--read-rate", "1GB")
+    evaluate = "eval", file, "--against", file, *short, "--task", "code"
+    cli(*evaluate, "--context", 64, fails="takes no --context")
+    assert "100.0%" in cli(*evaluate).stdout
 
 
 def test_chat_remembers_a_file(folder, monkeypatch):

@@ -57,8 +57,8 @@ def launch(
     else the last one used. A server that this starts stops when the agent does. It keeps the
     agent's prompts on disk for a week, so that the next launch starts sooner; see --prompt-cache.
     """
-    from ...server.discovery import find_running
     from .. import launcher
+    from ..remote import Server
 
     if not (program := shutil.which(client)) and not only_print:
         raise UsageError(
@@ -68,14 +68,14 @@ def launch(
     sampling.check(options)
     # Whatever listens on a port may be another user's, so it is only trusted when it is named.
     if _was_typed("port"):
-        address = launcher.url(port) if port else None
+        server = Server(launcher.url(port), key or "", timeout=10) if port else None
     else:
-        address = running.url if (running := find_running()) else None
+        # Not with the key that mep's own commands use, whose requests skip the server's defaults.
+        server = Server(found.url, key or "") if (found := Server.find()) else None
+    spelled = _given_flags()
+    typed = {name: (options | {"idle": idle})[name] for name in spelled}
     with ExitStack() as stack:
-        if address and (target := launcher.running_target(address, key, model)):
-            report.inform(f"Using the server at {target.url}, with {target.model}.")
-            if unused := _given_flags():
-                report.warn(f"It keeps its own settings, so {', '.join(unused)} can't apply.")
+        if server and (target := launcher.running_target(server, model, typed, spelled)):
             _check_context(target.context)
         elif only_print:
             chosen, _, target = _settle(model, options)
@@ -95,18 +95,18 @@ def _was_typed(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE
 
 
-def _given_flags() -> list[str]:
-    """Those of `launch` that were typed, and are for the server that it starts."""
+def _given_flags() -> dict[str, str]:
+    """Those of `launch` that were typed and are for the server, by their options' names."""
     ctx, own = click.get_current_context(), ("client", "model", "port", "only_print", "api_key")
-    return [
-        (p.secondary_opts if ctx.params[p.name] is False else p.opts)[0]
+    return {
+        p.name: (p.secondary_opts if ctx.params[p.name] is False else p.opts)[0]
         for p in ctx.command.params
         if p.name and p.name not in own and _was_typed(p.name)
-    ]
+    }
 
 
 def _serve_command(model: str, port: int, context: int) -> str:
-    others = [flag for flag in _given_flags() if flag != "--context"]
+    others = [flag for flag in _given_flags().values() if flag != "--context"]
     command = shlex.join(["mep", "serve", model, "--port", str(port), "--context", str(context)])
     return command + (f", with your {', '.join(others)}" if others else "")
 
@@ -115,12 +115,13 @@ def _settle(
     model: str | None, options: dict[str, Any]
 ) -> tuple["ModelSettings", dict[str, Any], Target]:
     """The model to load with its context, the flags that led to it, and what the agent is told."""
+    from ...local_models import resolve
     from ...settings import Settings
     from .. import default_model, launcher
 
     if model is None:
         model, options = default_model.choose(options)
-    chosen = for_serving(Settings.read().model(model, **options))
+    chosen = for_serving(resolve(Settings.read(), model, **options))
     target = launcher.planned_target(chosen.source, chosen.load)
     _check_context(target.context)
     name = sampling.only_adapter(chosen.load) or (target.model if model == chosen.source else model)

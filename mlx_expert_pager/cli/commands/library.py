@@ -74,7 +74,7 @@ def remove_models(models: tuple[str, ...], yes: bool) -> None:
     """Delete what mep downloaded or made for a model. Your own files are never touched."""
     from ...local_models import local_models
     from ...settings import Settings
-    from ..remote import Server
+    from ..holders import holders
 
     found = [*map(_local, models)]
     for model in found:
@@ -82,6 +82,7 @@ def remove_models(models: tuple[str, ...], yes: bool) -> None:
             raise UsageError(_left_alone(model)) if model.own_bytes else _not_here(model.name)
     items = list(dict.fromkeys(item for model in found for item in model.stored))
     total = size(sum(item.nbytes for item in items))
+    holders(items)  # A refusal comes before the question.
     click.echo("This deletes:")
     show_table(None, [(size(item.nbytes), item.kind, item.place) for item in items])
     for model in found:
@@ -92,9 +93,8 @@ def remove_models(models: tuple[str, ...], yes: bool) -> None:
         click.echo(f"These use the same files: {', '.join(others)}.")
     if not yes and sys.stdin and sys.stdin.isatty():
         click.confirm(f"Delete {total}?", abort=True, err=True)
-    if server := Server.find():
-        for name in (name for model in found for name in _loaded_as(server, model)):
-            server.unload(name)
+    for server, name in holders(items):
+        server.unload(name)
     for item in items:
         item.remove()
     click.echo(f"Freed {total}.")
@@ -146,12 +146,11 @@ def _local(name: str) -> "LocalModel":
 
 
 def _loaded_as(server: "Server", model: "LocalModel") -> list[str]:
-    from ...settings import plain
-    from ..opening import find_entry
+    from ..opening import entry_named, find_entry
 
-    entry = find_entry(server.models(), model.settings)
-    names = {*map(plain, (entry["id"], *entry["aliases"]))} if entry else set()
-    return [loaded["name"] for loaded in server.loaded() if plain(loaded["name"]) in names]
+    if not (entry := find_entry(server.models(), model.settings)):
+        return []
+    return [loaded["name"] for loaded in server.loaded() if entry_named([entry], loaded["name"])]
 
 
 def _not_here(name: str) -> UsageError:

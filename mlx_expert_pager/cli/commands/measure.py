@@ -6,7 +6,6 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from shard_tools import report
 from shard_tools.report import size
 
 from ...errors import PagerError, UsageError
@@ -65,7 +64,7 @@ def bench(
     rate = parse_size(read_rate.removesuffix("/s")) if read_rate else None
     latency_source = click.get_current_context().get_parameter_source("read_latency")
     if latency_source is not ParameterSource.DEFAULT and not rate:
-        report.warn("--read-latency does nothing without --read-rate.")
+        raise UsageError("--read-latency is that of throttled reads. Add --read-rate.")
     if options["bypass_cache"] is None:
         options["bypass_cache"] = not rate
     trace = read(replay)[0] if replay else None
@@ -197,7 +196,7 @@ def evaluate(
     if not against and (against_bits or not biased):
         raise UsageError("Name the model to compare with, as in --against REFERENCE.")
     if click.get_current_context().get_parameter_source("context") is not ParameterSource.DEFAULT:
-        report.warn("--context does nothing here. --tokens sets how much of each text is scored.")
+        raise UsageError("eval takes no --context. --tokens sets how much of each text is scored.")
     texts = {str(file): read_text(file, tokens) for file in files} or built_in_texts()
     if ours.task and not files:
         if ours.task not in texts:

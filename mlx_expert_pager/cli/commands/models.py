@@ -115,6 +115,7 @@ def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bo
     """Remove what is stored for the models or entries called NAMES."""
     from ...settings import Settings
     from ...storage.inventory import items, names_of
+    from ..holders import holders
 
     if prompts and profiles:
         raise UsageError("--prompts removes nothing else. Drop it, or drop --profiles.")
@@ -130,6 +131,8 @@ def remove(names: tuple[str, ...], everything: bool, profiles: bool, prompts: bo
             what = "No prompts are" if prompts else "Nothing is"
             raise UsageError(f"{what} stored for {name}. `mep cache` lists what is.{hint}")
     chosen = [item for item in found if everything or any(map(item.belongs_to, models.values()))]
+    for server, name in holders(chosen):
+        server.unload(name)
     for item in chosen:
         item.remove()
     click.echo(f"Removed {size(sum(item.nbytes for item in chosen))}.")

@@ -22,9 +22,19 @@ if TYPE_CHECKING:
 LOADING: dict[str, Any] = {"prompt_cache": "10GB", "parallel": 4}
 # These describe one model, so without MODEL they belong in its table of the settings file.
 _OF_ONE_MODEL = ("adapters", "bits", "revision", "draft_model", "trace", "on_demand", "disk_budget")
+
+
+class _Key(click.types.StringParamType):
+    envvar_list_splitter = "\0"  # The variable holds one key, which may have spaces.
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value.strip()  # As HTTP does to a header.
+
+
 serving = flags.together(
     click.option(
         "--api-key",
+        type=_Key(),
         multiple=True,
         envvar="MEP_API_KEY",
         help="What clients must send. Also MEP_API_KEY. May be repeated: clients with different "
@@ -87,6 +97,7 @@ def serve(
     flags for the reply are defaults, which a request may override.
     """
     stderr.never_block()
+    from ...local_models import resolve
     from ...server.app import Server
     from ...server.guard import Access, is_loopback
     from ...server.listener import listen, running
@@ -102,7 +113,7 @@ def serve(
         announcement = stack.enter_context(ExitStack())
         announcement.enter_context(discovery.announced(host, port, access.own_key))
         if model:
-            models = Models.only(for_serving(Settings.read().model(model, **options)), idle)
+            models = Models.only(for_serving(resolve(Settings.read(), model, **options)), idle)
             name = models.catalog()[0].name
             report.inform(f"Serving {name} at {address}, with a context of {models.context}.")
         else:

@@ -23,6 +23,7 @@ import xxhash
 from shard_tools import report
 from shard_tools.errors import ShardError
 from shard_tools.files import fingerprint, require_disk, saving
+from shard_tools.sources.folder import Source
 
 from ...backends import Backend
 from ...chat.prompt import shared_length
@@ -40,7 +41,7 @@ SPARE_DISK = 500 * 10**6  # Left free for other programs.
 TIDY_SECONDS = 3600
 
 
-def open_disk(model: str, identity: Any, backend: Backend, limit: int) -> "DiskPrefixes | None":
+def open_disk(model: Source, identity: Any, backend: Backend, limit: int) -> "DiskPrefixes | None":
     """None if `limit` is zero. What earlier runs stored expires even then."""
     if not limit:
         expire_prompts()
@@ -90,10 +91,10 @@ class DiskPrefixes:
     """Owns the one write that may be under way, on a thread of its own. Only the engine's thread
     calls it. A write that fails is reported once, and loses nothing but the prefix."""
 
-    def __init__(self, model: str, identity: Any, limit: int):
+    def __init__(self, model: Source, identity: Any, limit: int):
         """`identity` is all that decides a cache's contents, besides its adapter and tokens."""
         self._key = fingerprint([NAMING, identity])
-        self._folder = f"{model.replace('/', '--')}@{self._key[:12]}"
+        self._folder = model.stored_in(prompts_home(), self._key[:12]).name
         self._store, self._limit = PromptStore(limit), limit
         self._writer: threading.Thread | None = None
         # Whether there is memory for a copy of what is written. If not, the caller writes it.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from huggingface_hub import constants
 
 from shard_tools import mlxlm, report
 from shard_tools.files import fingerprint, saving
@@ -19,7 +20,7 @@ from shard_tools.formats.tensorfile import Spec
 from shard_tools.routers import module_at
 
 from ...backends import stand_ins
-from ...errors import Cancelled, PagerError
+from ...errors import Cancelled, PagerError, TowerNotHere
 from ...pictures import DECODING_BYTES, NEEDS_EXTRA, Picture, Placed
 from ...storage.download import pull
 from ...storage.store import Store
@@ -94,6 +95,13 @@ class Tower:
         blobs = list(self._tensors.values())
         with self._fetching, closing(self._store()) as store:
             if needed := store.missing(blobs):
+                if constants.HF_HUB_OFFLINE:  # As it is in a server of every local model.
+                    revision = self._options.revision
+                    raise TowerNotHere(
+                        f"The part of {self._name} that looks at pictures is not on this machine. "
+                        f"Run `mep pull {self._name} --pictures"
+                        f"{f' --revision {revision}' if revision else ''}`."
+                    )
                 report.warn(f"Downloading the vision tower of {store.name}: {report.size(needed)}.")
                 with saving("What is fetched"):
                     pull(store, blobs, "Downloading the vision tower")

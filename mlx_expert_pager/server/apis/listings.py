@@ -12,7 +12,7 @@ from ...chat.schemas import Json
 from ...local_models import LocalModel, find
 from ...memory.system import this_system
 from ...model.vision.tower import FAMILIES as SEEING
-from ...settings import plain
+from ...settings import is_among
 from ..models import Models, adapters_of, not_found
 from .ollama import timestamp
 
@@ -40,14 +40,15 @@ def openai(models: Models, name: str | None = None) -> Json:
         entry["aliases"] = model.aliases if each == model.name else ()
         is_path = os.path.exists(settings.source)
         source = os.path.abspath(settings.source) if is_path else settings.source
-        ours = {"source": source, "options": settings.load}  # For mep's own commands.
+        ours: Json = {"source": source, "options": settings.load}  # For mep's own commands.
+        ours |= {"defaults": settings.reply, "pinned": models.pinned}
         entries.append(entry | {"mep": json.loads(json.dumps(ours, default=str))})
     ids = [entry["id"] for entry in entries]
     if name is None:
         paging = {"first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else None}
         return {"object": "list", "data": entries, "has_more": False, **paging}
     for entry in entries:
-        if plain(name) in map(plain, [entry["id"], *entry["aliases"]]):
+        if is_among(name, entry["id"], *entry["aliases"]):
             return entry
     raise not_found(name, models.catalog())
 

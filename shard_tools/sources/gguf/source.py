@@ -31,7 +31,7 @@ class GgufSource(Source):
         self.revision, self.stamps, self.names = origin.revision, origin.stamps, sorted(small)
         mark = fingerprint([self.identity(file) for file in files])[:12]
         with saving("A GGUF file's tokenizer"):
-            self._write(small, cache_home() / "gguf" / f"{title.replace('/', '--')}@{mark}")
+            self._write(small, self.stored_in(cache_home() / "gguf", mark))
             return
         self._temporary = tempfile.TemporaryDirectory()
         self._write(small, Path(self._temporary.name))

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import constants
-from serving import running
+from huggingface_hub import HfApi, constants
+from serving import running, serving
 from waiting import wait_until
 
 from mlx_expert_pager.api.session import Session
@@ -62,6 +62,22 @@ def test_what_it_lacks_is_loaded_here_once_it_has_made_room(flags, why, served, 
     assert Server.find().loaded()
     assert why in cli("run", "qwen3", "Hi", *SHORT, *flags).stderr
     assert len(served.loads) == 2 and not Server.find().loaded()
+
+
+def test_it_is_not_used_for_what_a_request_cannot_ask(hub, model, cli):
+    name = hub.add("org/model", model("qwen3"))
+    commit = HfApi().model_info(name).sha
+    with (
+        serving(name, {"sampling": "greedy", "revision": commit}) as server,
+        announced("127.0.0.1", server.port, "key"),
+    ):
+        said = cli("run", name, "Hi", *SHORT, "--prompt-cache", "off").stderr
+        assert f"with --revision {commit} --sampling greedy" in said
+        for flag, value in (("--sampling", "model"), ("--prompt-cache", "5GB")):
+            assert f"another {flag}" in cli("run", name, "Hi", *SHORT, flag, value).stderr
+        for command in (["rm"], ["cache", "remove"]):
+            cli(*command, name, fails="End that server first")
+    assert "Freed" in cli("rm", name).stdout
 
 
 def test_ps_and_stop(served, cli):

@@ -177,10 +177,29 @@ def test_launchs_help_says_that_prompts_are_kept(cli):
 
 def test_launch_uses_a_server_that_runs(claude, server, stock, cli):
     port = server("qwen3").port
-    result = cli("launch", "claude", "--port", port, "--budget", "9GB", "--", 0, claude)
-    assert "short for an agent" in result.stderr and "--budget can't apply" in result.stderr
+    result = cli("launch", "claude", "--port", port, "--resident", 1, "--", 0, claude)
+    assert "short for an agent" in result.stderr
     assert json.loads(claude.read_text())["environment"]["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "4096"
     cli("launch", "claude", stock, "--port", port, fails="runs qwen3")
+
+
+def test_launch_refuses_what_a_running_server_was_not_started_with(model, cli):
+    loading, defaults = {"prompt_cache": "1GB"}, {"thinking": False}
+    with serving(model("qwen3"), loading, defaults) as served:
+        launch = "launch", "claude", "--port", served.port, "--print"
+        for flags in ("--prompt-cache off", "--bits 4", "--adapter a=b", "--thinking", "--idle 5"):
+            cli(*launch, *flags.split(), fails=f"{flags.split()[0]} can't apply")
+        cli(*launch, "--context", 5000, fails="only 4096 tokens")
+        told = cli(*launch, "--no-thinking", "--prompt-cache", "1000MB", "--context", 999).stdout
+    assert "MAX_THINKING_TOKENS=0" in told and "MAX_CONTEXT_TOKENS=999" in told
+
+
+def test_the_variable_holds_one_key_even_with_spaces(model, cli, monkeypatch):
+    with serving(model("qwen3"), access=Access(keys=["a long secret"])) as served:
+        launch = "launch", "codex", "--port", served.port, "--print"
+        cli(*launch, fails="needs its key")
+        monkeypatch.setenv("MEP_API_KEY", "a long secret\n")
+        assert "Using the server" in cli(*launch).stderr
 
 
 def test_launch_prints_a_command_and_starts_nothing(model, cli, home, monkeypatch):
