@@ -34,7 +34,11 @@ def train(folder, model_folder, text, *flags):
     paths = ["--model", model_folder, "--data", data, "--adapter-path", folder]
     command = ["mlx_lm.lora", "--train", "--batch-size", 1, *paths, *flags]
     with mock.patch.object(sys, "argv", list(map(str, command))), mock.patch.dict("os.environ"):
-        lora.main()
+        mx.disable_compile()  # On the CPU it would run the C++ compiler for each fused kernel.
+        try:
+            lora.main()
+        finally:
+            mx.enable_compile()
     return folder
 
 

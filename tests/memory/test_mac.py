@@ -239,7 +239,7 @@ def test_a_pool_has_left_the_gpu_before_the_next_is_made(stock, monkeypatch):
     pager = runtime_of(model)._pager
     in_flight = list(pager._pools[0]._memory.arrays.values())
     nbytes, before, freed = sum(a.nbytes for a in in_flight), mx.get_active_memory(), []
-    monkeypatch.setattr(mx, "synchronize", in_flight.clear)
+    monkeypatch.setattr(mx, "synchronize", lambda *_: in_flight.clear())
     pager.resize(0, pager.slots[0], lambda: freed.append(before - mx.get_active_memory()))
     assert freed[0] >= nbytes
 
