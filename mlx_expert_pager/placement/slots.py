@@ -62,17 +62,11 @@ class SlotTable:
             return [int(cost.argmin())]
         return cost.argsort(kind="stable")[:count].tolist()
 
-    def release(self, slot: int, intact: int = EMPTY) -> bool:
-        """Forget what the slot was to hold: its read failed or was called off.
-
-        `intact` is the expert still in it. Returns whether that one has the slot back, which it
-        doesn't if it has found another meanwhile.
-        """
+    def release(self, slot: int) -> None:
+        """Forget what the slot was to hold, since its read failed."""
         self.slot_of.pop(self.key_in[slot], None)
         self.loading.discard(slot)
-        back = intact != EMPTY and self.slot_of.setdefault(intact, slot) == slot
-        self.key_in[slot] = intact if back else EMPTY
-        return back
+        self.key_in[slot] = EMPTY
 
     def restore(self, contents: list[int]) -> None:
         """Start again from what the slots are known to hold."""

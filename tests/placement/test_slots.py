@@ -38,13 +38,9 @@ def test_no_sequence_of_calls_takes_a_protected_slot(seed):
         for slot in list(table.loading):
             if (fate := dice.random()) < 0.6:
                 table.loading.discard(slot)
-            elif fate < 0.7:
+            elif fate < 0.8:
                 table.release(slot)
-            elif fate < 0.8 and slot in slots:
-                old = int(before[slot])
-                homeless = old != EMPTY and old not in table.slot_of
-                assert table.release(slot, old) == homeless
-                assert table.key_in[slot] == (old if homeless else EMPTY)
+                assert table.key_in[slot] == EMPTY
         if dice.random() < 0.05:
             table.restore([key if dice.random() < 0.8 else EMPTY for key in table.key_in.tolist()])
         table.check()
