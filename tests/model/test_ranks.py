@@ -273,8 +273,11 @@ def test_a_rank_takes_only_its_neighbour_and_gives_up_without_one(reserve, tmp_p
     with neighbour, ThreadPoolExecutor(1) as pool:
         joining = pool.submit(connections.connect)
         with neighbour.accept()[0]:
-            for words in (b"GET / HTTP/1.1\n", b"mep rank 1\nfirst"):
-                with socket.create_connection(("127.0.0.1", port)) as caller:
+            calls = [("127.0.0.1", b"GET / HTTP/1.1\n"), ("127.0.0.1", b"mep rank 1\nfirst")]
+            if sys.platform == "linux":  # A Mac's loopback has one address.
+                calls.insert(0, ("127.0.0.2", b"mep rank 1\nother"))
+            for host, words in calls:
+                with socket.create_connection(("127.0.0.1", port), 5, (host, 0)) as caller:
                     caller.sendall(words)
             with joining.result(30).left as left, joining.result().right:
                 assert left.recv(9) == b"first"

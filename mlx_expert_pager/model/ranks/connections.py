@@ -26,12 +26,13 @@ class Neighbours(NamedTuple):
 def connect() -> Neighbours:
     rank, addresses = _launch_settings()
     size, deadline = len(addresses), time.monotonic() + JOIN_SECONDS
+    own, before = addresses[rank][0], (rank - 1) % size
     report.inform(f"Rank {rank} of {size} is waiting for the others.")
     try:
-        family = socket.AF_INET6 if ":" in addresses[rank][0] else socket.AF_INET
+        family = socket.AF_INET6 if ":" in own else socket.AF_INET
         with socket.create_server(addresses[rank], family=family) as server:
-            right = _call(addresses[(rank + 1) % size], _hello(rank), deadline)
-            left = _accept(server, _hello((rank - 1) % size), deadline)
+            right = _call(own, addresses[(rank + 1) % size], _hello(rank), deadline)
+            left = _accept(server, addresses[before][0], _hello(before), deadline)
     except OSError as error:
         raise PagerError(
             f"Rank {rank} can't reach the others ({error.strerror or error}). Check that all of "
@@ -67,10 +68,10 @@ def _time_left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.01)
 
 
-def _call(address: Address, hello: bytes, deadline: float) -> socket.socket:
+def _call(own: str, address: Address, hello: bytes, deadline: float) -> socket.socket:
     while True:
         try:
-            connection = socket.create_connection(address, _time_left(deadline))
+            connection = socket.create_connection(address, _time_left(deadline), (own, 0))
         except OSError:
             if time.monotonic() > deadline:
                 raise
@@ -80,13 +81,14 @@ def _call(address: Address, hello: bytes, deadline: float) -> socket.socket:
             return connection
 
 
-def _accept(server: socket.socket, hello: bytes, deadline: float) -> socket.socket:
-    """The first caller that says `hello`. Any other, such as a port scanner, is hung up on."""
+def _accept(server: socket.socket, host: str, hello: bytes, deadline: float) -> socket.socket:
+    """The first caller from `host` that says `hello`. Any other is hung up on."""
+    known = {found[4][0] for found in socket.getaddrinfo(host, None)}
     while True:
         server.settimeout(_time_left(deadline))
-        connection = server.accept()[0]
+        connection, caller = server.accept()
         connection.settimeout(5)
         with suppress(OSError), connection.makefile("rb", buffering=0) as stream:
-            if stream.readline(len(hello)) == hello:
+            if caller[0] in known and stream.readline(len(hello)) == hello:
                 return connection
         connection.close()
