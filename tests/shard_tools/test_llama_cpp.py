@@ -187,9 +187,10 @@ def test_a_tiny_model_agrees_with_llama_cpp(architecture, tmp_path):
     pytest.importorskip("llama_cpp")
     original(architecture, folder := tmp_path / "original")
     file = converted(architecture, folder, "m.gguf")
-    theirs = their_logits(llama(file, logits_all=True), tiny.tokens(40)[0].tolist())
+    model = llama(file, logits_all=True, type_k=0, type_v=0)  # A KV cache in float32.
+    theirs = their_logits(model, tiny.tokens(40)[0].tolist())
     print(architecture, apart := tiny.distance(logits(file), theirs))
-    assert apart < 2e-3  # Its KV cache is float16.
+    assert apart < 2e-3
     # Rounding flips a random model's routing, so here it is the weights that are compared.
     for kind in ("Q8_0", "Q4_K_M"):
         small = quantize(file, tmp_path / f"{kind}.gguf", kind)
