@@ -104,9 +104,9 @@ def _qwen3(config: Config) -> Config:
     return _head_dim(config) | {"mlp_only_layers": config.get("mlp_only_layers") or []}
 
 
-def _qwen3_5(config: Config) -> Config:
-    """Its class reads only the new spelling of RoPE."""
-    return _interval(config) | {"rope_parameters": rope.settings_of(config)}
+def _new_rope(config: Config) -> Config:
+    """For a class that reads only transformers 5's spelling."""
+    return {"rope_parameters": rope.settings_of(config)}
 
 
 def _gemma4(config: Config) -> Config:
@@ -197,9 +197,7 @@ def _minimax(config: Config) -> Config:
 
 
 def _minimax_m3(config: Config) -> Config:
-    """transformers 5 writes a `rotary_dim` that it doesn't use."""
-    if not config.get("rope_parameters"):
-        return {}
+    """transformers writes a `rotary_dim` that it doesn't use."""
     return {"rotary_dim": int(config["head_dim"] * config.get("partial_rotary_factor", 1))}
 
 
@@ -277,7 +275,7 @@ FAMILIES = {
     ),
     "glm_moe_dsa": Family(
         "glm_moe_dsa",
-        _dense_layers,
+        lambda c: _dense_layers(c) | _new_rope(c),
         lambda c: _dense_first(c) | {"indexer_types": [["full" for _ in _layers(c)]]},
         _NOAUX,
     ),
@@ -347,7 +345,7 @@ FAMILIES = {
     "minimax": _MINIMAX,
     "minimax_m2": _MINIMAX,
     "minimax_m3_vl": Family("minimax_m3_vl.TextArgs", _minimax_m3, lambda _: {}),
-    "mistral4": Family("mistral4"),
+    "mistral4": Family("mistral4", _new_rope),
     "mixtral": Family(
         "mixtral", only=lambda c: _no_window(c) | _usual_head_dim(c), renames=(_SPARSE_MOE,)
     ),
@@ -379,7 +377,7 @@ FAMILIES = {
         ),
         takes_scaling=False,
     ),
-    "qwen3_5_moe": Family("qwen3_5.TextModelArgs", _qwen3_5, _regular),
+    "qwen3_5_moe": Family("qwen3_5.TextModelArgs", lambda c: _interval(c) | _new_rope(c), _regular),
     "qwen3_moe": Family("qwen3_moe", _qwen3, _qwen_window),
     "qwen3_next": Family(
         "qwen3_next", lambda c: _qwen3(c) | _interval(c), _regular, {"partial_rotary_factor": 0.25}
