@@ -39,7 +39,7 @@ _NEEDS = {"keep": "bake", "cold_share": "cold_bits", "private": "push", "dry_run
 @click.option("--expert-bits", type=int, help="Lower every expert to so many bits. Lossy.")
 @click.option("--cold-bits", type=int, help="Lower the rarely used experts only. Lossy.")
 @click.option("--cold-share", type=float, help="The share that --cold-bits lowers. [default: 0.5]")
-@click.option("--bake", metavar="TASK", help="Keep only the experts this task uses most. Lossy.")
+@click.option("--bake", metavar="TASK", help="Keep only the experts this task needs most. Lossy.")
 @click.option("--keep", type=float, help="The share that --bake keeps. [default: 0.5]")
 @click.option("--budget", metavar="SIZE", default="auto", help="For --calibrate.")
 @flags.source
