@@ -19,6 +19,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from mlx_expert_pager.backends import cuda_kernels
 
@@ -137,7 +138,7 @@ def _symbols(files: list[Path], defined: bool) -> set[str]:
     external, section = 0x01, 0x0E  # The bits of a symbol's type.
     names = set()
     for file in files:
-        binary = lief.parse(file)  # Its symbols live only as long as it does.
+        binary: Any = lief.parse(file)  # Its symbols live only as long as it does.
         for symbol in binary.symbols:
             if symbol.raw_type & external and bool(symbol.raw_type & section) == defined:
                 names.add(str(symbol.name))

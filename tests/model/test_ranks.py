@@ -220,7 +220,7 @@ def test_a_follower_says_that_rank_0_never_started(launch, stock):
 PASS_ROUND = """
 import mlx.core as mx
 from mlx_expert_pager.model.ranks import ring as rings
-rings.BEAT_SECONDS = 0.3
+rings.BEAT_SECONDS = 0.6
 ring = rings.join()
 try:
     while True:
@@ -243,7 +243,8 @@ def test_every_rank_names_the_one_that_is_lost(fate, why, launch):
     assert ranks[0].stdout.readline() == "round\n"
     ranks.pop(2).send_signal(fate)
     began = time.monotonic()
-    assert all(f"Rank 2 {why}" in last_words(rank, 1) for rank in ranks)
+    for rank in ranks:
+        assert f"Rank 2 {why}" in last_words(rank, 1)
     assert time.monotonic() - began < 60
 
 

@@ -87,6 +87,6 @@ def test_the_log_holds_no_text_of_a_request_and_each_warning_once(stock, caplog)
         for body in bodies * 2:
             served.request("POST", "/v1/chat/completions", {"messages": HI, "max_tokens": 1} | body)
         served.post("responses", 400, input="Hi", previous_response_id="walrus")
-        served.post("responses", input="Hi", tools=[{"type": "walrus"}], max_output_tokens=1)
+        served.post("responses", 400, input="Hi", tools=[{"type": "walrus"}])
     warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert len(warnings) == len(set(warnings)) >= 3 and "walrus" not in caplog.text
