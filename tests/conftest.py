@@ -1,5 +1,7 @@
 import gc
 import os
+import random
+from types import SimpleNamespace
 
 import fake_hub
 import pytest
@@ -9,6 +11,7 @@ from huggingface_hub import constants
 
 import shard_tools
 from mlx_expert_pager.backends.cuda import CudaBackend
+from mlx_expert_pager.engine import sampler
 from mlx_expert_pager.memory import system
 from mlx_expert_pager.model.spec import ModelSpec
 from mlx_expert_pager.options import Options
@@ -31,6 +34,12 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MEP_HOME", str(tmp_path / "home"))
     yield tmp_path / "home"
     gc.collect()  # Closes the models that the test dropped.
+
+
+@pytest.fixture(autouse=True)
+def same_dice(monkeypatch):
+    """Or a reply without a seed would now and then end early, by chance."""
+    monkeypatch.setattr(sampler, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
 
 
 @pytest.fixture(params=["native", "python"])

@@ -17,3 +17,5 @@ jobs:
           python-version: "3.12"
       - run: scripts/env mep doctor
       - run: bash .ci/run
+      - if: runner.os == 'Linux'
+        run: scripts/env python scripts/check_native.py address

@@ -54,7 +54,7 @@ def test_it_loads_on_request_and_lets_running_replies_finish(served, cli):
     assert "a, b, c" in error["message"] and not loaded(served)
     assert served.post("/api/generate", model="A:latest")["done_reason"] == "load"
 
-    order, body = [], {"messages": HI, "max_tokens": 3}
+    order, body = [], {"messages": HI, "max_tokens": 3, "temperature": 0}
 
     def chat(name):
         answer = served.post("chat/completions", model=name, **body)
