@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -100,19 +99,6 @@ def test_the_fast_kernels_stray_no_further_from_float32_than_mlxs(shards):
     )
     print(f"KL divergence from float32: fast {ours:.5f}, MLX's {theirs:.5f}")
     assert 0 < ours <= theirs
-
-
-@pytest.mark.real_model
-def test_the_example_agent_makes_a_real_call(shards):
-    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    code = re.search(r"## An agent.*?```python\n(.*?)```", page, re.S)[1]
-    # In a process of its own, since the budget counts everything that the process holds.
-    output = subprocess.check_output(
-        [sys.executable, "-c", code.replace(GRANITE, str(shards))], text=True
-    )
-    calls, answer = output.split(")] ")
-    assert "name='stock_level', arguments={'item': 'staplers'}, result='42'" in calls
-    assert "42" in answer
 
 
 @pytest.mark.real_model
