@@ -43,9 +43,15 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class _Model:
     engine: "Engine"
-    runtime: "Runtime"
-    ledger: "Ledger"
     prompts: PromptBuilder
+
+    @property
+    def runtime(self) -> "Runtime":
+        return self.engine.runtime
+
+    @property
+    def ledger(self) -> "Ledger":
+        return self.runtime.ledger
 
 
 class Session(Conversation):
@@ -333,7 +339,7 @@ class Session(Conversation):
         )
         classify("")  # The first prompt shouldn't wait for the classifier to load.
         engine.runtime.return_freed_memory()
-        return _Model(engine, engine.runtime, engine.runtime.ledger, prompts)
+        return _Model(engine, prompts)
 
     def _finish_closing(self) -> None:
         self._replies.close()
